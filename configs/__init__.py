@@ -1,0 +1,1 @@
+"""Run configurations that ship with gymreplay: `gymreplay record pong` reads pong.yaml here."""
