@@ -1,0 +1,81 @@
+"""Record any Gymnasium env into a replay buffer: what the agent samples is what the agent saw."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gymreplay import wrappers
+    from gymreplay._buffer.buffer import ReplayBuffer
+    from gymreplay._buffer.persistence import load
+    from gymreplay._errors import (
+        ConfigError,
+        DatasetError,
+        GymReplayError,
+        InvalidInput,
+        MissingExtra,
+        NotEnoughData,
+    )
+    from gymreplay._runs import from_config
+    from gymreplay._store.stats import Stats
+    from gymreplay._transforms import Absorbing, ClipReward, Dequantize, RandomShift, Scale, Stack
+    from gymreplay._views import Batch, Episodes, Sequences, Transitions, Unrolls
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Absorbing",
+    "Batch",
+    "ClipReward",
+    "ConfigError",
+    "DatasetError",
+    "Dequantize",
+    "Episodes",
+    "GymReplayError",
+    "InvalidInput",
+    "MissingExtra",
+    "NotEnoughData",
+    "RandomShift",
+    "ReplayBuffer",
+    "Scale",
+    "Sequences",
+    "Stack",
+    "Stats",
+    "Transitions",
+    "Unrolls",
+    "from_config",
+    "load",
+    "wrappers",
+]
+
+# Names load on first use, so that the command line starts without NumPy and Gymnasium.
+_HOMES = {
+    "_buffer.buffer": ("ReplayBuffer",),
+    "_buffer.persistence": ("load",),
+    "_errors": (
+        "ConfigError",
+        "DatasetError",
+        "GymReplayError",
+        "InvalidInput",
+        "MissingExtra",
+        "NotEnoughData",
+    ),
+    "_runs": ("from_config",),
+    "_store.stats": ("Stats",),
+    "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
+    "_views": ("Batch", "Episodes", "Sequences", "Transitions", "Unrolls"),
+}
+_SUBPACKAGES = ("wrappers",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,25 @@
+"""The errors that a user's mistake raises. Each message names the cause and the fix."""
+
+
+class GymReplayError(Exception):
+    """The parent of every error that gymreplay raises on purpose."""
+
+
+class InvalidInput(GymReplayError, ValueError):
+    """An argument or a recorded value was refused. The buffer is as it was before the call."""
+
+
+class NotEnoughData(GymReplayError, ValueError):
+    """The view has too few items to draw from so far."""
+
+
+class MissingExtra(GymReplayError, ImportError):
+    """An optional package is not installed."""
+
+
+class DatasetError(GymReplayError, ValueError):
+    """A dataset cannot be read or written."""
+
+
+class ConfigError(GymReplayError, ValueError):
+    """A run's configuration was refused."""

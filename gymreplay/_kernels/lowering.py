@@ -1,0 +1,61 @@
+"""LLVM code for the functions of `machine`. Imported with numba, at the first kernel call."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import lower_builtin, type_callable
+
+from gymreplay._kernels import machine
+
+_BYTES = ir.IntType(8).as_pointer()
+_INT32 = ir.IntType(32)
+
+Emit = Callable[..., Any]
+
+
+def _implements(function: Callable[..., Any], result: Any) -> Callable[[Emit], Emit]:
+    """Give `function`, whose arguments are all int64, the code that `emit` builds."""
+    parameters = [types.int64] * function.__code__.co_argcount
+
+    def typer(*_: Any) -> Any:
+        return result(*parameters)
+
+    typer.__wrapped__ = function  # type: ignore[attr-defined]  # numba reads the signature
+
+    def register(emit: Emit) -> Emit:
+        def lower(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            value = emit(builder, *arguments)
+            return context.get_dummy_value() if value is None else value
+
+        type_callable(function)(lambda _: typer)
+        lower_builtin(function, *parameters)(lower)
+        return emit
+
+    return register
+
+
+@_implements(machine.count_bits, types.int64)
+def _count_bits(builder: Any, word: Any) -> Any:
+    return builder.ctpop(word)
+
+
+@_implements(machine.copy_bytes, types.void)
+def _copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
+    target, source = builder.inttoptr(target, _BYTES), builder.inttoptr(source, _BYTES)
+    cgutils.raw_memcpy(builder, target, source, size, 1)
+
+
+@_implements(machine.zero_bytes, types.void)
+def _zero_bytes(builder: Any, target: Any, size: Any) -> None:
+    cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, 0)
+
+
+@_implements(machine.prefetch, types.void)
+def _prefetch(builder: Any, address: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+    function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    to_read, into_every_level, as_data = _INT32(0), _INT32(3), _INT32(1)
+    builder.call(function, [builder.inttoptr(address, _BYTES), to_read, into_every_level, as_data])

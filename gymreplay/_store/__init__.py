@@ -1,0 +1,1 @@
+"""Experience, stored once: lanes of rows in blocks from one pool."""

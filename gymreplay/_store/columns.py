@@ -1,0 +1,166 @@
+"""Columns hold one leaf or extra for every row. They only write and gather."""
+
+import copy
+import math
+from typing import Any, Protocol
+
+import numpy as np
+
+from gymreplay._kernels import kernel
+from gymreplay._kernels.machine import copy_bytes, prefetch, zero_bytes
+from gymreplay._store.grid import BLOCK, BLOCK_BITS
+from gymreplay._store.memory import Recycler, Region
+from gymreplay._store.rows import Array, Bools, Ints, objects
+
+_LINE = 64
+_ROWS_AHEAD = 16
+
+
+class Column(Protocol):
+    def grow(self, rows: int) -> None:
+        """Make room for row numbers below `rows`."""
+
+    def write(self, rows: Ints, values: Array) -> None:
+        """Store one value for each row. A block's rows are written in order."""
+
+    def gather(self, rows: Ints) -> Any:
+        """A fresh array of shape (*rows.shape, ...), with zeros for negative rows."""
+
+    def release(self, slots: Ints) -> None:
+        """Forget these blocks."""
+
+    def nbytes(self, rows: int) -> int:
+        """The memory held, if the first `rows` have been in use."""
+
+
+class ArrayColumn:
+    """Values of one shape and dtype, in a region of their own or at an offset in a shared one."""
+
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        recycler: Recycler,
+        region: Region | None = None,
+        offset: int = 0,
+    ) -> None:
+        self.shape, self.dtype = shape, dtype
+        self.width = math.prod(shape) * dtype.itemsize
+        self.region = region or Region(self.width)
+        self.offset = offset
+        self._recycler = recycler
+
+    def grow(self, rows: int) -> None:
+        self.region.grow(rows)
+
+    def write(self, rows: Ints, values: Array) -> None:
+        self.values()[rows] = values
+
+    def values(self) -> Array:
+        """The whole column, as a view that is good until it grows."""
+        data = self.region.data
+        own = data[:, self.offset : self.offset + self.width]
+        return own.view(self.dtype).reshape(len(data), *self.shape)
+
+    def gather(self, rows: Ints) -> Array:
+        out = self._recycler.take(rows.size * self.width)
+        _copy_rows(self.region.data, self.offset, self.width, rows.ravel(), out)
+        return np.ndarray(rows.shape + self.shape, self.dtype, out)
+
+    def release(self, slots: Ints) -> None:
+        """The next rows overwrite them."""
+
+    def nbytes(self, rows: int) -> int:
+        return rows * self.width
+
+
+class SparseColumn:
+    """Numbers that only some rows have. Absent ones are gathered as zeros."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], recycler: Recycler) -> None:
+        self.shape, self.dtype = shape, dtype
+        self._values = ArrayColumn(shape, dtype, recycler)
+        self._present = ArrayColumn((), np.dtype(bool), recycler)
+        self._recycler = recycler
+
+    def grow(self, rows: int) -> None:
+        self._values.grow(rows)
+        self._present.grow(rows)
+
+    def write(self, rows: Ints, values: Array) -> None:
+        self._values.write(rows, values)
+        self._present.region.data[rows] = True
+
+    def gather(self, rows: Ints) -> Array:
+        return self._values.gather(rows)
+
+    def present(self, rows: Ints) -> Bools:
+        return self._present.gather(rows)
+
+    def release(self, slots: Ints) -> None:
+        for column in (self._values, self._present):
+            data = column.region.data
+            data.reshape(len(data) // BLOCK, BLOCK * column.width)[slots] = 0
+
+    def nbytes(self, rows: int) -> int:
+        return rows * (self._values.width + 1)
+
+    def held(self, rows: int) -> tuple[Ints, Array]:
+        """The rows below `rows` that have a value, and those values."""
+        having = np.flatnonzero(self._present.values()[:rows])
+        return having, self._values.values()[having]
+
+
+class ObjectColumn:
+    """Text and other plain data. Absent values are gathered as None."""
+
+    shape: tuple[int, ...] = ()
+    dtype: np.dtype[Any] = np.dtype(object)
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, dict[int, Any]] = {}
+        self._last: Any = None
+
+    def grow(self, rows: int) -> None:
+        """Dicts grow by themselves."""
+
+    def write(self, rows: Ints, values: Array) -> None:
+        for row, value in zip(rows.tolist(), values, strict=True):
+            # A mission is the same for a whole episode: share one copy.
+            if type(value) is not str or type(self._last) is not str or value != self._last:
+                self._last = value
+            self._blocks.setdefault(row >> BLOCK_BITS, {})[row] = self._last
+
+    def gather(self, rows: Ints) -> Array:
+        values = [value if type(value) is str else copy.deepcopy(value) for value in self._at(rows)]
+        return objects(values).reshape(rows.shape)
+
+    def present(self, rows: Ints) -> Bools:
+        return np.array([value is not None for value in self._at(rows)], bool).reshape(rows.shape)
+
+    def _at(self, rows: Ints) -> list[Any]:
+        blocks, empty = self._blocks, dict[int, Any]()
+        return [blocks.get(row >> BLOCK_BITS, empty).get(row) for row in rows.ravel().tolist()]
+
+    def release(self, slots: Ints) -> None:
+        for slot in slots.tolist():
+            self._blocks.pop(slot, None)
+
+    def nbytes(self, rows: int) -> int:
+        """An estimate: the dicts' entries, without the objects."""
+        return 70 * sum(map(len, self._blocks.values()))
+
+
+@kernel
+def _copy_rows(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
+    start, target = np.int64(source.ctypes.data) + offset, np.int64(out.ctypes.data)
+    stride = source.shape[1]
+    for place, row in enumerate(rows):
+        if place + _ROWS_AHEAD < len(rows):
+            ahead = start + rows[place + _ROWS_AHEAD] * stride
+            prefetch(ahead)
+            prefetch(ahead + min(width - 1, _LINE))
+        if row < 0:
+            zero_bytes(target + place * width, width)
+        else:
+            copy_bytes(target + place * width, start + row * stride, width)

@@ -1,0 +1,159 @@
+"""How the values of Gymnasium spaces map to flat, named leaves, and those to a row's bytes."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import HEADER
+
+Space = spaces.Space[Any]
+Path = tuple[Any, ...]
+
+# An observation leaf this large gets a column of its own, which keeps the rows' headers close.
+LARGE_LEAF_BYTES = 1024
+
+_FIXED = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array, or one object, of an observation or action."""
+
+    name: str
+    path: Path
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    space: Space = field(compare=False)
+
+    @property
+    def fixed(self) -> bool:
+        return not self.dtype.hasobject
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} {self.shape}" if self.fixed else f"{self.name} (objects)"
+
+
+class Tree:
+    """A space as a list of leaves."""
+
+    def __init__(self, root: str, space: Space) -> None:
+        self.root = root
+        self.space = space
+        self.leaves = tuple(_leaves(root, (), space))
+        self.is_leaf = not isinstance(space, spaces.Dict | spaces.Tuple)
+
+    def flatten(self, value: Any) -> list[Any]:
+        """The leaves' values, of one value or of a batch. Only the structure is checked."""
+        return [value] if self.is_leaf else list(_parts(self.root, self.space, value))
+
+    def unflatten(self, values: Sequence[Any]) -> Any:
+        """The dicts and tuples of the space, around one value for each leaf."""
+        return values[0] if self.is_leaf else _assemble(self.space, iter(values), dict, tuple)
+
+    def with_spaces(self, change: Callable[[Leaf], Space]) -> Space:
+        """The space with each leaf's own replaced."""
+        changed = (change(leaf) for leaf in self.leaves)
+        result: Space = _assemble(self.space, changed, spaces.Dict, spaces.Tuple)
+        return result
+
+
+class Layout:
+    """The spaces that a store holds. `declared` is false if they were guessed from values."""
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, declared: bool = True
+    ) -> None:
+        self.obs = Tree("obs", observation_space)
+        self.action = Tree("action", action_space)
+        self.declared = declared
+        self.leaves = (*self.action.leaves, *self.obs.leaves)
+        fixed = [leaf for leaf in self.leaves if leaf.fixed]
+        self.large = tuple(
+            leaf for leaf in self.obs.leaves if leaf.fixed and leaf.nbytes >= LARGE_LEAF_BYTES
+        )
+        self.small = tuple(leaf for leaf in fixed if leaf not in self.large)
+        fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in (*self.small, *self.large)]
+        self.record = np.dtype([*HEADER, *fields])
+
+    def offset(self, leaf: Leaf) -> int:
+        """Where a fixed leaf's bytes start in a record."""
+        assert self.record.fields is not None
+        return self.record.fields[leaf.name][1]
+
+    def difference(self, other: "Layout") -> str | None:
+        """What keeps `other`'s values from being stored here, in words."""
+        ours, theirs = ({leaf.name: leaf for leaf in side.leaves} for side in (self, other))
+        for name in [*theirs, *ours]:
+            held, given = ours.get(name), theirs.get(name)
+            if held is None or given is None:
+                return f"the buffer holds {', '.join(ours)}, but this has {', '.join(theirs)}"
+            if held != given:
+                return f"the buffer holds {held}, but this has {given}"
+            if self.declared and other.declared and held.fixed and held.space != given.space:
+                return f"the buffer's {name} is {held.space}, but this one is {given.space}"
+        if list(ours) != list(theirs):
+            return f"the buffer's keys are in the order {', '.join(ours)}, not {', '.join(theirs)}"
+        return None
+
+
+def is_text(space: Space) -> bool:
+    """Text, and other packages' spaces of strings, such as MiniGrid's missions."""
+    return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind == "U")
+
+
+def _children(name: str, space: Space) -> Iterator[tuple[Any, str, Space]]:
+    members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type,var-annotated]
+    for key, child in members:
+        # Escaped, so that the key "a/b" and the key "b" inside "a" get different names.
+        yield key, f"{name}/{str(key).replace('%', '%25').replace('/', '%2F')}", child
+
+
+def _leaves(name: str, path: Path, space: Space) -> Iterator[Leaf]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child_name, child in _children(name, space):
+            yield from _leaves(child_name, (*path, key), child)
+    elif isinstance(space, _FIXED) and np.dtype(space.dtype).itemsize <= 8:
+        shape = tuple(int(size) for size in space.shape or ())
+        yield Leaf(name, path, shape, np.dtype(space.dtype), space)
+    elif isinstance(space, spaces.Space) and is_text(space):
+        yield Leaf(name, path, (), np.dtype(object), space)
+    else:
+        raise InvalidInput(
+            f"{name} has the space {space!r}, which cannot be stored; drop it or turn it into "
+            "a Box, Discrete, MultiDiscrete, MultiBinary or Text with a wrapper"
+        )
+
+
+def _parts(name: str, space: Space, value: Any) -> Iterator[Any]:
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.spaces.keys():
+            given = list(value) if isinstance(value, Mapping) else type(value).__name__
+            raise InvalidInput(f"{name} must be a dict with the keys {list(space)}, not {given}")
+    elif isinstance(space, spaces.Tuple):
+        is_series = isinstance(value, tuple | list) or np.ndim(value) > 0
+        if not is_series or len(value) != len(space):
+            raise InvalidInput(f"{name} must be a tuple of {len(space)} values, not {value!r}")
+    else:
+        yield value
+        return
+    for key, child_name, child in _children(name, space):
+        yield from _parts(child_name, child, value[key])
+
+
+def _assemble(space: Space, values: Iterator[Any], as_dict: Any, as_tuple: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return as_dict(
+            [(key, _assemble(child, values, as_dict, as_tuple)) for key, child in space.items()]
+        )
+    if isinstance(space, spaces.Tuple):
+        return as_tuple([_assemble(child, values, as_dict, as_tuple) for child in space])
+    return next(values)

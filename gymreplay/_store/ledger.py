@@ -1,0 +1,243 @@
+"""The books of a store: which rows are held, in which blocks, and which episodes they make.
+
+One kernel appends and evicts, a row at a time. So the outcome depends only on the order of the
+rows, never on how they were grouped into commits.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels.machine import copy_bytes
+from gymreplay._store.grid import (
+    BLOCK,
+    BLOCK_BITS,
+    IN_BLOCK,
+    MOST_LANES,
+    PADDING,
+    POSITION_BITS,
+    Grid,
+    header_of,
+    lane_of,
+    row_of,
+    table_place,
+)
+from gymreplay._store.rows import (
+    CUT,
+    DONE,
+    FIRST,
+    SPENT,
+    START,
+    STEPPED,
+    TRUNCATED,
+    WHOLE,
+    Array,
+    Bools,
+    Ints,
+)
+
+NO_LIMIT = 2**63 - 1
+
+COUNTS = np.dtype(
+    [
+        (name, "i8")
+        for name in (
+            "capacity",
+            "max_episodes",
+            "history",  # Rows kept before a lane's head, for its oldest step's stack.
+            "steps",
+            "episodes",  # Finished, with their first step still held.
+            "total_steps",
+            "total_episodes",
+            "serial",
+            "oldest_episode",  # The ring of episodes holds [oldest_episode, next_episode).
+            "next_episode",
+            "used_slots",
+            "free_slots",
+            "freed_slots",
+            "cursor",  # How much of the commit in hand is done, so that it can be taken up again.
+        )
+    ]
+)
+EPISODE = np.dtype([("first", "i8"), ("last", "i8"), ("length", "i8"), ("score", "f8")])
+
+# What `append` returns.
+APPENDED, NEEDS_RING, NEEDS_SLOTS, NEEDS_EPISODES = range(4)
+
+
+class Ledger(NamedTuple):
+    counts: Array  # One COUNTS.
+    episodes: Array  # A ring of EPISODE, in the order in which they finished.
+    oldest: Ints  # A tournament over lanes, whose root names the lane with the oldest step.
+    free: Ints  # A stack of slots.
+    freed: Ints  # Slots freed in this commit, each once, for columns to release.
+    is_freed: Bools
+
+
+@kernel
+def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -> int:
+    """Store the records' headers and small leaves, and evict what then no longer fits.
+
+    Stops early to ask for room. Gives each record's key and row; the row is PADDING for a CUT, and
+    for a record that the same call evicted again.
+    """
+    counts = ledger.counts[0]
+    while counts.cursor < len(records):
+        record = records[counts.cursor]
+        lane = grid.lanes[record.lane]
+        lack = _lack(grid, ledger, lane)
+        if lack:
+            return int(lack)
+        if record.flags & (CUT | FIRST) and lane.episode >= 0:
+            header_of(grid, lane.tail - 1).flags |= TRUNCATED
+            _finish_episode(grid, ledger, lane)
+            _evict(grid, ledger)
+        keys[counts.cursor] = -1
+        if not record.flags & CUT:
+            keys[counts.cursor] = lane.tail
+            address = np.int64(records.ctypes.data) + counts.cursor * records.strides[0]
+            _append_row(grid, ledger, lane, record, address)
+            _evict(grid, ledger)
+        counts.cursor += 1
+    for place, key in enumerate(keys):
+        is_there = key >= 0 and key >= lane_of(grid, key).floor
+        rows[place] = row_of(grid, key) if is_there else PADDING
+    return APPENDED
+
+
+@inlined
+def _lack(grid: Grid, ledger: Ledger, lane: Any) -> int:
+    counts = ledger.counts[0]
+    if (lane.tail >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS) > lane.ring_mask:
+        return NEEDS_RING
+    if counts.free_slots == 0 and counts.used_slots == len(grid.block_keys):
+        return NEEDS_SLOTS
+    if counts.next_episode - counts.oldest_episode == len(ledger.episodes):
+        return NEEDS_EPISODES
+    return APPENDED
+
+
+@inlined
+def _append_row(grid: Grid, ledger: Ledger, lane: Any, record: Any, address: Any) -> None:
+    counts, key = ledger.counts[0], lane.tail
+    if key & IN_BLOCK == 0 or key == lane.floor:
+        _open_block(grid, ledger, lane, key)
+    if not record.flags & START:
+        before = header_of(grid, key - 1)
+        before.flags |= STEPPED
+        record.step, record.age = before.step + 1, before.age + 1
+    row, width = row_of(grid, key), grid.headers.strides[0]
+    copy_bytes(np.int64(grid.headers.ctypes.data) + row * width, address, width)
+    grid.headers[row].serial = counts.serial
+    counts.serial += 1
+    lane.tail += 1
+    if record.flags & START:
+        if lane.head == key - 1:  # All that was left of the run before is its last observation.
+            lane.head = key
+        if lane.episode < 0:
+            lane.episode, lane.length, lane.score = key, 0, 0.0
+        lane.run = key
+        return
+    if record.flags & SPENT:
+        grid.headers[row].flags &= ~SPENT
+        lane.head = key
+    else:
+        counts.steps += 1
+        counts.total_steps += 1
+        if lane.head == key - 1:
+            _rank_lane(grid, ledger, record.lane)
+    lane.length += 1
+    lane.score += record.reward
+    if record.flags & DONE:
+        _finish_episode(grid, ledger, lane)
+
+
+@inlined
+def _open_block(grid: Grid, ledger: Ledger, lane: Any, key: Any) -> None:
+    counts = ledger.counts[0]
+    if counts.free_slots:
+        counts.free_slots -= 1
+        slot = ledger.free[counts.free_slots]
+    else:
+        slot = counts.used_slots
+        counts.used_slots += 1
+    grid.table[table_place(lane, key)] = slot
+    grid.block_keys[slot] = key & ~IN_BLOCK
+
+
+@inlined
+def _finish_episode(grid: Grid, ledger: Ledger, lane: Any) -> None:
+    counts = ledger.counts[0]
+    counts.total_episodes += 1
+    if lane.episode >= lane.head:
+        counts.episodes += 1
+        first = header_of(grid, lane.episode)
+        if lane.run == lane.episode and first.step == 0:
+            first.flags |= WHOLE
+    if lane.head == lane.tail - 1:
+        lane.head = lane.tail
+    else:
+        episode = ledger.episodes[counts.next_episode % len(ledger.episodes)]
+        episode.first, episode.last = lane.episode, lane.tail - 1
+        episode.length, episode.score = lane.length, lane.score
+        counts.next_episode += 1
+    lane.episode = lane.run = -1
+
+
+@inlined
+def _evict(grid: Grid, ledger: Ledger) -> None:
+    counts = ledger.counts[0]
+    while counts.steps > counts.capacity or counts.episodes > counts.max_episodes:
+        lane_number = ledger.oldest[1] % MOST_LANES
+        until = grid.lanes[lane_number].head + 1
+        if counts.steps <= counts.capacity:
+            until = _oldest_episode(ledger).last
+            lane_number = until >> POSITION_BITS
+        while grid.lanes[lane_number].head < until:
+            _evict_step(grid, ledger, lane_number)
+        while counts.oldest_episode < counts.next_episode:
+            last = _oldest_episode(ledger).last
+            if last >= lane_of(grid, last).head:
+                break
+            counts.oldest_episode += 1
+
+
+@inlined
+def _oldest_episode(ledger: Ledger) -> Any:
+    return ledger.episodes[ledger.counts[0].oldest_episode % len(ledger.episodes)]
+
+
+@inlined
+def _evict_step(grid: Grid, ledger: Ledger, lane_number: Any) -> None:
+    counts, lane = ledger.counts[0], grid.lanes[lane_number]
+    if header_of(grid, lane.head).flags & FIRST and lane.head != lane.episode:
+        counts.episodes -= 1
+    counts.steps -= 1
+    lane.head += 1
+    is_running = lane.run >= 0 and lane.head >= lane.run
+    if not is_running and not header_of(grid, lane.head).flags & STEPPED:
+        lane.head += 1  # A run's last observation goes with its last step.
+    _rank_lane(grid, ledger, lane_number)
+    while (lane.floor | IN_BLOCK) < lane.head - counts.history:
+        slot = grid.table[table_place(lane, lane.floor)]
+        lane.floor = (lane.floor & ~IN_BLOCK) + BLOCK
+        ledger.free[counts.free_slots] = slot
+        counts.free_slots += 1
+        if not ledger.is_freed[slot]:
+            ledger.is_freed[slot] = True
+            ledger.freed[counts.freed_slots] = slot
+            counts.freed_slots += 1
+
+
+@inlined
+def _rank_lane(grid: Grid, ledger: Ledger, lane_number: Any) -> None:
+    """Enter the lane's oldest step in the tournament."""
+    lane = grid.lanes[lane_number]
+    node = len(ledger.oldest) // 2 + lane_number
+    ledger.oldest[node] = NO_LIMIT
+    if lane.head + 1 < lane.tail:
+        ledger.oldest[node] = header_of(grid, lane.head + 1).serial * MOST_LANES + lane_number
+    while node > 1:
+        node >>= 1
+        ledger.oldest[node] = min(ledger.oldest[2 * node], ledger.oldest[2 * node + 1])

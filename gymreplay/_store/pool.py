@@ -1,0 +1,173 @@
+"""The pool of blocks, with the lanes and the books that point into it, and how they grow."""
+
+import os
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store import ledger
+from gymreplay._store.grid import (
+    BLOCK,
+    BLOCK_BITS,
+    LANE,
+    MOST_LANES,
+    POSITION_BITS,
+    STORED_HEADER,
+    Grid,
+)
+from gymreplay._store.ledger import COUNTS, EPISODE, NO_LIMIT, Ledger
+from gymreplay._store.memory import Region
+from gymreplay._store.rows import HEADER, HEADER_SIZE, Array, Ints
+
+_HEADER = np.dtype(HEADER)
+_FIRST_RING = 2
+_FIRST_SLOTS = 4
+
+# Enough for any usual stack, so that one can be asked for after rows have been evicted.
+_HISTORY = 31
+
+
+def padded(array: Array, size: int, fill: float = 0) -> Array:
+    """A longer copy."""
+    longer = np.zeros(size, array.dtype)
+    longer[: len(array)] = array
+    if fill:
+        longer[len(array) :] = fill
+    return longer
+
+
+class Pool:
+    """Rows' headers and small leaves, side by side, so that a step is a cache line or two."""
+
+    def __init__(self, capacity: int | None, max_episodes: int | None) -> None:
+        self.region = Region(HEADER_SIZE)
+        counts = np.zeros(1, COUNTS)
+        counts["capacity"] = capacity or NO_LIMIT
+        counts["max_episodes"] = max_episodes or NO_LIMIT
+        counts["history"] = _HISTORY
+        self.counts = counts[0]
+        none = np.zeros(0, np.int64)
+        self.grid = Grid(np.zeros(0, STORED_HEADER), np.zeros(0, LANE), none, none)
+        self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
+        self._table_used = 0
+        self._expected_slots = 0
+        self.add_lanes(1)
+
+    @property
+    def room(self) -> int:
+        """How many rows every column must have room for."""
+        return len(self.grid.block_keys) * BLOCK
+
+    @property
+    def used_rows(self) -> int:
+        return int(self.counts["used_slots"]) * BLOCK
+
+    @property
+    def nbytes(self) -> int:
+        by_slot = 4 * 8 * int(self.counts["used_slots"])
+        fixed = self.grid.lanes.nbytes + self.ledger.episodes.nbytes + self.ledger.oldest.nbytes
+        return self.used_rows * self.region.width + by_slot + fixed
+
+    def set_width(self, width: int, record_size: int) -> None:
+        """Fix the size of a row, before the first one."""
+        self.region = Region(width)
+        # Addresses are free until they are written, and reserving them saves moving pages later.
+        rows = min(1.125 * self.counts["capacity"], _memory_size() / 2 / record_size, 2**24)
+        self._expected_slots = int(rows) // BLOCK if self.counts["capacity"] < NO_LIMIT else 0
+
+    def append(self, records: Array, keys: Ints, rows: Ints) -> None:
+        """Run the ledger over contiguous records, from its cursor on."""
+        headers = np.ndarray(len(records), _HEADER, records.data, strides=(records.itemsize,))
+        while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
+            if lack == ledger.NEEDS_RING:
+                self._grow_ring(int(headers["lane"][self.counts["cursor"]]))
+            elif lack == ledger.NEEDS_SLOTS:
+                self.add_slots(max(2 * len(self.grid.block_keys), self._expected_slots))
+            else:
+                self._grow_episodes()
+
+    def add_lanes(self, count: int) -> None:
+        """Make sure that the first `count` lanes exist."""
+        old = len(self.grid.lanes)
+        if count <= old:
+            return
+        if count > MOST_LANES:
+            raise InvalidInput(f"a buffer has at most {MOST_LANES:,} lanes; close some recorders")
+        count = 1 << (count - 1).bit_length()
+        lanes = padded(self.grid.lanes, count)
+        new = lanes[old:]
+        new["floor"] = new["head"] = new["tail"] = np.arange(old, count) << POSITION_BITS
+        new["run"] = new["episode"] = -1
+        new["ring"] = self._take_table(_FIRST_RING * len(new)) + _FIRST_RING * np.arange(len(new))
+        new["ring_mask"] = _FIRST_RING - 1
+        oldest = np.full(2 * count, NO_LIMIT)
+        oldest[count : count + old] = self.ledger.oldest[old:]
+        level = count
+        while level := level // 2:
+            oldest[level : 2 * level] = oldest[2 * level : 4 * level].reshape(-1, 2).min(axis=1)
+        self.grid, self.ledger = (
+            self.grid._replace(lanes=lanes),
+            self.ledger._replace(oldest=oldest),
+        )
+
+    def add_slots(self, count: int) -> None:
+        """Make room for `count` blocks in all."""
+        count = max(count, _FIRST_SLOTS, len(self.grid.block_keys))
+        self.grid = self.grid._replace(headers=np.zeros(0, STORED_HEADER))
+        try:
+            self.region.grow(count * BLOCK)
+        finally:
+            data = self.region.data
+            headers = data[:, :HEADER_SIZE].view(STORED_HEADER)[:, 0]
+            self.grid = self.grid._replace(headers=headers)
+        books = self.ledger
+        self.ledger = books._replace(
+            free=padded(books.free, count),
+            freed=padded(books.freed, count),
+            is_freed=padded(books.is_freed, count),
+        )
+        self.grid = self.grid._replace(block_keys=padded(self.grid.block_keys, count))
+
+    def freed_slots(self) -> Ints:
+        """The slots that were freed since `forget_freed`. Some may be in use again."""
+        return self.ledger.freed[: self.counts["freed_slots"]]
+
+    def forget_freed(self) -> None:
+        self.ledger.is_freed[self.freed_slots()] = False
+        self.counts["freed_slots"] = 0
+
+    def finished_episodes(self) -> Array:
+        """The finished episodes whose first step is held, in the order in which they finished."""
+        ring = self.ledger.episodes
+        numbers = np.arange(self.counts["oldest_episode"], self.counts["next_episode"])
+        episodes = ring[numbers % len(ring)]
+        heads = self.grid.lanes["head"][episodes["first"] >> POSITION_BITS]
+        return episodes[episodes["first"] >= heads]
+
+    def _take_table(self, size: int) -> int:
+        start = self._table_used
+        if start + size > len(self.grid.table):
+            self.grid = self.grid._replace(table=padded(self.grid.table, 2 * (start + size)))
+        self._table_used += size
+        return start
+
+    def _grow_ring(self, number: int) -> None:
+        """Rings only double, so the ones left behind add up to less than those in use."""
+        lane = self.grid.lanes[number].copy()
+        old_ring, old_mask = lane["ring"], lane["ring_mask"]
+        lane["ring_mask"] = 2 * old_mask + 1
+        lane["ring"] = self._take_table(int(lane["ring_mask"]) + 1)
+        blocks = (lane["floor"] >> BLOCK_BITS) + np.arange(old_mask + 1)
+        table = self.grid.table
+        table[lane["ring"] + (blocks & lane["ring_mask"])] = table[old_ring + (blocks & old_mask)]
+        self.grid.lanes[number] = lane
+
+    def _grow_episodes(self) -> None:
+        # An episode's place is its number modulo the size, which two copies of the ring keep true.
+        self.ledger = self.ledger._replace(episodes=np.tile(self.ledger.episodes, 2))
+
+
+def _memory_size() -> int:
+    if not hasattr(os, "sysconf"):
+        return 0  # Windows charges for addresses as if they were in use.
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

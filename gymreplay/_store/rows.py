@@ -1,0 +1,74 @@
+"""Rows: the one form in which experience moves between recorders, stores and datasets.
+
+A row is an observation together with the step that led to it, so an episode of T steps is T+1 rows
+of one lane. Recording only ever appends, `next_obs` is the next row, and a final observation is a
+row like any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+# `step` is the place of the row's observation in its episode; `age` counts the rows since the last
+# one that no step led to. The store fills in both, except the `step` of such a row.
+HEADER = [("reward", "<f8"), ("lane", "<i8"), ("step", "<i4"), ("age", "<i4"), ("flags", "u1")]
+HEADER_FORMAT = "<dqiiB"
+HEADER_SIZE = np.dtype(HEADER).itemsize
+
+FIRST = 1  # Opens an episode. One that was still running in the lane is cut.
+GAP = 2  # Nothing reads across from the row before. Without FIRST, the same episode goes on.
+TERMINATED = 4
+TRUNCATED = 8
+SPENT = 16  # The step that led here was evicted; the row is kept for frame stacks.
+CUT = 32  # Not a row, but word that the lane's running episode was cut.
+STEPPED = 64  # Set by the store: a step leaves this row.
+WHOLE = 128  # Set by the store: opens a finished episode that starts at step 0 and has no gap.
+
+START = FIRST | GAP  # No step led here.
+DONE = TERMINATED | TRUNCATED
+
+EXTRAS = "extras/"
+OBS_EXTRAS = "obs_extras/"
+RESETS = "resets"
+
+
+class Loose(NamedTuple):
+    """Values of one name that have no fixed size, or that only some rows have."""
+
+    index: Ints  # type: ignore[assignment]  # Row numbers, ascending.
+    values: Array  # One for each of those; of dtype object unless numeric.
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of any lanes, in the order in which they happened."""
+
+    records: Array  # Of dtype `Layout.record`.
+    loose: dict[str, Loose] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+
+def objects(values: Sequence[Any]) -> Array:
+    """A 1-D object array, whatever the values look like to NumPy."""
+    return np.fromiter(values, dtype=object, count=len(values))
+
+
+def join_loose(parts: Sequence[tuple[int, dict[str, Loose]]]) -> dict[str, Loose]:
+    """The loose values of several runs of rows as those of one. Each comes with its first row."""
+    by_name: dict[str, list[Loose]] = {}
+    for first_row, loose in parts:
+        for name, (index, values) in loose.items():
+            by_name.setdefault(name, []).append(Loose(index + first_row, values))
+    return {
+        name: Loose(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+        for name, pieces in by_name.items()
+    }

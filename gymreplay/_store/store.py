@@ -1,0 +1,208 @@
+"""The store: recorders stage rows, a commit writes them, and views read them under the lock."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
+from gymreplay._store.extras import LooseColumns
+from gymreplay._store.grid import POSITION_BITS
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.memory import Recycler
+from gymreplay._store.pool import Pool
+from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
+from gymreplay._store.stats import Stats, measure
+from gymreplay._store.transfer import check_order, export_rows
+
+# Records as bytes, with their loose values if they have any.
+Staged = bytes | tuple[bytes, dict[str, Loose]]
+
+
+class Follower(Protocol):
+    """Something that is derived from the rows, and kept in step with them."""
+
+    def follow(self, freed: Ints) -> None:
+        """Rows have been appended and evicted, and the slots in `freed` lost their blocks."""
+
+    def nbytes(self) -> int: ...
+
+
+class _Commit(NamedTuple):
+    source: Rows
+    keys: Ints
+    rows: Ints
+
+
+class Store:
+    """Every row held, and the one way in for new ones.
+
+    Recording a step only appends bytes to `staged`, which needs no lock. Whoever reads takes `lock`
+    and commits first, so it sees every step so far and never half of one.
+    """
+
+    def __init__(self, capacity: int | None, max_episodes: int | None) -> None:
+        self.lock = threading.RLock()
+        self.layout: Layout | None = None
+        self.pool = Pool(capacity, max_episodes)
+        self.recycler = Recycler()
+        self.loose = LooseColumns(self.pool, self.recycler)
+        self.columns: dict[str, Column] = {}
+        self.followers: list[Follower] = []
+        self.sink: Callable[[Rows], None] | None = None
+        self.staged: list[Staged] = []
+        self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
+        self._unfinished: _Commit | None = None
+        self._unsent: list[Rows] = []
+
+    def set_layout(self, layout: Layout) -> None:
+        """Make the leaves' columns, once."""
+        packed = layout.record.itemsize - sum(leaf.nbytes for leaf in layout.large)
+        self.pool.set_width(packed, layout.record.itemsize)
+        for leaf in layout.leaves:
+            self.columns[leaf.name] = self._make_column(layout, leaf)
+        self._apart = {leaf.name: self.columns[leaf.name] for leaf in layout.large}
+        self.layout = layout
+
+    def _make_column(self, layout: Layout, leaf: Leaf) -> Column:
+        if not leaf.fixed:
+            return self.loose.columns.setdefault(leaf.name, ObjectColumn())
+        if leaf in layout.large:
+            return ArrayColumn(leaf.shape, leaf.dtype, self.recycler)
+        return ArrayColumn(
+            leaf.shape, leaf.dtype, self.recycler, self.pool.region, layout.offset(leaf)
+        )
+
+    def admit(self, loose: dict[str, Loose]) -> dict[str, Loose]:
+        """Check loose values, so that committing them cannot fail."""
+        if self.loose.fits(loose):
+            return loose
+        with self.lock:
+            self.commit()
+            return self.loose.admit(loose)
+
+    def append(self, rows: Rows) -> None:
+        """Check and store rows that did not come from a recorder. They keep their lanes."""
+        with self.lock:
+            self.commit()
+            if not len(rows):
+                return
+            if self.layout is None or rows.records.dtype != self.layout.record:
+                raise InvalidInput("these rows have other spaces than the buffer")
+            check_order(self.pool, rows.records)
+            loose = self.loose.admit(rows.loose)
+            self._begin(Rows(rows.records.copy(), loose), 0)
+            self.commit()
+
+    def cut_all(self) -> None:
+        """Cut every running episode."""
+        with self.lock:
+            self.commit()
+            running = np.flatnonzero(self.pool.grid.lanes["episode"] >= 0)
+            if self.layout is not None:
+                self.append(Rows(cut_markers(self.layout, running)))
+
+    def commit(self) -> None:
+        """Write what is staged. If Ctrl-C breaks in, the next call takes up where this one was."""
+        with self.lock:
+            if self._unfinished:
+                self._finish(self._unfinished)
+            if count := len(self.staged):
+                self._finish(self._begin(self._join(self.staged[:count]), count))
+            while self._unsent:
+                self._send()
+
+    def _join(self, staged: list[Staged]) -> Rows:
+        assert self.layout is not None
+        record, loose = self.layout.record, []
+        try:
+            data = bytearray().join(staged)  # type: ignore[arg-type]
+        except TypeError:  # Looking for tuples first would cost as much as the join.
+            data = bytearray()
+            for entry in staged:
+                if isinstance(entry, tuple):
+                    loose.append((len(data) // record.itemsize, entry[1]))
+                data += entry[0] if isinstance(entry, tuple) else entry
+        return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
+
+    def _begin(self, rows: Rows, staged_count: int) -> _Commit:
+        commit = _Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
+        # Python runs signal handlers only at calls and loops, so these three happen as one.
+        self.pool.counts["cursor"] = 0
+        self._unfinished = commit
+        del self.staged[:staged_count]
+        return commit
+
+    def _finish(self, commit: _Commit) -> None:
+        """Every line here may run twice for one commit."""
+        pool, records = self.pool, commit.source.records
+        pool.append(records, commit.keys, commit.rows)
+        freed = pool.freed_slots()
+        if self._apart or self.loose.columns:
+            self._write_columns(records, commit.source.loose, commit.rows, freed)
+        for follower in self.followers:
+            follower.follow(freed)
+        if len(freed):
+            pool.forget_freed()
+        if self.sink is not None:
+            self._unsent += [commit.source]
+        self._unfinished = None
+
+    def _write_columns(
+        self, records: Array, loose: Mapping[str, Loose], rows: Ints, freed: Ints
+    ) -> None:
+        room = self.pool.room
+        for column in (*self._apart.values(), *self.loose.columns.values()):
+            column.grow(room)
+            if len(freed):
+                column.release(freed)
+        kept = slice(None) if rows.min() >= 0 else rows >= 0
+        for name, column in self._apart.items():
+            column.write(rows[kept], records[name][kept])
+        for name, (index, values) in loose.items():
+            own_rows = rows[index]
+            self.loose.columns[name].write(own_rows[own_rows >= 0], values[own_rows >= 0])
+
+    def _send(self) -> None:
+        try:
+            if self.sink is not None:
+                self.sink(self._unsent[0])
+        except Exception:  # Unlike Ctrl-C, the sink's own failure would only come again.
+            del self._unsent[0]
+            raise
+        del self._unsent[0]
+
+    def keep_history(self, rows: int) -> None:
+        """Make sure that a stack can reach this many rows back from any step."""
+        counts, lanes = self.pool.counts, self.pool.grid.lanes
+        if rows <= counts["history"]:
+            return
+        if (lanes["floor"] % (1 << POSITION_BITS)).any():
+            raise InvalidInput(
+                f"a stack of {rows + 1} frames reaches further back than the {counts['history']} "
+                "kept before the oldest step; give the Stack to the buffer's constructor"
+            )
+        counts["history"] = rows
+
+    def export(self) -> Iterator[Rows]:
+        """All that is held, oldest first, in chunks of bounded size. Hold the lock meanwhile."""
+        self.commit()
+        if self.layout is not None:
+            yield from export_rows(self.pool, self.layout, self.columns, self.loose.columns)
+
+    def stats(self) -> Stats:
+        with self.lock:
+            self.commit()
+            columns = (*self._apart.values(), *self.loose.columns.values())
+            nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
+            nbytes += sum(column.nbytes(self.pool.used_rows) for column in columns)
+            return measure(self.pool, nbytes)
+
+
+def cut_markers(layout: Layout, lanes: Ints) -> Array:
+    """Records that cut these lanes' running episodes."""
+    records = np.zeros(len(lanes), layout.record)
+    records["lane"], records["flags"] = lanes, CUT
+    return records

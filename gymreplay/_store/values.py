@@ -1,0 +1,170 @@
+"""Users' values, checked and turned into what is stored."""
+
+import enum
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.rows import Array, objects
+
+NUMERIC_KINDS = "biuf"
+_DEEPEST_NESTING = 32
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A numeric array of `value`, which may be a tensor on any device. It may share memory."""
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InvalidInput(f"{name} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in NUMERIC_KINDS or array.dtype.itemsize > 8:
+        raise InvalidInput(f"{name} must be numbers of at most 64 bits, not {value!r:.80}")
+    return array
+
+
+def cast_exactly(array: Array, dtype: np.dtype[Any]) -> Array | None:
+    """`array` as `dtype`, or None if that would change a value."""
+    if array.dtype == dtype:
+        return array
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        # The way back alone would miss a sign that wraps around.
+        same = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
+        same |= (cast != cast) & (array != array)  # noqa: PLR0124  # NaN stays NaN.
+    return cast if same.all() else None
+
+
+def fit(leaf: Leaf, value: Any, count: int | None = None) -> Array:
+    """One value of a leaf, or `count` of them, in the leaf's dtype and shape.
+
+    Integers must fit exactly. Floats are rounded to a narrower float, as a policy's float64 action
+    is by the env; for an observation that is no longer what the agent saw, so it warns.
+    """
+    if not leaf.fixed:
+        return _fit_objects(leaf, value, count)
+    shape = leaf.shape if count is None else (count, *leaf.shape)
+    array = as_array(leaf.name, value)
+    if array.shape != shape:
+        raise InvalidInput(f"{leaf.name} has the shape {array.shape}; give it the shape {shape}")
+    if array.dtype == leaf.dtype:
+        return array
+    if leaf.dtype.kind != "f":
+        cast = cast_exactly(array, leaf.dtype)
+    else:
+        cast = _round(leaf, array)
+    if cast is None:
+        raise InvalidInput(
+            f"{leaf.name} is stored as {leaf.dtype}, which cannot hold {value!r:.80}; "
+            "give a value that fits, or declare a space with a wider dtype"
+        )
+    return cast
+
+
+def _round(leaf: Leaf, array: Array) -> Array | None:
+    try:
+        with np.errstate(over="raise", under="ignore"):
+            cast = array.astype(leaf.dtype)
+    except FloatingPointError:
+        return None
+    if leaf.name.startswith("obs") and not np.array_equal(cast, array, equal_nan=True):
+        warnings.warn(
+            f"{leaf.name} is {array.dtype} but its space says {leaf.dtype}, so it is rounded; "
+            f"declare the space as {array.dtype} to store it exactly",
+            stacklevel=1,
+        )
+    return cast
+
+
+def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
+    is_batch = isinstance(value, list | tuple | np.ndarray) and np.ndim(value) == 1
+    if count is not None and (not is_batch or len(value) != count):
+        raise InvalidInput(f"{leaf.name} must be a list of {count} values, not {value!r:.80}")
+    texts = [value] if count is None else value
+    for text in texts:
+        if not isinstance(text, str):
+            raise InvalidInput(f"{leaf.name} must be a str, not {text!r:.80}")
+    return objects([str(text) for text in texts])
+
+
+def plain(name: str, value: Any, depth: int = 0) -> Any:
+    """A deep copy made only of what a dataset can hold without pickle."""
+    if depth > _DEEPEST_NESTING:
+        raise InvalidInput(f"{name} nests more than {_DEEPEST_NESTING} deep; flatten it")
+    if isinstance(value, enum.Enum):
+        return plain(name, value.value, depth + 1)
+    if isinstance(value, str):
+        return str(value)
+    if value is None or isinstance(value, bytes | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {
+            plain(name, key, depth + 1): plain(name, member, depth + 1)
+            for key, member in value.items()
+        }
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
+        return plain(name, value.tolist(), depth + 1)
+    if isinstance(value, list | tuple):
+        members = [plain(name, member, depth + 1) for member in value]
+        return members if isinstance(value, list) else tuple(members)
+    if hasattr(value, "__array__"):
+        array = as_array(name, value).copy()
+        return array[()] if isinstance(value, np.generic) else array
+    raise InvalidInput(
+        f"{name} holds a {type(value).__name__}, which cannot be stored; "
+        "give numbers, arrays, text, or lists and dicts of those"
+    )
+
+
+def extra_value(name: str, value: Any) -> Array:
+    """A copy of one extra, with a leading axis of 1: numeric if it can be, else an object."""
+    if not isinstance(value, str | bytes | Mapping):
+        try:
+            return as_array(name, value)[np.newaxis].copy()
+        except InvalidInput:
+            pass
+    return objects([plain(name, value)])
+
+
+def extra_values(name: str, values: Any, count: int) -> tuple[Array, Array]:
+    """`count` values of one extra: which of them are not None, and a copy of those."""
+    is_series = isinstance(values, list | tuple) or len(getattr(values, "shape", ())) > 0
+    if not is_series or len(values) != count:
+        raise InvalidInput(f"{name} must have {count} rows, not {values!r:.80}")
+    if not isinstance(values, list | tuple) and getattr(values.dtype, "kind", "f") not in "OUS":
+        return np.ones(count, bool), as_array(name, values).copy()
+    present = np.array([value is not None for value in values], bool)
+    given = [value for value in values if value is not None]
+    rows = [extra_value(name, value) for value in given]
+    if rows and all(not row.dtype.hasobject and row.shape == rows[0].shape for row in rows):
+        return present, np.concatenate(rows)
+    return present, objects([plain(name, value) for value in given])
+
+
+def guess_space(name: str, value: Any, batched: bool = False) -> Space:
+    """The widest space with the structure, shapes and dtypes of a value, or of a batch of them."""
+    if isinstance(value, Mapping):
+        members = {key: guess_space(f"{name}/{key}", value[key], batched) for key in value}
+        return spaces.Dict(members)  # Sorts the keys, as the spaces of most envs do.
+    if isinstance(value, tuple):
+        return spaces.Tuple(
+            guess_space(f"{name}/{place}", member, batched) for place, member in enumerate(value)
+        )
+    if batched and isinstance(value, list) and value and isinstance(value[0], str):
+        value = value[0]
+    if isinstance(value, str):
+        return spaces.Text(2**31 - 1, min_length=0)
+    array = as_array(name, value)
+    low, high = -np.inf, np.inf
+    if array.dtype.kind in "iu":
+        low, high = np.iinfo(array.dtype).min, np.iinfo(array.dtype).max
+    elif array.dtype.kind == "b":
+        low, high = 0, 1
+    return spaces.Box(low, high, array.shape[batched:], array.dtype.type)
