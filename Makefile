@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+INSTALL := $(PIP) install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint opencv
+
+## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
+demo: .venv/.installed-atari
+	@$(MAKE) --no-print-directory opencv
+	rm -rf runs/demo
+	$(BIN)/gymreplay record pong output=runs/demo
+	$(BIN)/gymreplay info runs/demo
+
+## Run the tests. Choose some with, for example, make test ARGS="tests/runs -k policy".
+test: .venv/.installed-dev
+	@$(MAKE) --no-print-directory opencv
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+## Check style, formatting and types.
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# .venv/.installed-EXTRA stands for the project installed with that extra.
+.venv/.installed-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing gymreplay[$*] into .venv; the first time, this takes a few minutes."
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# opencv-python cannot load without libGL. The two wheels share a folder, so remove both first.
+opencv:
+	@$(BIN)/python -c "import cv2" 2>/dev/null || { \
+		echo "OpenCV does not load here; installing its headless wheel instead."; \
+		$(PIP) uninstall --quiet --yes opencv-python opencv-python-headless && \
+		$(INSTALL) opencv-python-headless; }

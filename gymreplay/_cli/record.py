@@ -1,0 +1,98 @@
+"""`gymreplay record`: run a config, then show what a batch of it looks like."""
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gymreplay._cli.interrupts import stop_requests
+from gymreplay._cli.terminal import complain, counted, say, table
+from gymreplay._errors import NotEnoughData
+
+if TYPE_CHECKING:
+    from gymreplay import ReplayBuffer
+    from gymreplay._runs.config import Config
+
+_BATCH_SIZE = 4  # small, since one item can be a whole episode of frames
+
+
+def record(
+    config: Annotated[
+        str,
+        typer.Argument(
+            metavar="CONFIG",
+            help="A YAML file, or a shipped config: cartpole, pong, walker, episodes, unrolls, "
+            "absorbing.",
+        ),
+    ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as run.steps=1000."),
+    ] = None,
+) -> None:
+    """Record an environment as a config says, then sample a batch.
+
+    Ctrl-C stops after the current step and keeps what was recorded.
+    """
+    try:
+        from gymreplay._runs.config import read_config
+
+        checked = read_config(config, overrides or ())
+        buffer = _run(checked)
+        _show_batch(buffer, checked.settings.buffer.kind)
+    except KeyboardInterrupt:
+        raise typer.Exit(1) from None
+
+
+def _run(config: "Config") -> "ReplayBuffer":
+    from gymreplay._cli.progress import progress_report
+    from gymreplay._runs.loop import Tally
+    from gymreplay._runs.recording import open_recording
+
+    run, output = config.settings.run, config.output
+    goal, unit = (run.steps, "steps") if run.steps else (run.episodes or 0, "episodes")
+    tally = Tally()
+    with stop_requests() as stop, open_recording(config) as recording:
+        if output is None:
+            complain("Nothing will be written to disk; add output=PATH to keep the recording.")
+        with progress_report(goal, unit) as report:
+            try:
+                for tally in recording.progress:
+                    report(tally.steps, tally.episodes)
+                    if stop.is_set():
+                        break
+            except (KeyboardInterrupt, EOFError, ConnectionError):
+                # A second Ctrl-C, or workers that the same signal has ended.
+                if not stop.is_set():
+                    raise
+
+    complete = goal == getattr(tally, unit)
+    amount = f"{counted(tally.steps, 'step')} and {counted(tally.episodes, 'finished episode')}"
+    where = f" in {output}" if output and tally.steps else ""
+    say(f"{'Recorded' if complete else 'Stopped early, with'} {amount}{where}.")
+    if not complete:
+        raise typer.Exit(1)
+    return recording.buffer
+
+
+def _show_batch(buffer: "ReplayBuffer", kind: str) -> None:
+    try:
+        batch = buffer.sample(_BATCH_SIZE)
+    except NotEnoughData as error:
+        say(f"No batch to show: {error}")
+        return
+    say(f"A batch of {_BATCH_SIZE} {kind}:")
+    fields = vars(batch)
+    table([row for name, value in fields.items() for row in _describe(name, value)], indent="  ")
+
+
+def _describe(name: str, value: Any) -> Iterator[tuple[str, str, str, str]]:
+    """The name, shape, dtype and device of each tensor in a field."""
+    if isinstance(value, Mapping | tuple):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _describe(f"{name}/{key}", part)
+    elif hasattr(value, "device"):
+        dtype = str(value.dtype).removeprefix("torch.")
+        yield name, str(tuple(value.shape)), dtype, str(value.device)
+    elif value is not None:
+        yield name, f"({len(value)},)", "list", ""

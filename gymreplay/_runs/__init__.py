@@ -1,0 +1,5 @@
+"""YAML runs: a file becomes a document, then settings, then an env and a buffer, then a dataset."""
+
+from gymreplay._runs.build import from_config
+
+__all__ = ["from_config"]

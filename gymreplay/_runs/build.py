@@ -1,0 +1,89 @@
+"""From a config to a recording env and its buffer."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+import gymreplay as gr
+from gymreplay._runs.callables import fit_arguments, snake_case
+from gymreplay._runs.config import Config, Source, read_config
+from gymreplay._runs.envs import AnyEnv, make_env
+from gymreplay._runs.places import KeyPath, suggest
+from gymreplay._runs.settings import VIEWS, Call, view_arguments
+from gymreplay.wrappers import Record, RecordVector
+
+_TRANSFORMS: dict[str, Callable[..., Any]] = {
+    snake_case(transform.__name__): transform
+    for transform in (
+        gr.Absorbing,
+        gr.ClipReward,
+        gr.Dequantize,
+        gr.RandomShift,
+        gr.Scale,
+        gr.Stack,
+    )
+}
+
+
+def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
+    """Make `(env, buffer)` from a YAML file, the name of a shipped config, or a dict.
+
+    Every step of `env` is recorded in `buffer`, and in the `output` dataset if there is one.
+    `env` is a `Record`, or a `RecordVector` if the config asks for several envs. The loop is
+    yours, so `policy`, `run.steps` and `run.episodes` are not used.
+
+    >>> env, buffer = from_config("cartpole", "output=null", "buffer.n_step=1")
+    """
+    checked = read_config(config, overrides)
+    with ExitStack() as on_failure:
+        env = make_env(checked)
+        on_failure.callback(env.close)
+        recorder, buffer = attach_buffer(checked, env)
+        on_failure.pop_all()
+    recorder.action_space.seed(checked.action_seed)
+    return recorder, buffer
+
+
+def attach_buffer(config: Config, env: AnyEnv) -> tuple[Any, gr.ReplayBuffer]:
+    """The configured buffer, and `env` wrapped so that it records into it."""
+    buffer = _make_buffer(config)
+    recorder: Any = RecordVector if isinstance(env, VectorEnv) else Record
+    try:
+        with config.places.blame("buffer"):
+            recording = recorder(env, buffer, **dict(config.settings.record))
+        buffer._note("config", config.resolved())
+    except BaseException:
+        buffer.close()
+        raise
+    return recording, buffer
+
+
+def _make_buffer(config: Config) -> gr.ReplayBuffer:
+    settings, places = config.settings.buffer, config.places
+    arguments = dict(settings)
+    kind = arguments.pop("kind")
+    of_view = {name: arguments.pop(name) for name in view_arguments(kind)}
+    arguments["transforms"] = [
+        _make_transform(config, call, ("buffer", "transforms", index))
+        for index, call in enumerate(settings.transforms)
+    ]
+    if settings.seed is None:
+        arguments["seed"] = config.settings.run.seed
+    with places.blame("buffer"):
+        view = VIEWS[kind](**of_view)
+        try:
+            return gr.ReplayBuffer(view=view, path=config.output, **arguments)
+        except OSError as error:
+            raise places.error(("output",), f"cannot be written: {error}") from error
+
+
+def _make_transform(config: Config, call: Call, path: KeyPath) -> Any:
+    path = (*path, call.name)
+    transform = _TRANSFORMS.get(snake_case(call.name))
+    if transform is None:
+        raise config.places.error(path, f"is not a transform; {suggest(call.name, _TRANSFORMS)}")
+    kwargs = fit_arguments(transform, call.arguments, path, config.places)
+    with config.places.blame(*path):
+        return transform(**kwargs)

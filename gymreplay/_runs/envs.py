@@ -1,0 +1,133 @@
+"""The environment of a config: preset, wrappers, and as many copies as it asks for."""
+
+import importlib.util
+import os
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from gymreplay import wrappers
+from gymreplay._extras import require
+from gymreplay._runs.callables import (
+    expose_user_modules,
+    fit_arguments,
+    import_callable,
+    import_module,
+    snake_case,
+)
+from gymreplay._runs.config import Config
+from gymreplay._runs.places import KeyPath, Places, suggest
+from gymreplay._runs.settings import Call, EnvSettings
+
+AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+
+_PRESETS: dict[str | None, Callable[..., gym.Env[Any, Any]]] = {
+    "atari": wrappers.make_atari,
+    "dmc": wrappers.make_dmc,
+}
+_WRAPPERS: dict[str, Callable[..., Any]] = {
+    snake_case(wrapper.__name__): wrapper
+    for wrapper in (
+        wrappers.AbsorbingState,
+        wrappers.BitDepth,
+        wrappers.FrameStack,
+        wrappers.Pixels,
+        wrappers.Quantize,
+    )
+}
+# Packages whose ids exist only once they are imported. Others are named as in "module:Env-v0".
+_REGISTRARS = ("ale_py", "minigrid", "gymnasium_robotics")
+
+
+def make_env(config: Config) -> AnyEnv:
+    """A single env, or a vector env if there are several or the config says how to run them."""
+    settings = config.settings.env
+    maker = EnvMaker(settings, tuple(config.settings.wrappers), config.places)
+    if settings.num_envs == 1 and settings.vectorization is None:
+        return maker()
+    makers = [maker] * settings.num_envs
+    if settings.vectorization == "async":
+        # A forked worker hangs if the parent has rendered, as it does to learn the spaces.
+        return AsyncVectorEnv(makers, context="spawn")
+    return SyncVectorEnv(makers)
+
+
+@dataclass(frozen=True)
+class EnvMaker:
+    """Makes one wrapped env, in this process or in a worker."""
+
+    settings: EnvSettings
+    wrappers: tuple[Call, ...]
+    places: Places
+    parent: int = field(default_factory=os.getpid)
+
+    def __call__(self) -> gym.Env[Any, Any]:
+        if os.getpid() != self.parent:
+            # A terminal sends Ctrl-C to the workers too; when to stop is the parent's choice.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        env = self._unwrapped()
+        try:
+            for index, call in enumerate(self.wrappers):
+                env = self._wrap(env, call, ("wrappers", index))
+        except BaseException:
+            env.close()
+            raise
+        return env
+
+    def _unwrapped(self) -> gym.Env[Any, Any]:
+        settings, places = self.settings, self.places
+        for name in ("num_envs", "vectorization_mode", "autoreset_mode"):
+            if name in settings.kwargs:
+                fix = "use env.num_envs and env.vectorization"
+                raise places.error(("env", "kwargs", name), f"is not for a single env; {fix}")
+        preset = _PRESETS.get(settings.preset)
+        if preset is not None:
+            kwargs = fit_arguments(preset, settings.kwargs, ("env", "kwargs"), places, skip=1)
+            with places.blame("env"):
+                return preset(settings.id, **kwargs)
+        with places.blame("env", "id"):
+            env_id = self._registered_id()
+        with places.blame("env"):
+            return gym.make(env_id, **settings.kwargs)
+
+    def _registered_id(self) -> str:
+        module, _, env_id = self.settings.id.rpartition(":")
+        if module:
+            expose_user_modules(self.places)
+            import_module(module, ("env", "id"), self.places)
+        elif env_id.startswith("dm_control/"):
+            raise self.places.error(("env", "id"), "is a DeepMind Control task; add preset: dmc")
+        elif env_id.startswith("ALE/"):
+            require("ale_py", "atari")
+        for package in _REGISTRARS:
+            if env_id not in gym.registry and importlib.util.find_spec(package):
+                importlib.import_module(package)
+        return env_id
+
+    def _wrap(self, env: gym.Env[Any, Any], call: Call, path: KeyPath) -> gym.Env[Any, Any]:
+        path = (*path, call.name)
+        if ":" in call.name:
+            wrapper = import_callable(call.name, path, self.places)
+        elif snake_case(call.name) in _WRAPPERS:
+            wrapper = _WRAPPERS[snake_case(call.name)]
+        else:
+            raise self.places.error(path, f"is not one of our wrappers; {_wrapper_hint(call.name)}")
+        kwargs = fit_arguments(wrapper, call.arguments, path, self.places, skip=1)
+        with self.places.blame(*path):
+            wrapped = wrapper(env, **kwargs)
+        if not isinstance(wrapped, gym.Env):
+            raise self.places.error(path, "must return a Gymnasium env")
+        return wrapped
+
+
+def _wrapper_hint(name: str) -> str:
+    if snake_case(name) in ("record", "record_vector"):
+        return "the recorder is added for you, so remove this entry"
+    for theirs in gym.wrappers.__all__:
+        if snake_case(theirs) == snake_case(name):
+            return f"did you mean gymnasium.wrappers:{theirs}?"
+    return suggest(name, [*_WRAPPERS, '"module:Class"'])

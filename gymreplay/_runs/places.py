@@ -1,0 +1,68 @@
+"""Where each setting was written, so that an error can point at it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+
+from gymnasium.error import Error as GymnasiumError
+
+from gymreplay._errors import ConfigError, GymReplayError
+
+KeyPath = tuple[str | int, ...]
+
+# How constructors say that they do not like their arguments.
+_REFUSALS = (GymReplayError, GymnasiumError, TypeError, ValueError, AssertionError)
+
+
+@dataclass(frozen=True)
+class Place:
+    """`origin` is "pong.yaml:4" or "command line"; `text` is a scalar as it was typed."""
+
+    origin: str
+    text: str | None = None
+
+
+@dataclass(frozen=True)
+class Places:
+    """The places of one config's keys. `folder` holds its file, if it has one."""
+
+    name: str
+    folder: Path | None = None
+    by_path: dict[KeyPath, Place] = field(default_factory=dict)
+
+    def origin(self, path: KeyPath) -> str:
+        """The place of this key, or else of the nearest section around it."""
+        for end in range(len(path), 0, -1):
+            if path[:end] in self.by_path:
+                return self.by_path[path[:end]].origin
+        return self.name
+
+    def error(self, path: KeyPath, complaint: str) -> ConfigError:
+        """`complaint` completes a sentence that starts with the key: "is missing"."""
+        return ConfigError(f"{self.origin(path)}: {dotted(path) or 'the config'} {complaint}")
+
+    @contextmanager
+    def blame(self, *path: str | int) -> Iterator[None]:
+        """Report a constructor's refusal as a mistake in this part of the config."""
+        try:
+            yield
+        except ConfigError:
+            raise
+        except _REFUSALS as error:
+            reason = " ".join(str(error).split()) or type(error).__name__
+            raise ConfigError(f"{self.origin(path)}: {dotted(path)}: {reason}") from error
+
+
+def dotted(path: KeyPath) -> str:
+    return ".".join(str(key) for key in path)
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """The fix for a name that is not known: the nearest one, or else all of them."""
+    names = list(known)
+    nearest = get_close_matches(str(word).lower(), names, n=1, cutoff=0.7)
+    if nearest:
+        return f"did you mean {nearest[0]}?"
+    return f"choose from {', '.join(names)}" if names else "there are none to set here"

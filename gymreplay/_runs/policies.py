@@ -1,0 +1,107 @@
+"""The policy of a run: random, or the user's own."""
+
+import copy
+import random
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._runs.callables import fit_arguments, import_callable, parameter_names
+from gymreplay._runs.config import Config
+
+# From an observation (a batch of them, on a vector env) to the action and its extras.
+Policy = Callable[[Any], tuple[Any, Mapping[str, Any]]]
+
+
+def make_policy(config: Config, env: Any) -> Policy:
+    """The configured policy for this env, with every random source it may use seeded."""
+    settings, places = config.settings.policy, config.places
+    seed = config.action_seed
+    env.action_space.seed(seed)
+
+    if settings.factory:
+        factory = import_callable(settings.factory, ("policy", "factory"), places)
+        offered = {
+            "env": env,
+            "observation_space": env.observation_space,
+            "action_space": env.action_space,
+            "seed": seed,
+        }
+        wanted = {name: offered[name] for name in parameter_names(factory) if name in offered}
+        kwargs = fit_arguments(factory, settings.kwargs, ("policy", "kwargs"), places)
+        _seed_global_generators(seed)
+        with places.blame("policy", "factory"):
+            act = factory(**{**wanted, **kwargs})
+        if not callable(act):
+            raise places.error(("policy", "factory"), "must return a function of the observation")
+    elif settings.function is None or settings.function.strip().lower() == "random":
+        return _random_policy(env.action_space, seed)
+    else:
+        act = import_callable(settings.function, ("policy",), places)
+    _seed_global_generators(seed)  # the factory may only now have imported torch
+    return lambda obs: _split(act(obs), env.action_space)
+
+
+def _random_policy(action_space: spaces.Space[Any], seed: int) -> Policy:
+    space = _drawable(action_space)
+    space.seed(seed)
+    return lambda obs: (space.sample(), {})
+
+
+def _drawable(space: spaces.Space[Any]) -> spaces.Space[Any]:
+    """A copy that can be sampled: Box.sample overflows on bounds at the limits of 64 bits."""
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict([(key, _drawable(inner)) for key, inner in space.items()])
+    if isinstance(space, spaces.Tuple):
+        return spaces.Tuple([_drawable(inner) for inner in space])
+    if not isinstance(space, spaces.Box) or space.low.itemsize < 8:
+        return copy.deepcopy(space)
+    low, high = space.low.copy(), space.high.copy()
+    if low.dtype.kind == "f":
+        low[low < -1e300], high[high > 1e300] = -np.inf, np.inf
+    else:
+        high = np.maximum(low, np.minimum(high, 2**62))
+    return spaces.Box(low, high, dtype=low.dtype.type)
+
+
+def _seed_global_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002 (the user's policy may draw from it)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
+
+
+def _split(result: Any, space: spaces.Space[Any]) -> tuple[Any, Mapping[str, Any]]:
+    """Tell `(action, extras)` from an action of a Tuple space that happens to end in a Dict."""
+    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+    if is_pair and not _has_form(result, space):
+        return _without_tensors(result[0]), result[1]
+    return _without_tensors(result), {}
+
+
+def _has_form(value: Any, space: spaces.Space[Any]) -> bool:
+    """Whether the value is nested as the space is."""
+    if isinstance(space, spaces.Dict):
+        if not isinstance(value, Mapping) or value.keys() != space.keys():
+            return False
+        return all(_has_form(value[key], inner) for key, inner in space.items())
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(value, tuple | list) or len(value) != len(space):
+            return False
+        return all(map(_has_form, value, space))
+    if isinstance(value, tuple | list):
+        return all(_has_form(part, space) for part in value)
+    return not isinstance(value, Mapping)
+
+
+def _without_tensors(action: Any) -> Any:
+    if isinstance(action, Mapping):
+        return {key: _without_tensors(part) for key, part in action.items()}
+    if type(action) in (tuple, list):
+        return type(action)(_without_tensors(part) for part in action)
+    if hasattr(action, "detach"):
+        return action.detach().cpu().numpy()[()]
+    return action
