@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
-INSTALL := $(PIP) install --quiet --constraint constraints.txt
+# Some of the pinned versions do not exist for Python 3.10, which gets the newest that do.
+IS_OLD = $(filter 3.10.%,$(shell $(BIN)/python --version))
+INSTALL = $(PIP) install --quiet $(if $(IS_OLD),torch==2.13.0,--constraint constraints.txt)
 
 .PHONY: demo test lint opencv
 

@@ -1,11 +1,11 @@
 """The `gymreplay` command. Each command imports the library only once it runs."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from gymreplay import __version__
 from gymreplay._cli.info import info
 from gymreplay._cli.record import record
 from gymreplay._cli.terminal import complain
@@ -24,7 +24,7 @@ app.command()(info)
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"gymreplay {version('gymreplay')}")
+        print(f"gymreplay {__version__}")
         raise typer.Exit
 
 

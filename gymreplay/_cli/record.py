@@ -67,7 +67,7 @@ def _run(config: "Config") -> "ReplayBuffer":
                     raise
 
     complete = goal == getattr(tally, unit)
-    amount = f"{counted(tally.steps, 'step')} and {counted(tally.episodes, 'finished episode')}"
+    amount = f"{counted(tally.steps, 'step')} and {counted(tally.episodes, 'complete episode')}"
     where = f" in {output}" if output and tally.steps else ""
     say(f"{'Recorded' if complete else 'Stopped early, with'} {amount}{where}.")
     if not complete:

@@ -5,12 +5,10 @@ from typing import Any
 from gymreplay._errors import ConfigError
 from gymreplay._runs.document import MAX_DEPTH, read_value
 from gymreplay._runs.places import KeyPath, Places, dotted
-from gymreplay._runs.settings import VIEWS, kind_of, view_arguments
+from gymreplay._runs.settings import SECTIONS, VIEWS, kind_of, view_arguments
 
 ORIGIN = "override"
 
-# A section that was written as one word, and the setting that the word stands for.
-_SHORTHANDS: dict[KeyPath, str] = {("env",): "id", ("buffer",): "kind", ("policy",): "function"}
 # Setting one of these takes the place of the file's other.
 _RIVALS: dict[KeyPath, str] = {
     ("run", "steps"): "episodes",
@@ -62,8 +60,9 @@ def _as_section(value: Any, path: KeyPath) -> Any:
         return value
     if value is None:
         return {}
-    if path in _SHORTHANDS:
-        return {_SHORTHANDS[path]: value}
+    section = SECTIONS.get(dotted(path))
+    if section is not None and section.shorthand:
+        return {section.shorthand: value}
     if isinstance(value, str) and isinstance(path[-1], int):
         return {value: {}}  # a wrapper or a transform that had no arguments
     raise ConfigError(f"{ORIGIN}: {dotted(path)} is a single value, with no settings below it")

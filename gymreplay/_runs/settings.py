@@ -74,7 +74,7 @@ class Section(BaseModel):
     @classmethod
     def unknown(cls, key: str) -> str:
         hint = suggest(key, cls.model_fields)
-        for name, section in _SECTIONS.items():
+        for name, section in SECTIONS.items():
             if key in section.model_fields and hint.startswith("choose"):
                 return f"is not a setting; it belongs under {name}"
         return f"is not a setting; {hint}"
@@ -235,9 +235,10 @@ class Settings(Section):
     output: Annotated[str, Field(min_length=1)] | None = None
 
 
-_SECTIONS: dict[str, type[Section]] = {
+SECTIONS: dict[str, type[Section]] = {
     "env": EnvSettings,
     "buffer": BufferSettings,
     "run": RunSettings,
     "record": RecordSettings,
+    "policy": PolicySettings,
 }

@@ -135,7 +135,7 @@ def test_stopping_finishes_the_step_in_hand_and_keeps_everything(stop, overrides
 def test_info_and_a_second_recording_into_the_same_output():
     name = "[bold]my run"  # text, not markup
     Path("run.yaml").write_text(f"env: {COUNTER}\nrun: {{episodes: 3}}\noutput: '{name}'")
-    assert f"6 steps and 3 finished episodes in {name}" in gymreplay("record", "run.yaml").stdout
+    assert f"6 steps and 3 complete episodes in {name}" in gymreplay("record", "run.yaml").stdout
     refusal = gymreplay("record", "run.yaml", exits=2).stderr
     assert refusal.startswith(f"error: run.yaml:3: output {name} already exists")
 
