@@ -1,0 +1,35 @@
+"""What must be true of rows from disk. A checksum shows only that they are as someone wrote them.
+
+The store checks the order of each lane's rows itself, since that spans groups.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from gymreplay._store.layout import Layout
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, START, Rows
+
+
+def check_group(rows: Rows, layout: Layout) -> None:
+    """Raises ValueError for a group that no writer of ours makes."""
+    steps, opens = rows.records["step"], (rows.records["flags"] & START) != 0
+    if steps.min() < 0 or opens[-1]:
+        raise ValueError("it has a negative step, or an episode that opens without a step")
+
+    texts = {leaf.name: leaf for leaf in layout.leaves if not leaf.fixed}
+    for name in rows.loose:
+        if name not in texts and name != RESETS and not name.startswith((EXTRAS, OBS_EXTRAS)):
+            raise ValueError(f"column {name!r} is not in the dataset's spaces")
+    for name, leaf in texts.items():
+        # No action led to an opening row.
+        covered = opens.copy() if leaf in layout.action.leaves else np.zeros(len(rows), bool)
+        if name in rows.loose:
+            index, values = rows.loose[name]
+            covered[index] = [isinstance(value, str) for value in values]
+        if not covered.all():
+            raise ValueError(f"column {name!r} has a row without text")
+    if RESETS in rows.loose:
+        for calls in rows.loose[RESETS].values:
+            if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+                raise ValueError(f"column {RESETS!r} has a row that is no list of calls")

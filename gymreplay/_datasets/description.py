@@ -1,0 +1,178 @@
+"""dataset.json: what a dataset holds, and which parts it is made of.
+
+Replacing this one file is what makes a new save, or a new part, count.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import sys
+from dataclasses import dataclass, field
+from datetime import datetime, timezone
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from gymreplay._datasets import plain
+from gymreplay._datasets.folder import check_document, put_document, reading
+from gymreplay._datasets.settings import (
+    found_from_data,
+    settings_from_data,
+    settings_to_data,
+    transforms_to_data,
+)
+from gymreplay._datasets.spaces import space_from_data, space_to_data
+from gymreplay._errors import DatasetError
+from gymreplay._store.layout import Layout
+
+FORMAT_VERSION = 1
+DESCRIPTION_FILE = "dataset.json"
+TOTALS = ("total_steps", "total_episodes")
+PART_NAME = re.compile(r"part-([0-9]{4,18})")
+
+# Packages that decide what an env does, by the module that shows that they are in use.
+_ENV_PACKAGES = {
+    "ale_py": "ale-py",
+    "cv2": "opencv-python",
+    "dm_control": "dm-control",
+    "minigrid": "minigrid",
+    "mujoco": "mujoco",
+    "shimmy": "shimmy",
+}
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a dataset says, but for its rows."""
+
+    kind: str  # "stream" or "save"
+    parts: tuple[str, ...] = ()
+    layout: Layout | None = None
+    found: tuple[Any, ...] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    state: str | None = None  # the checksum of a finished save's state file
+    totals: dict[str, int] = field(default_factory=dict)  # a save's, evicted steps included
+
+
+def holds_dataset(path: str | os.PathLike[str]) -> bool:
+    """Whether this folder has a dataset of ours, sound or not."""
+    folder = Path(path).expanduser()
+    try:
+        if not (folder / DESCRIPTION_FILE).is_file():
+            return False
+        with (folder / DESCRIPTION_FILE).open("rb") as opened:
+            marked = re.search(rb'"format":\s*"gymreplay"', opened.read(256))
+        return marked is not None or any(folder.glob("part-*/index.json"))
+    except OSError:
+        return False
+
+
+def write_description(folder: Path, description: Description) -> None:
+    layout = description.layout
+    spaces = None
+    if layout is not None:
+        spaces = {
+            "declared": layout.declared,
+            "observation": space_to_data(layout.obs.space),
+            "action": space_to_data(layout.action.space),
+        }
+    document = {
+        "format": "gymreplay",
+        "version": FORMAT_VERSION,
+        "kind": description.kind,
+        "parts": list(description.parts),
+        "state": description.state,
+        "totals": description.totals,
+        "spaces": spaces,
+        "found": transforms_to_data(description.found),
+        "settings": settings_to_data(description.settings),
+        "provenance": description.provenance,
+    }
+    put_document(folder / DESCRIPTION_FILE, plain.encode(document), indent=1)
+
+
+def read_description(folder: Path) -> Description:
+    if not holds_dataset(folder):
+        raise DatasetError(_why_no_dataset(folder))
+    file = folder / DESCRIPTION_FILE
+    with reading(file):
+        data = file.read_bytes()
+        document = json.loads(data)
+        # Before anything else, since a later version may change everything else.
+        if plain.counted(document["version"]) > FORMAT_VERSION:
+            raise DatasetError(
+                f"{file} has format version {document['version']}, and this gymreplay reads up "
+                f"to version {FORMAT_VERSION}; upgrade it: pip install -U gymreplay"
+            )
+        check_document(data)
+        return _parse(plain.decode(document))
+
+
+def next_part(folder: Path) -> str:
+    """A name for a new part, after those of all that are in the folder."""
+    matches = [PART_NAME.fullmatch(path.name) for path in folder.iterdir()]
+    number = max((int(match[1]) for match in matches if match), default=-1) + 1
+    return f"part-{number:04d}"
+
+
+def stamped(provenance: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `provenance` that says when, and with which packages, it was first written."""
+    copy: dict[str, Any] = json.loads(json.dumps(provenance, default=repr, skipkeys=True))
+    copy.setdefault("created", datetime.now(timezone.utc).isoformat(timespec="seconds"))
+    in_use = [name for module, name in _ENV_PACKAGES.items() if module in sys.modules]
+    versions = {name: _version(name) for name in ("gymreplay", "gymnasium", "numpy", "pyarrow")}
+    versions |= {name: _version(name) for name in in_use}
+    versions["python"] = platform.python_version()
+    known = {name: version for name, version in versions.items() if version}
+    copy["versions"] = known | copy.get("versions", {})
+    return copy
+
+
+@cache
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _parse(document: dict[str, Any]) -> Description:
+    kind, parts, spaces = document["kind"], document["parts"], document["spaces"]
+    if kind not in ("stream", "save"):
+        raise ValueError(f"{kind!r} is not a kind of dataset")
+    if not all(PART_NAME.fullmatch(part) for part in parts) or len(set(parts)) < len(parts):
+        raise ValueError(f"{parts!r} are not the names of parts")
+    provenance = document["provenance"]
+    for key, expected in (("sources", list), ("versions", dict)):
+        if not isinstance(provenance.get(key, expected()), expected):
+            raise ValueError(f"provenance.{key} is not a {expected.__name__}")
+    if not all(isinstance(source, dict) for source in provenance.get("sources", [])):
+        raise ValueError("provenance.sources has an entry that is not an object")
+
+    found = found_from_data(document["found"])
+    layout = None
+    if spaces is not None:
+        observation, action = (space_from_data(spaces[key]) for key in ("observation", "action"))
+        layout = Layout(observation, action, declared=bool(spaces["declared"]))
+        for transform in found:
+            observation = transform.space(observation)
+    settings = settings_from_data(document["settings"])
+    totals = {key: plain.counted(document["totals"][key]) for key in TOTALS if document["totals"]}
+    state = document["state"]
+    if kind == "save" and len(parts) != (state is not None):
+        raise ValueError("a save has one part, with its state")
+    return Description(kind, tuple(parts), layout, found, settings, provenance, state, totals)
+
+
+def _why_no_dataset(folder: Path) -> str:
+    fix = "give the folder that was passed to save() or path="
+    if not folder.exists():
+        return f"there is no dataset at {folder}: it does not exist; {fix}"
+    if not folder.is_dir():
+        return f"{folder} is a file, and a dataset is a folder; {fix}"
+    return f"{folder} is not a gymreplay dataset: it has no {DESCRIPTION_FILE} of ours; {fix}"

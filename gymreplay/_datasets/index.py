@@ -1,0 +1,58 @@
+"""A part's index.json: the segments that count, in order. Files that it omits are ignored."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from gymreplay._datasets.folder import check_document, put_document, reading
+from gymreplay._datasets.plain import counted
+
+INDEX_FILE = "index.json"
+SEGMENT_NAME = re.compile(r"rows-[0-9]{12,19}-[0-9]{12,19}\.parquet")
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One Parquet file, with the rows numbered from `start` up to but not including `stop`."""
+
+    start: int
+    stop: int
+    lanes: int  # one more than its highest lane
+    raw_size: int  # about how many bytes its rows take in memory
+    size: int
+    sha256: str
+
+    @property
+    def file(self) -> str:
+        return f"rows-{self.start:012d}-{self.stop:012d}.parquet"
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+
+def write_index(part: Path, segments: Sequence[Segment]) -> None:
+    entries = [{"file": segment.file, **vars(segment)} for segment in segments]
+    put_document(part / INDEX_FILE, {"segments": entries})
+
+
+def read_index(part: Path) -> tuple[Segment, ...]:
+    file = part / INDEX_FILE
+    with reading(file):
+        data = file.read_bytes()
+        check_document(data)
+        numbers = [field.name for field in dataclasses.fields(Segment) if field.name != "sha256"]
+        segments: list[Segment] = []
+        for entry in json.loads(data)["segments"]:
+            counts = {name: counted(entry[name]) for name in numbers}
+            segment = Segment(**counts, sha256=entry["sha256"])
+            expected = segments[-1].stop if segments else 0
+            if segment.start != expected or segment.rows < 1 or entry["file"] != segment.file:
+                raise ValueError(f"{entry['file']!r} does not follow on from row {expected}")
+            segments.append(segment)
+        return tuple(segments)

@@ -1,0 +1,64 @@
+"""One writer to a folder. The system frees the lock when its process ends, however it ends."""
+
+from __future__ import annotations
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from gymreplay._errors import DatasetError
+
+LOCK_FILE = ".lock"
+
+_held: set[Lock] = set()
+
+
+class Busy(DatasetError):
+    """Another writer has the folder."""
+
+
+class Lock:
+    """The right to write in a folder, from now until `release`."""
+
+    def __init__(self, folder: Path) -> None:
+        flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
+        self._descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
+        _held.add(self)
+        try:
+            _take(self._descriptor)
+        except OSError as error:
+            # Some cluster file systems have no locks; refusing them would help nobody.
+            if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+                return
+            self.release()
+            raise Busy(
+                f"{folder} is being written by another buffer; close that one, or give another path"
+            ) from error
+
+    def release(self) -> None:
+        if self not in _held:
+            return
+        _held.remove(self)
+        os.close(self._descriptor)
+
+
+def _take(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def _leave_to_parent() -> None:
+    # A forked env worker shares the descriptor, and would keep the lock after its parent's end.
+    for lock in list(_held):
+        lock.release()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_to_parent)

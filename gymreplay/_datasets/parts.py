@@ -1,0 +1,144 @@
+"""A part: the rows of one writer, in a folder that no other writer touches."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from gymreplay._datasets.columns import Column
+from gymreplay._datasets.folder import UNFINISHED, Missing, remove
+from gymreplay._datasets.groups import grouped, sliced
+from gymreplay._datasets.index import SEGMENT_NAME, Segment, read_index, write_index
+from gymreplay._datasets.segments import Draft, read_groups, read_loose_columns, widened
+from gymreplay._store.layout import Layout
+from gymreplay._store.rows import Rows
+
+SEGMENT_BYTES = 32 << 20
+
+_MERGE_COUNT = 8
+_MERGE_RAW_BYTES = 1 << 30
+
+
+class PartWriter:
+    """Adds segments to a part. A file is written before the index lists it, and is deleted only
+    after the index has dropped it, so the part is sound at every moment."""
+
+    def __init__(self, part: Path) -> None:
+        self._part = part
+        self._segments = read_index(part)
+        self._draft: Draft | None = None
+        self._loose: tuple[Column, ...] | None = None
+        self._merging: Iterator[None] | None = None
+
+        listed = {segment.file for segment in self._segments}
+        for file in part.iterdir():
+            ours = SEGMENT_NAME.fullmatch(file.name) or file.name.endswith(UNFINISHED)
+            if ours and file.name not in listed:
+                remove(file)
+
+    @classmethod
+    def create(cls, part: Path) -> PartWriter:
+        part.mkdir()
+        write_index(part, [])
+        return cls(part)
+
+    def write(self, layout: Layout, group: Rows) -> None:
+        """Adds one group. It is on disk after `seal`, or sooner."""
+        if len(group.records) == 0:
+            return
+        # Columns are only ever added or widened, so extras that come and go cost no new files.
+        held = self._loose_columns(layout)
+        self._loose = widened(held, group)
+        if self._loose != held:
+            self.seal()
+        if self._draft is None:
+            start = self._segments[-1].stop if self._segments else 0
+            self._draft = Draft(layout, self._loose, start)
+        self._draft.add(group)
+        if self._draft.size >= SEGMENT_BYTES:
+            self.seal()
+
+    def seal(self) -> None:
+        """Puts all that was written on disk."""
+        if self._draft is not None:
+            self._list([*self._segments, self._draft.put(self._part)])
+            self._draft = None
+
+    def compact(self, layout: Layout) -> bool:
+        """Does one group's worth of merging small segments. False when there is none to do."""
+        if self._merging is None:
+            small = mergeable(self._segments)
+            if not small:
+                return False
+            self._merging = self._merge(layout, small)
+        try:
+            next(self._merging)
+        except StopIteration:
+            self._merging = None
+        return True
+
+    def _merge(self, layout: Layout, small: Sequence[Segment]) -> Iterator[None]:
+        draft = Draft(layout, self._loose_columns(layout), small[0].start)
+        chunks = (read_groups(self._part, segment, layout) for segment in small)
+        for group in grouped(itertools.chain.from_iterable(chunks)):
+            draft.add(group)
+            if draft.stop < small[-1].stop:
+                yield
+        merged = draft.put(self._part)
+        at = self._segments.index(small[0])
+        self._list([*self._segments[:at], merged, *self._segments[at + len(small) :]])
+        for segment in small:
+            remove(self._part / segment.file)
+
+    def _loose_columns(self, layout: Layout) -> tuple[Column, ...]:
+        if self._loose is None:
+            self._loose = ()
+            if self._segments:
+                self._loose = read_loose_columns(self._part, self._segments[-1], layout)
+        return self._loose
+
+    def _list(self, segments: Sequence[Segment]) -> None:
+        write_index(self._part, segments)
+        self._segments = tuple(segments)
+
+
+def mergeable(segments: Sequence[Segment]) -> Sequence[Segment]:
+    """The newest segments, if they are many and small enough to become one.
+
+    The oldest of them must be at most a quarter of the result. So a row is rewritten only a
+    logarithmic number of times, and only a logarithmic number of small files remain.
+    """
+    best = size = raw_size = rows = 0
+    for count, segment in enumerate(reversed(segments), start=1):
+        size += segment.size
+        raw_size += segment.raw_size
+        rows += segment.rows
+        if size > SEGMENT_BYTES or raw_size > _MERGE_RAW_BYTES:
+            break
+        if count >= _MERGE_COUNT and 4 * segment.rows <= rows:
+            best = count
+    return segments[len(segments) - best :]
+
+
+def read_part(
+    part: Path, segments: Sequence[Segment], read: Callable[[Path, Segment], Iterator[Rows]]
+) -> Iterator[Rows]:
+    """The rows that `segments` listed, even if a live writer has merged those files since."""
+    done, stop = 0, segments[-1].stop if segments else 0
+    remaining = list(reversed(segments))
+    while done < stop:
+        segment = remaining.pop()
+        start = segment.start
+        try:
+            for rows in read(part, segment):
+                low, high = done - start, min(stop - start, len(rows.records))
+                if low < high:
+                    yield sliced(rows, low, high)
+                    done = start + high
+                start += len(rows.records)
+        except Missing:
+            current = read_index(part)
+            if segment in current or not current or current[-1].stop < stop:
+                raise
+            remaining = [each for each in reversed(current) if each.stop > done]

@@ -1,0 +1,66 @@
+"""Writing a save, so that the folder holds the old one or the new one at every moment."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from gymreplay._datasets.claims import claim, remove_unlisted_parts
+from gymreplay._datasets.description import (
+    Description,
+    holds_dataset,
+    next_part,
+    read_description,
+    write_description,
+)
+from gymreplay._datasets.folder import writing
+from gymreplay._datasets.groups import grouped
+from gymreplay._datasets.parts import PartWriter
+from gymreplay._datasets.state import write_state
+from gymreplay._errors import DatasetError
+from gymreplay._store.rows import Array, Rows
+
+
+def write_save(
+    folder: Path, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+) -> None:
+    with writing(folder):
+        _refuse_stream(folder)  # Its lock may be taken, but this is the more useful thing to say.
+        lock = claim(folder)
+        try:
+            _refuse_stream(folder)
+            if not holds_dataset(folder):
+                # Marks the folder as ours, so that a save that dies here can be tried again.
+                write_description(folder, Description("save"))
+            remove_unlisted_parts(folder, read_description(folder))
+            _replace(folder, description, chunks, state)
+        finally:
+            lock.release()
+
+
+def _replace(
+    folder: Path, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+) -> None:
+    part = folder / next_part(folder)
+    try:
+        writer = PartWriter.create(part)
+        for group in grouped(chunks):
+            assert description.layout is not None
+            writer.write(description.layout, group)
+        writer.seal()
+        whole = dataclasses.replace(description, parts=(part.name,), state=write_state(part, state))
+        write_description(folder, whole)
+    finally:
+        # Whichever part lost is deleted. Only the disk knows which, if the last put was broken off.
+        with contextlib.suppress(OSError, DatasetError):
+            remove_unlisted_parts(folder, read_description(folder))
+
+
+def _refuse_stream(folder: Path) -> None:
+    if holds_dataset(folder) and read_description(folder).kind != "save":
+        raise DatasetError(
+            f"{folder} holds a recording made with path=, which save() does not replace; "
+            "give another path"
+        )

@@ -1,0 +1,252 @@
+"""Keeps a dataset in step with a store: the lock, the timer, and what exit and fork need."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import dataclasses
+import gc
+import os
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+from gymreplay._datasets.claims import claim, remove_unlisted_parts
+from gymreplay._datasets.description import Description, next_part, write_description
+from gymreplay._datasets.folder import WriteFailed, remove, writing
+from gymreplay._datasets.lock import Busy, Lock
+from gymreplay._datasets.outbox import Outbox
+from gymreplay._datasets.parts import PartWriter
+from gymreplay._datasets.state import STATE_FILE
+from gymreplay._errors import DatasetError
+from gymreplay._store.rows import CUT, Rows
+from gymreplay._store.store import Store
+
+_open: list[Streamer] = []
+_forking = threading.local()
+
+
+def claim_for_stream(folder: Path) -> Lock:
+    """Locks the folder, even if a buffer that the program has let go of was writing there."""
+    with writing(folder):
+        try:
+            return claim(folder)
+        except Busy:
+            gc.collect()
+            close_abandoned()
+            return claim(folder)
+
+
+def close_abandoned() -> None:
+    """Finishes now the datasets of buffers that were dropped without a `close`."""
+    for streamer in list(_open):
+        if streamer.abandoned:
+            streamer.close_or_report()
+
+
+class Streamer:
+    """Appends all that a store commits to the last part of a dataset.
+
+    The store's lock guards this object too. `owner` is held weakly: when it is gone, the dataset
+    is finished.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        lock: Lock,
+        description: Description,
+        store: Store,
+        owner: object,
+        flush_seconds: float,
+    ) -> None:
+        self._folder = folder
+        self._lock = lock
+        self._store = store
+        self._owner = weakref.ref(owner)
+        self._written: Description | None = None
+        self._description = description
+        self._closed = self._failure_told = False
+
+        with writing(folder):
+            if not description.parts:
+                write_description(folder, description)
+            remove_unlisted_parts(folder, description)
+            if description.parts:
+                writer = PartWriter(folder / description.parts[-1])
+            else:
+                part = next_part(folder)
+                writer = PartWriter.create(folder / part)
+                self._description = dataclasses.replace(description, parts=(part,))
+        self.describe(self._description)
+
+        self._outbox = Outbox(folder, writer, self._on_failure)
+        self._stopping = threading.Event()
+        self._timer = threading.Thread(
+            target=self._tick, args=(flush_seconds,), name="gymreplay-timer", daemon=True
+        )
+        store.sink = self._accept
+        _open.append(self)
+        self._timer.start()
+
+    @property
+    def abandoned(self) -> bool:
+        return self._owner() is None
+
+    def describe(self, given: Description) -> None:
+        """Takes on the spaces, transforms, settings and provenance of `given`."""
+        with self._store.lock:
+            self._description = dataclasses.replace(
+                self._description,
+                layout=given.layout,
+                found=given.found,
+                settings=given.settings,
+                provenance=given.provenance,
+            )
+            # A save stays as it is until a step is added to it.
+            if not self._closed and self._description.kind == "stream":
+                self._write_description()
+
+    def flush(self) -> None:
+        if self._closed:
+            return
+        try:
+            self._store.commit()
+            self._outbox.flush()
+        except WriteFailed:
+            self._failure_told = True
+            raise
+
+    def close(self) -> None:
+        """Flushes and lets go of the folder. Raises a failure that nobody has been told of."""
+        with self._store.lock:
+            if self._closed:
+                return
+            told = self._failure_told
+            try:
+                self._store.commit()
+                self._outbox.flush()
+            except WriteFailed:
+                self._finish()
+                if not told:
+                    raise
+            else:
+                self._finish()
+
+    def close_or_report(self) -> None:
+        """Closes where there is no caller to raise to."""
+        try:
+            self.close()
+        except DatasetError as error:
+            print(f"gymreplay: {error}", file=sys.stderr)
+
+    def _finish(self) -> None:
+        self._stopping.set()
+        self._outbox.stop()
+        self._closed = True
+        self._store.sink = None
+        self._store.sink_failed = False
+        self._lock.release()
+        _open.remove(self)
+
+    def _write_description(self) -> None:
+        if self._description != self._written:
+            with writing(self._folder):
+                write_description(self._folder, self._description)
+            self._written = self._description
+
+    def _accept(self, rows: Rows) -> None:
+        layout = self._store.layout
+        assert layout is not None
+        if self._outbox.failed and (rows.records["flags"] == CUT).all():
+            return  # No step is lost: the end of the dataset implies these cuts.
+        try:
+            if self._written is not self._description or self._description.layout is not layout:
+                self._prepare_for_rows()
+            self._outbox.add(layout, rows)
+        except WriteFailed:
+            self._failure_told |= threading.current_thread() is not self._timer
+            raise
+
+    def _prepare_for_rows(self) -> None:
+        """Rows may land only under a description that has their spaces, and is not a save's."""
+        self._outbox.check()
+        self._description = dataclasses.replace(
+            self._description, kind="stream", state=None, totals={}, layout=self._store.layout
+        )
+        try:
+            self._write_description()
+        except WriteFailed as error:
+            self._outbox.fail(error.__cause__ or error)
+            self._outbox.check()
+        self._written = self._description
+        remove(self._folder / self._description.parts[-1] / STATE_FILE)
+
+    def _on_failure(self) -> None:
+        self._store.sink_failed = True
+
+    def _tick(self, seconds: float) -> None:
+        spent = 0.0
+        while not self._stopping.wait(seconds - spent):
+            began = time.monotonic()
+            if self.abandoned:
+                self.close_or_report()
+            elif not self._outbox.failed:
+                # The outbox remembers a failure, and raises it in the recording loop.
+                with contextlib.suppress(WriteFailed):
+                    self._store.commit()
+                    self._outbox.flush()
+            spent = min(time.monotonic() - began, seconds / 2)
+
+    def _hold_for_fork(self) -> None:
+        # Else the child could inherit the lock from our timer, which does not run there.
+        self._store.lock.acquire()
+        _forking.held.append(self)
+        if not self._outbox.failed:
+            told = self._failure_told
+            with contextlib.suppress(WriteFailed):
+                self._store.commit()
+            self._failure_told = told
+
+    def _leave_to_parent(self) -> None:
+        self._closed = True
+        self._store.sink = self._refuse
+
+    def _refuse(self, rows: Rows) -> None:
+        if not self._store.sink_failed:
+            raise DatasetError(
+                f"{self._folder} is written by the process that this one was forked from; "
+                "make a buffer with another path in this process"
+            )
+
+
+@atexit.register
+def _close_all() -> None:
+    for streamer in list(_open):
+        streamer.close_or_report()
+
+
+def _before_fork() -> None:
+    _forking.held = []
+    for streamer in list(_open):
+        streamer._hold_for_fork()
+
+
+def _after_fork() -> None:
+    for streamer in _forking.held:
+        streamer._store.lock.release()
+    _forking.held = []
+
+
+def _after_fork_in_child() -> None:
+    _after_fork()
+    while _open:
+        _open.pop()._leave_to_parent()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
+    )
