@@ -38,7 +38,7 @@ class LooseColumns:
                 _check_factor(name, values)
         return True
 
-    def admit(self, loose: Mapping[str, Loose]) -> dict[str, Loose]:
+    def admit(self, loose: Mapping[str, Loose], dry_run: bool = False) -> dict[str, Loose]:
         """Make or widen the columns that the values need, and give them in those columns' dtypes.
 
         If any value is refused, nothing has changed. No rows may be waiting to be written.
@@ -52,9 +52,10 @@ class LooseColumns:
             admitted[name] = Loose(index, values)
             if column is not self.columns.get(name):
                 changed[name] = column
-        self.columns.update(changed)
-        self.of_steps = self._named(EXTRAS)
-        self.of_observations = self._named(OBS_EXTRAS)
+        if changed and not dry_run:
+            self.columns.update(changed)
+            self.of_steps = self._named(EXTRAS)
+            self.of_observations = self._named(OBS_EXTRAS)
         return admitted
 
     def _named(self, prefix: str) -> dict[str, LooseColumn]:

@@ -84,6 +84,12 @@ def prefetch_row(grid: Grid, row: Any) -> None:
 
 
 @inlined
+def clipped(reward: Any, low: float, high: float) -> Any:
+    """Unlike min and max, this leaves NaN as it is."""
+    return low if reward < low else high if reward > high else reward
+
+
+@inlined
 def is_held(grid: Grid, key: Any) -> Any:
     """Safe for any int64."""
     if key < 0 or key >> POSITION_BITS >= len(grid.lanes):

@@ -1,8 +1,8 @@
 """The store: recorders stage rows, a commit writes them, and views read them under the lock."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple, Protocol, TypeGuard
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from gymreplay._store.memory import Recycler
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
 from gymreplay._store.stats import Stats, measure
-from gymreplay._store.transfer import check_order, export_rows
+from gymreplay._store.transfer import check_order, export_rows, export_starts, lanes_named
 
 # Records as bytes, with their loose values if they have any.
 Staged = bytes | tuple[bytes, dict[str, Loose]]
@@ -52,6 +52,7 @@ class Store:
         self.columns: dict[str, Column] = {}
         self.followers: list[Follower] = []
         self.sink: Callable[[Rows], None] | None = None
+        self.sink_failed = False  # Feeds then commit at every step, so that the sink can raise.
         self.staged: list[Staged] = []
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
         self._unfinished: _Commit | None = None
@@ -75,13 +76,36 @@ class Store:
             leaf.shape, leaf.dtype, self.recycler, self.pool.region, layout.offset(leaf)
         )
 
-    def admit(self, loose: dict[str, Loose]) -> dict[str, Loose]:
-        """Check loose values, so that committing them cannot fail."""
-        if self.loose.fits(loose):
-            return loose
+    def add_lanes(self, count: int) -> None:
+        """Make sure that the first `count` lanes exist."""
         with self.lock:
             self.commit()
-            return self.loose.admit(loose)
+            if count > len(self.pool.grid.lanes):
+                self.pool.add_lanes(count)
+                for follower in self.followers:
+                    follower.follow(self.pool.freed_slots())
+
+    def stage(self, data: bytes, loose: dict[str, Loose]) -> None:
+        """Stage records, after checking their loose values so that the commit cannot fail."""
+        if not loose:
+            self.staged.append(data)
+            return
+        with self.lock:
+            if not self.loose.fits(loose):
+                self.commit()
+                loose = self.loose.admit(loose)
+            self.staged.append((data, loose))
+
+    def check(self, loose: dict[str, Loose]) -> None:
+        """Raise if these values could not be staged."""
+        with self.lock:
+            if not self.loose.fits(loose):
+                self.commit()
+                self.loose.admit(loose, dry_run=True)
+
+    def gather_on_host(self, leaf: Leaf, rows: Ints) -> Array:
+        values: Array = self.columns[leaf.name].gather(rows)
+        return values
 
     def append(self, rows: Rows) -> None:
         """Check and store rows that did not come from a recorder. They keep their lanes."""
@@ -91,6 +115,7 @@ class Store:
                 return
             if self.layout is None or rows.records.dtype != self.layout.record:
                 raise InvalidInput("these rows have other spaces than the buffer")
+            self.add_lanes(lanes_named(rows.records))
             check_order(self.pool, rows.records)
             loose = self.loose.admit(rows.loose)
             self._begin(Rows(rows.records.copy(), loose), 0)
@@ -190,7 +215,28 @@ class Store:
         """All that is held, oldest first, in chunks of bounded size. Hold the lock meanwhile."""
         self.commit()
         if self.layout is not None:
-            yield from export_rows(self.pool, self.layout, self.columns, self.loose.columns)
+            yield from export_rows(self.pool, self.layout, self.gather_on_host, self.loose.columns)
+
+    def snapshot(self) -> dict[str, Array]:
+        """What `restore` needs beside the export, for keys and totals to stay as they are."""
+        counts = self.pool.counts
+        totals = [counts["total_steps"], counts["total_episodes"], counts["history"]]
+        starts = export_starts(self.pool) % (1 << POSITION_BITS)
+        return {"starts": starts, "totals": np.array(totals, np.int64)}
+
+    def restore(self, snapshot: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
+        """Fill an empty store from a snapshot and an export."""
+        starts, totals = snapshot.get("starts"), snapshot.get("totals")
+        if not _is_counts(starts, POSITION_BITS - 1) or not _is_counts(totals, 62, size=3):
+            raise InvalidInput("the saved positions and totals are damaged")
+        self.add_lanes(len(starts))
+        lanes, counts = self.pool.grid.lanes, self.pool.counts
+        for name in ("floor", "head", "tail"):
+            lanes[name][: len(starts)] += starts
+        counts["history"] = max(counts["history"], totals[2])
+        for rows in chunks:
+            self.append(rows)
+        counts["total_steps"], counts["total_episodes"] = totals[:2]
 
     def stats(self) -> Stats:
         with self.lock:
@@ -199,6 +245,17 @@ class Store:
             nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
             nbytes += sum(column.nbytes(self.pool.used_rows) for column in columns)
             return measure(self.pool, nbytes)
+
+
+def _is_counts(array: Array | None, bits: int, size: int | None = None) -> TypeGuard[Ints]:
+    if (
+        array is None
+        or array.dtype != np.int64
+        or array.ndim != 1
+        or size not in (None, len(array))
+    ):
+        return False
+    return bool(((array >= 0) & (array < 1 << bits)).all())
 
 
 def cut_markers(layout: Layout, lanes: Ints) -> Array:

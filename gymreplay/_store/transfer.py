@@ -1,15 +1,14 @@
 """Rows on their way out of a pool in bulk, and the check of those on their way in."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels import kernel
-from gymreplay._store.columns import Column
 from gymreplay._store.extras import LooseColumn
 from gymreplay._store.grid import MOST_LANES, POSITION_BITS, Grid, header_of, rows_of
-from gymreplay._store.layout import Layout
+from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import (
     CUT,
@@ -48,7 +47,10 @@ def export_starts(pool: Pool) -> Ints:
 
 
 def export_rows(
-    pool: Pool, layout: Layout, columns: Mapping[str, Column], loose: Mapping[str, LooseColumn]
+    pool: Pool,
+    layout: Layout,
+    gather: Callable[[Leaf, Ints], Array],
+    loose: Mapping[str, LooseColumn],
 ) -> Iterator[Rows]:
     """The held rows in the order in which they came, after the spent ones that stacks need."""
     starts = export_starts(pool)
@@ -63,7 +65,7 @@ def export_rows(
         records["reward"] = np.where(flags & START, 0.0, headers["reward"])
         records["lane"], records["step"], records["flags"] = lanes, headers["step"], flags
         for leaf in (*layout.small, *layout.large):
-            records[leaf.name] = columns[leaf.name].gather(rows)
+            records[leaf.name] = gather(leaf, rows)
         values = {}
         for name, column in loose.items():
             if len(index := np.flatnonzero(column.present(rows))):
@@ -104,14 +106,18 @@ def _take_before(
     return count
 
 
-def check_order(pool: Pool, records: Array) -> None:
-    """Refuse records that the ledger could not follow, and make the lanes that they name."""
-    lanes, flags = records["lane"].astype(np.int64), records["flags"].astype(np.int64)
-    if lanes.min() < 0 or lanes.max() >= MOST_LANES:
+def lanes_named(records: Array) -> int:
+    """How many lanes a pool needs for these records."""
+    if records["lane"].min() < 0 or records["lane"].max() >= MOST_LANES:
         raise InvalidInput(f"a lane must be from 0 to {MOST_LANES - 1:,}")
+    return int(records["lane"].max()) + 1
+
+
+def check_order(pool: Pool, records: Array) -> None:
+    """Refuse records that the ledger could not follow."""
+    lanes, flags = records["lane"].astype(np.int64), records["flags"].astype(np.int64)
     if records["step"].min() < 0:
         raise InvalidInput("a step's place in its episode must be at least 0")
-    pool.add_lanes(int(lanes.max()) + 1)
     state = pool.grid.lanes
     running = (state["episode"] >= 0).astype(np.int64)
     has_steps = (state["head"] + 1 < state["tail"]).astype(np.int64)

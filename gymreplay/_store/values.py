@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space
-from gymreplay._store.rows import Array, objects
+from gymreplay._store.rows import Array, Bools, objects
 
 NUMERIC_KINDS = "biuf"
 _DEEPEST_NESTING = 32
@@ -38,7 +38,7 @@ def cast_exactly(array: Array, dtype: np.dtype[Any]) -> Array | None:
         cast = array.astype(dtype)
         # The way back alone would miss a sign that wraps around.
         same = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
-        same |= (cast != cast) & (array != array)  # noqa: PLR0124  # NaN stays NaN.
+        same |= (cast != cast) & (array != array)  # NaN stays NaN.
     return cast if same.all() else None
 
 
@@ -133,15 +133,18 @@ def extra_value(name: str, value: Any) -> Array:
     return objects([plain(name, value)])
 
 
-def extra_values(name: str, values: Any, count: int) -> tuple[Array, Array]:
-    """`count` values of one extra: which of them are not None, and a copy of those."""
+def extra_values(
+    name: str, values: Any, count: int, wanted: Bools | None = None
+) -> tuple[Bools, Array]:
+    """`count` values of one extra: which are wanted and not None, and a copy of those."""
     is_series = isinstance(values, list | tuple) or len(getattr(values, "shape", ())) > 0
     if not is_series or len(values) != count:
         raise InvalidInput(f"{name} must have {count} rows, not {values!r:.80}")
+    present = np.ones(count, bool) if wanted is None else wanted
     if not isinstance(values, list | tuple) and getattr(values.dtype, "kind", "f") not in "OUS":
-        return np.ones(count, bool), as_array(name, values).copy()
-    present = np.array([value is not None for value in values], bool)
-    given = [value for value in values if value is not None]
+        return present, as_array(name, values)[present]
+    present = present & np.array([value is not None for value in values], bool)
+    given = [values[place] for place in np.flatnonzero(present)]
     rows = [extra_value(name, value) for value in given]
     if rows and all(not row.dtype.hasobject and row.shape == rows[0].shape for row in rows):
         return present, np.concatenate(rows)

@@ -1,0 +1,1 @@
+"""The buffer that users hold: a store, the ways into it and the ways out of it."""

@@ -1,0 +1,355 @@
+"""ReplayBuffer: the public face of a store, its intake and its sampler."""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer import persistence, stored
+from gymreplay._buffer.feeds import Feed
+from gymreplay._buffer.intake import Intake
+from gymreplay._buffer.items import Items
+from gymreplay._buffer.sampler import Sampler, Transforms
+from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._checks import flag, real, whole
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels.random import Seeds
+from gymreplay._store.layout import Layout, Space
+from gymreplay._store.rows import Array, Rows
+from gymreplay._store.stats import Stats
+from gymreplay._store.store import Store
+from gymreplay._transforms import Transform
+from gymreplay._views import Batch, Transitions, View
+from gymreplay._views.delivery import checked_device, checked_dtype, resolve_device
+from gymreplay._views.index import STEPS, Rule
+from gymreplay._views.reader import checked_transforms, transformed_space
+
+_TRANSITIONS = Transitions()
+
+
+class ReplayBuffer:
+    """Stores experience once, exactly, and samples it through any view.
+
+    Args:
+        capacity: Steps held, over all envs and sources together; the oldest go first. Memory is
+            taken as it fills. None: no limit.
+        view: What `sample` returns unless it is given another view.
+        device: Where batches arrive: any torch device, or "auto".
+        dtype: The dtype of a batch's floating fields (None: as stored). Rewards, discounts,
+            weights and values never go below float32.
+        transforms: Applied when sampling, after those that a recorder found.
+        max_episodes: Also keep no more than this many finished episodes.
+        path: Also stream everything recorded to this dataset folder, carrying on from what it
+            holds.
+        seed: Of the draws and the noise.
+        flush_seconds: How long a recorded step may wait before it is written to `path`.
+        observation_space: With `action_space`, what `add` will be given. By default the first
+            recorder or the first `add` settles that.
+        action_space: See `observation_space`.
+    """
+
+    def __init__(
+        self,
+        capacity: int | float | None,
+        view: View = _TRANSITIONS,
+        *,
+        device: Any = "cpu",
+        dtype: Any = "float32",
+        transforms: Sequence[Transform] = (),
+        max_episodes: int | None = None,
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        flush_seconds: float = 5.0,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
+    ) -> None:
+        self._capacity = None if capacity is None else whole("capacity", capacity)
+        self._max_episodes = None if max_episodes is None else whole("max_episodes", max_episodes)
+        self._view = _checked_view(view)
+        flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
+        seeds = Seeds(None if seed is None else whole("seed", seed, least=0, most=2**128))
+        self._store = Store(self._capacity, self._max_episodes)
+        own = checked_transforms(transforms)
+        self._sampler = Sampler(
+            self._store, own, checked_device(device), checked_dtype(dtype), seeds
+        )
+        self._provenance: dict[str, Any] = {"sources": []}
+        self._stream: persistence.Stream | None = None
+        self._intake = Intake(self._sampler, self._describe)
+        if observation_space is not None and action_space is not None:
+            self._adopt(Layout(observation_space, action_space), ())
+        elif observation_space is not None or action_space is not None:
+            raise InvalidInput("give both observation_space and action_space, or neither")
+        if path is not None:
+            self._stream = persistence.Stream(self, path, flush_seconds)
+
+    # What it is
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that it holds."""
+        return self._capacity
+
+    @property
+    def view(self) -> View:
+        """What `sample` returns by default."""
+        return self._view
+
+    @property
+    def device(self) -> Any:
+        """The torch device where batches arrive."""
+        return resolve_device(self._sampler.device)
+
+    @property
+    def observation_space(self) -> Space | None:
+        """The space of a batch's observations, after all transforms. None until it is known."""
+        layout, chain = self._store.layout, (*self._found, *self._sampler.own)
+        return None if layout is None else transformed_space(layout.obs.space, chain)
+
+    @property
+    def action_space(self) -> Space | None:
+        """None until it is known."""
+        return None if self._store.layout is None else self._store.layout.action.space
+
+    @property
+    def stats(self) -> Stats:
+        """What it holds now, in numbers."""
+        return self._store.stats()
+
+    def __len__(self) -> int:
+        with self._store.lock:
+            self._store.commit()
+            return int(self._store.pool.counts["steps"])
+
+    def __repr__(self) -> str:
+        stats, room = self.stats, f" of {self._capacity:,}" if self._capacity else ""
+        return (
+            f"<ReplayBuffer {stats.steps:,}{room} steps, {stats.episodes:,} episodes, "
+            f"{stats.nbytes / 1e6:,.1f} MB, {self._view}>"
+        )
+
+    # Batches
+
+    def sample(
+        self,
+        n: int,
+        view: View | None = None,
+        *,
+        replace: bool = True,
+        transforms: Sequence[Transform] | None = None,
+    ) -> Batch:
+        """A batch of `n` items, exactly uniform over the view's.
+
+        `transforms` replaces the constructor's for this call. Raises `NotEnoughData` if there are
+        no items, or with `replace=False` fewer than `n`.
+        """
+        chain = None if transforms is None else checked_transforms(transforms)
+        return self._sampler.sample(whole("n", n), self._chosen(view), replace, chain)
+
+    def get(
+        self, key: Any, view: View | None = None, *, transforms: Sequence[Transform] | None = None
+    ) -> Batch:
+        """The batch of the items that start at these keys."""
+        chain = None if transforms is None else checked_transforms(transforms)
+        return self._sampler.get(key, self._chosen(view), chain)
+
+    def batches(self, n: int, view: View | None = None, *, shuffle: bool = True) -> Iterator[Batch]:
+        """One pass: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
+        return self._sampler.one_pass(whole("n", n), self._chosen(view), shuffle)
+
+    def count(self, view: View | None = None) -> int:
+        """How many items the view has now."""
+        with self._store.lock:
+            return self._sampler.index(self._chosen(view)).count
+
+    def dataset(self, view: View | None = None) -> Items:
+        """The view's items, transformed, as a torch Dataset of dicts."""
+        return Items(self, self._chosen(view))
+
+    def _chosen(self, view: View | None) -> View:
+        return self._view if view is None else _checked_view(view)
+
+    # Steps as they are stored
+
+    def __getitem__(self, index: Any) -> Any:
+        """A step as a dict, several for a slice or a list, or a whole column by its name.
+
+        All NumPy, as stored: one frame rather than a stack. Steps run env by env, oldest first.
+        """
+        with self._store.lock:
+            self._store.commit()
+            steps = self._sampler.indexes.get(Rule(STEPS))
+            if isinstance(index, str):
+                return stored.read_field(self._store, steps.keys_at(np.arange(steps.count)), index)
+            if isinstance(index, slice):
+                index = np.arange(*index.indices(steps.count))
+            keys = steps.keys_at(stored.checked_ranks(index, steps.count))
+            fields = stored.read_steps(self._store, keys)
+        return fields if np.ndim(index) else stored.pick(fields, 0)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a batch's steps in one call."""
+        fields = self[list(indices)]
+        return [stored.pick(fields, place) for place in range(len(indices))]
+
+    def episode(self, i: int) -> dict[str, Any]:
+        """The i-th of `stats.episodes`, in order of finishing: T+1 `obs`, and T of the rest."""
+        with self._store.lock:
+            self._store.commit()
+            return stored.read_episode(self._store, operator.index(i))
+
+    def update(self, key: Any, extras: Mapping[str, Any]) -> None:
+        """Rewrite extras of stored steps, for keys of any shape. Evicted keys and -1 are ignored.
+
+        `save` keeps the new values; a streamed dataset keeps the recorded ones.
+        """
+        with self._store.lock:
+            self._store.commit()
+            stored.rewrite_extras(self._store, stored.checked_keys(self._store, key), extras)
+
+    # Steps without a wrapper
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        step: int | None = None,
+        lane: int = 0,
+    ) -> None:
+        """Store one step. Give each env its own `lane`.
+
+        If `obs` is not that lane's last `next_obs`, or `step` does not follow on, there is a gap:
+        nothing reads across it, but flags, `step` and the episode count stay as given.
+        """
+        outcome = reward, flag("terminated", terminated), flag("truncated", truncated)
+        step = None if step is None else whole("step", step, least=0, most=2**30)
+        self._intake.add(obs, action, next_obs, outcome, extras, step, whole("lane", lane, least=0))
+
+    def add_episode(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        *,
+        terminated: bool,
+        extras: Mapping[str, Any] | None = None,
+        lane: int = 0,
+    ) -> None:
+        """Store T+1 observations and T of the rest. If not `terminated`, it was truncated."""
+        ending, lane = flag("terminated", terminated), whole("lane", lane, least=0)
+        self._intake.add_episode(obs, action, reward, ending, extras, lane)
+
+    def extend(self, other: "ReplayBuffer") -> None:
+        """Copy another buffer's steps in, weights and extras included."""
+        if not isinstance(other, ReplayBuffer):
+            raise InvalidInput(f"extend takes a ReplayBuffer, not a {type(other).__name__}")
+        self._intake.extend(other._sampler)
+
+    # Disk
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write what is held, with the random state, as a dataset that `gr.load` opens."""
+        persistence.save(self, path)
+
+    def flush(self) -> None:
+        """Return once every step so far is in the dataset at `path`."""
+        self._store.commit()
+        if self._stream is not None:
+            self._stream.flush()
+
+    def close(self) -> None:
+        """Cut the running episodes and finish the dataset at `path`. Sampling goes on working."""
+        try:
+            self._intake.cut_all()
+        finally:
+            if self._stream is not None:
+                self._stream.close()
+
+    def __enter__(self) -> "ReplayBuffer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For `copy.deepcopy` and DataLoader workers. The copy does not write to `path`."""
+        with self._store.lock:
+            return {
+                "arguments": self._settings() | {"device": self._sampler.device},
+                "description": (self._store.layout, self._found, self._provenance),
+                "chunks": list(self._store.export()),
+                "state": self._state(),
+            }
+
+    def __setstate__(self, pickled: dict[str, Any]) -> None:
+        ReplayBuffer.__init__(self, **pickled["arguments"])
+        layout, found, self._provenance = pickled["description"]
+        if layout is not None:
+            self._adopt(layout, found)
+        self._restore(pickled["state"], pickled["chunks"])
+
+    # For recorders and datasets
+
+    @property
+    def _found(self) -> Transforms:
+        return self._sampler.found
+
+    def _attach(
+        self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
+    ) -> Any:
+        with self._store.lock:
+            found = self._intake.attach(seen, stored, action, tuple(found))
+            self._provenance["sources"].append(provenance)
+            self._describe()
+        return found
+
+    def _feed(self) -> Feed:
+        return self._intake.feed(self.flush)
+
+    def _vector_feed(self, num_envs: int) -> VectorFeed:
+        return self._intake.vector_feed(num_envs, self.flush)
+
+    def _adopt(self, layout: Layout, found: Iterable[Transform]) -> None:
+        self._intake.adopt(layout, tuple(found))
+
+    def _note(self, key: str, value: Any) -> None:
+        self._provenance[key] = value
+        self._describe()
+
+    def _describe(self) -> None:
+        if self._stream is not None:
+            self._stream.describe()
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            "capacity": self._capacity,
+            "view": self._view,
+            "dtype": self._sampler.dtype,
+            "transforms": self._sampler.own,
+            "max_episodes": self._max_episodes,
+        }
+
+    def _state(self) -> dict[str, Array]:
+        with self._store.lock:
+            self._store.commit()
+            return self._store.snapshot() | {"random": np.array([self._sampler.seeds.state])}
+
+    def _restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
+        with self._store.lock:
+            self._store.restore(state, chunks)
+            if "random" in state:
+                self._sampler.seeds.state = int(state["random"][0]) % 2**63
+
+
+def _checked_view(view: Any) -> View:
+    if not isinstance(view, View):
+        raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
+    return view

@@ -1,0 +1,237 @@
+"""The ways into a store: a feed writes one env's lane, a vector feed one lane for each env."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._checks import flag
+from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.rows import (
+    CUT,
+    EXTRAS,
+    FIRST,
+    GAP,
+    HEADER_FORMAT,
+    HEADER_SIZE,
+    OBS_EXTRAS,
+    RESETS,
+    TERMINATED,
+    TRUNCATED,
+    Loose,
+    join_loose,
+    objects,
+)
+from gymreplay._store.store import Store
+from gymreplay._store.values import as_array, extra_value, fit, plain
+
+Named = Mapping[str, Any]
+LooseValues = dict[str, Loose]
+# A value's fixed leaves as bytes, with its loose ones if it has any.
+Packed = Any
+
+_STAGED_BYTES = 256 << 10  # Stays in the cache until it is committed.
+_MOST_STAGED = 512
+_ONLY_ROW = np.zeros(1, np.int64)
+
+_pack_header = struct.Struct(HEADER_FORMAT).pack
+
+
+def staging_limit(record_size: int) -> int:
+    """How many rows to gather before a commit."""
+    return max(1, min(_STAGED_BYTES // record_size, _MOST_STAGED))
+
+
+class Feed:
+    """Checks one env's values, copies them as bytes, and stages them.
+
+    This is on the path of every step, so the usual case makes as few Python calls as it can.
+    """
+
+    def __init__(self, store: Store, lane: int, on_close: Callable[[], None]) -> None:
+        layout = store.layout
+        assert layout is not None
+        self.lane = lane
+        self.running = False
+        self.last_obs: Packed = None
+        order = (*layout.small, *layout.large)
+        self.pack_action = _packer(layout.action, order)
+        self.pack_obs = _packer(layout.obs, order)
+        self._store, self._staged, self._on_close = store, store.staged, on_close
+        self._limit = staging_limit(layout.record.itemsize)
+        self._record_size = layout.record.itemsize
+        self._no_action = bytes(sum(leaf.nbytes for leaf in layout.action.leaves if leaf.fixed))
+        self._is_plain = all(leaf.fixed for leaf in layout.leaves)
+        self._start: tuple[bytes, LooseValues] | None = None  # Held back until its first step.
+        self.has_written = False
+        self._is_open = False  # Whether the store has an episode of ours running.
+        self._is_closed = False
+
+    def begin(self, obs: Any, obs_extras: Named | None = None, resets: Any = None) -> None:
+        """Start an episode, and cut the one that was running."""
+        self.cut()
+        loose = _loose(OBS_EXTRAS, obs_extras) if obs_extras else {}
+        if resets is not None:
+            loose[RESETS] = Loose(_ONLY_ROW, objects([plain(RESETS, resets)]))
+        self.start(self.pack_obs(obs), loose, step=0)
+
+    def start(self, obs: Packed, loose: LooseValues, step: int) -> None:
+        """Start a run of steps: an episode, or after a gap the rest of the one that is open."""
+        flags = GAP if self._is_open else FIRST if self.has_written and not step else FIRST | GAP
+        if not self._is_plain:
+            obs = _take_loose(obs, loose)
+        self._start = _pack_header(0.0, self.lane, step, 0, flags) + self._no_action + obs, loose
+        self.running = True
+
+    def append(
+        self,
+        action: Packed,
+        obs: Any,
+        reward: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Named | None = None,
+        obs_extras: Named | None = None,
+    ) -> None:
+        """Stage one step, or raise and stage nothing."""
+        obs = self.last_obs = self.pack_obs(obs)
+        try:
+            flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+            header = _pack_header(reward, self.lane, 0, 0, flags)
+        except (struct.error, TypeError, ValueError, RuntimeError):
+            flags = flag("terminated", terminated) * TERMINATED
+            flags |= flag("truncated", truncated) * TRUNCATED
+            header = _pack_header(checked_reward(reward), self.lane, 0, 0, flags)
+        if self._start is None and self._is_plain and not extras and not obs_extras:
+            self._staged.append(header + action + obs)
+        else:
+            loose = _loose(EXTRAS, extras or {}) | _loose(OBS_EXTRAS, obs_extras or {})
+            self._stage_in_full(header, action, obs, loose)
+        if flags:
+            self.running = self._is_open = False
+        if len(self._staged) >= self._limit or self._store.sink_failed:
+            self._store.commit()
+
+    def _stage_in_full(
+        self, header: bytes, action: Packed, obs: Packed, loose: LooseValues
+    ) -> None:
+        if not self._is_plain:
+            action, obs = _take_loose(action, loose), _take_loose(obs, loose)
+        data = header + action + obs
+        if self._start is not None:
+            start, start_loose = self._start
+            data = start + data
+            if loose or start_loose:
+                loose = _join_start(start_loose, loose)
+        self._store.stage(data, loose)
+        self._start, self.has_written, self._is_open = None, True, True
+
+    def check_extras(self, extras: Named) -> dict[str, Any]:
+        """Copies of the values, which `append` will accept."""
+        loose = _loose(EXTRAS, extras)
+        self._store.check(loose)
+        return {name.removeprefix(EXTRAS): values[0] for name, (_, values) in loose.items()}
+
+    def cut(self) -> None:
+        if self._is_open:
+            marker = _pack_header(0.0, self.lane, 0, 0, CUT)
+            self._staged.append(marker + bytes(self._record_size - HEADER_SIZE))
+        self._start, self.running, self._is_open = None, False, False
+
+    def withdraw_start(self) -> None:
+        """Go back to how things were before `start`."""
+        self._start, self.running = None, self._is_open
+
+    def take_over(self, is_open: bool) -> None:
+        """Carry on from what the lane already holds."""
+        self._start, self.has_written = None, True
+        self.running = self._is_open = is_open
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self.cut()
+            self._on_close()
+
+
+def checked_reward(reward: Any) -> float:
+    array = as_array("reward", reward)
+    if array.size != 1:
+        raise InvalidInput(f"reward must be one number, not an array of shape {array.shape}")
+    return float(array.item())
+
+
+def checked_name(name: Any) -> str:
+    if not isinstance(name, str) or not name:
+        raise InvalidInput(f"an extra's name must be text, not {name!r}")
+    return name
+
+
+def _loose(prefix: str, named: Named) -> LooseValues:
+    if not isinstance(named, Mapping):
+        raise InvalidInput(f"extras must be a dict of names and values, not {named!r:.80}")
+    return {
+        prefix + checked_name(name): Loose(_ONLY_ROW, extra_value(prefix + name, value))
+        for name, value in named.items()
+        if value is not None
+    }
+
+
+def _take_loose(packed: Packed, loose: LooseValues) -> bytes:
+    data: bytes = packed
+    if isinstance(packed, tuple):
+        data = packed[0]
+        loose.update(packed[1])
+    return data
+
+
+def _join_start(start: LooseValues, step: LooseValues) -> LooseValues:
+    for name in start.keys() & step.keys():
+        shapes = start[name].values.shape[1:], step[name].values.shape[1:]
+        if shapes[0] != shapes[1]:
+            raise InvalidInput(
+                f"{name} has the shape {shapes[0]} and then {shapes[1]}; keep one for each name"
+            )
+    return join_loose([(0, start), (1, step)])
+
+
+def _packer(tree: Tree, order: Sequence[Leaf]) -> Callable[[Any], Packed]:
+    """A function that checks a value of the tree and copies it, in the order of a record."""
+    if tree.is_leaf and tree.leaves[0].fixed:
+        return _leaf_packer(tree.leaves[0])
+    fixed = [(tree.leaves.index(leaf), _leaf_packer(leaf)) for leaf in order if leaf in tree.leaves]
+    others = [(place, leaf) for place, leaf in enumerate(tree.leaves) if not leaf.fixed]
+
+    def pack(value: Any) -> Packed:
+        parts = tree.flatten(value)
+        data = b"".join([pack_leaf(parts[place]) for place, pack_leaf in fixed])
+        if not others:
+            return data
+        return data, {leaf.name: Loose(_ONLY_ROW, fit(leaf, parts[at])) for at, leaf in others}
+
+    return pack
+
+
+def _leaf_packer(leaf: Leaf) -> Callable[[Any], bytes]:
+    shape, dtype, array = leaf.shape, leaf.dtype, np.ndarray
+
+    def pack_array(value: Any) -> bytes:
+        if type(value) is array and value.dtype is dtype and value.shape == shape:
+            return value.tobytes()
+        return fit(leaf, value).tobytes()
+
+    if shape or dtype.kind not in "iu":
+        return pack_array
+    pack = struct.Struct(dtype.char).pack
+
+    def pack_integer(value: Any) -> bytes:
+        if type(value) is int or type(value) is np.int64:
+            try:
+                return pack(value)
+            except struct.error:
+                pass  # `fit` says why.
+        return fit(leaf, value).tobytes()
+
+    return pack_integer

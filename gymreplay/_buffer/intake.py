@@ -1,0 +1,170 @@
+"""Settles what a buffer stores, as sources arrive, and gives each source its way in."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.direct import Adder, copy_rows, episode_rows
+from gymreplay._buffer.feeds import Feed, Named
+from gymreplay._buffer.lanes import Lanes
+from gymreplay._buffer.sampler import Sampler, Transforms
+from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._errors import InvalidInput
+from gymreplay._store.grid import PADDING
+from gymreplay._store.layout import Layout, Space
+from gymreplay._store.rows import GAP, Loose
+from gymreplay._store.store import Store
+from gymreplay._store.values import guess_space
+from gymreplay._views.reader import history_needed, transformed_space
+
+_SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
+
+
+class Intake:
+    def __init__(self, sampler: Sampler, on_change: Callable[[], None]) -> None:
+        self._sampler, self._store, self._on_change = sampler, sampler.store, on_change
+        self._lanes = Lanes(self._store)
+        self._adders: dict[int, Adder] = {}
+        self._feeds = weakref.WeakSet[Feed | VectorFeed]()
+
+    def adopt(self, layout: Layout, found: Transforms) -> None:
+        """Store these spaces from now on, or check that they are the ones already stored."""
+        store, sampler = self._store, self._sampler
+        with store.lock:
+            held = store.layout
+            if held is not None and (difference := held.difference(layout)):
+                raise InvalidInput(f"{difference}; give this source a buffer of its own")
+            # Bare frames, from `add` or from the constructor's spaces, can take on a recorder's.
+            is_open = not sampler.found and (held is None or not held.declared or not self._is_used)
+            if found != sampler.found and not is_open:
+                raise InvalidInput(
+                    f"the buffer replays {list(sampler.found) or 'no wrappers'}, but this source "
+                    f"has {list(found) or 'none'}; wrap all its envs alike"
+                )
+            chain = (*found, *sampler.own)
+            transformed_space(layout.obs.space, chain)
+            store.keep_history(history_needed(chain))
+            if held is None:
+                store.set_layout(layout)
+            elif layout.declared:
+                store.layout = layout
+            sampler.set_found(found)
+            self._on_change()
+
+    @property
+    def _is_used(self) -> bool:
+        return bool(self._store.stats().total_steps or self._lanes.any_taken)
+
+    def attach(self, seen: Space, stored: Space, action: Space, found: Transforms) -> Transforms:
+        """Admit a recorder, and give the transforms that it must undo."""
+        held = self._store.layout
+        if found and held is not None and not self._sampler.found:
+            try:
+                stores_whole = held.difference(Layout(seen, action)) is None
+            except InvalidInput:
+                stores_whole = False
+            if stores_whole:
+                stored, found = seen, ()
+        self.adopt(Layout(stored, action), found)
+        return found
+
+    def feed(self, on_close: Callable[[], None]) -> Feed:
+        lanes = self._lanes.take(1)
+        feed = Feed(self._store, lanes[0], self._closer(lanes, on_close))
+        self._feeds.add(feed)
+        return feed
+
+    def vector_feed(self, count: int, on_close: Callable[[], None]) -> VectorFeed:
+        lanes = self._lanes.take(count)
+        feed = VectorFeed(self._store, lanes, self._closer(lanes, on_close))
+        self._feeds.add(feed)
+        return feed
+
+    def _closer(self, lanes: list[int], on_close: Callable[[], None]) -> Callable[[], None]:
+        def close() -> None:
+            self._lanes.release(lanes)
+            on_close()
+
+        return close
+
+    def _adder(self, lane: int) -> Adder:
+        if lane not in self._adders:
+            self._adders[lane] = Adder(self._store, self._lanes.take_preferred(lane))
+        return self._adders[lane]
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        outcome: tuple[Any, bool, bool],
+        extras: Named | None,
+        step: int | None,
+        lane: int,
+    ) -> None:
+        if self._store.layout is None:
+            trial = _trial_store(obs, action, batched=False)
+            Adder(trial, 0).add(obs, action, next_obs, outcome, extras, step)
+            self._adopt_guess(trial)
+        self._adder(lane).add(obs, action, next_obs, outcome, extras, step)
+
+    def add_episode(
+        self, obs: Any, action: Any, reward: Any, terminated: bool, extras: Named | None, lane: int
+    ) -> None:
+        store = self._store
+        layout = (store if store.layout else _trial_store(obs, action, batched=True)).layout
+        assert layout is not None
+        rows = episode_rows(layout, obs, action, reward, terminated, extras)
+        with store.lock:
+            store.check(rows.loose)
+            if store.layout is None:
+                self.adopt(layout, ())
+            adder = self._adder(lane)
+            if adder.feed.running:
+                adder = self._adder(_SPARE_LANE)
+            rows.records["lane"] = adder.feed.lane
+            if not adder.feed.has_written:
+                rows.records["flags"][0] |= GAP
+            store.append(rows)
+            adder.catch_up()
+
+    def extend(self, other: Sampler) -> None:
+        source, store = other.store, self._store
+        if source is store:
+            raise InvalidInput("a buffer cannot extend itself; extend a new one twice instead")
+        first, second = sorted((source, store), key=id)  # One order, so that none deadlock.
+        with first.lock, second.lock:
+            source.commit()
+            if source.layout is None:
+                return
+            for name, column in source.loose.columns.items():
+                one = column.gather(np.array([PADDING]))
+                store.check({name: Loose(np.zeros(1, np.int64), one)})
+            # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
+            self.adopt(
+                source.layout, other.found if source.layout.declared else self._sampler.found
+            )
+            state = source.pool.grid.lanes
+            their_lanes = np.flatnonzero(state["head"] < state["tail"])
+            copy_rows(source.export(), their_lanes, store, self._lanes)
+
+    def cut_all(self) -> None:
+        for feed in self._feeds:
+            feed.cut()
+        self._store.cut_all()
+        for adder in self._adders.values():
+            adder.catch_up()
+
+    def _adopt_guess(self, trial: Store) -> None:
+        assert trial.layout is not None
+        self.adopt(trial.layout, ())
+
+
+def _trial_store(obs: Any, action: Any, batched: bool) -> Store:
+    """A store to try a first call on, so that a bad one does not fix the buffer's spaces."""
+    trial = Store(None, None)
+    spaces = guess_space("obs", obs, batched), guess_space("action", action, batched)
+    trial.set_layout(Layout(*spaces, declared=False))
+    return trial

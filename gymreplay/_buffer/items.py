@@ -1,0 +1,46 @@
+"""A view's items as a torch Dataset."""
+
+import operator
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from gymreplay._buffer.stored import pick
+from gymreplay._views import Episodes, View
+
+if TYPE_CHECKING:
+    from gymreplay._buffer.buffer import ReplayBuffer
+
+_PER_ITEM = ("key", "weight", "step", "length", "start_extras", "start_present")
+
+
+class Items:
+    """The items of a view, transformed, each as a dict of tensors. It follows the buffer."""
+
+    def __init__(self, buffer: "ReplayBuffer", view: View) -> None:
+        self._buffer, self._view = buffer, view
+
+    def __len__(self) -> int:
+        return self._buffer.count(self._view)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a batch's items in one call."""
+        view = self._view
+        if isinstance(view, Episodes) and view.max_length is None and len(indices) > 1:
+            return [self[index] for index in indices]  # Each keeps its own length.
+        fields = vars(self._buffer._sampler.at_ranks(indices, view))
+        if getattr(view, "time_major", False):
+            fields |= {name: _batch_first(v) for name, v in fields.items() if name not in _PER_ITEM}
+        return [pick(fields, place) for place in range(len(indices))]
+
+
+def _batch_first(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: _batch_first(member) for name, member in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map(_batch_first, values))
+    if isinstance(values, list):
+        return [list(item) for item in zip(*values, strict=True)]
+    return values.transpose(0, 1)

@@ -1,0 +1,48 @@
+"""Who writes to which lane."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from gymreplay._store.store import Store
+
+_MOST_PREFERRED = 4096  # Lanes are dense, so a far number would cost memory for all below it.
+
+
+class Lanes:
+    """Gives each source lanes that nothing else is writing to."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._taken: set[int] = set()
+
+    @property
+    def any_taken(self) -> bool:
+        return bool(self._taken)
+
+    def take(self, count: int, *, empty: bool = False) -> list[int]:
+        """The lowest free lanes; with `empty`, only ones that hold nothing."""
+        with self._store.lock:
+            self._store.commit()
+            state = self._store.pool.grid.lanes
+            in_use = np.flatnonzero(state["head"] < state["tail"]).tolist() if empty else ()
+            barred = self._taken.union(in_use)
+            free = (lane for lane in itertools.count() if lane not in barred)
+            return self._claim(list(itertools.islice(free, count)))
+
+    def take_preferred(self, lane: int) -> int:
+        """This lane if it is free, else an empty one."""
+        with self._store.lock:
+            if lane in self._taken or lane >= _MOST_PREFERRED:
+                return self.take(1, empty=True)[0]
+            return self._claim([lane])[0]
+
+    def release(self, lanes: Sequence[int]) -> None:
+        with self._store.lock:
+            self._taken.difference_update(lanes)
+
+    def _claim(self, lanes: list[int]) -> list[int]:
+        self._store.add_lanes(max(lanes, default=0) + 1)
+        self._taken.update(lanes)
+        return lanes

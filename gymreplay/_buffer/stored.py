@@ -1,0 +1,161 @@
+"""Steps and episodes as they are stored: NumPy, with no transforms and no cast."""
+
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.feeds import Named, checked_name
+from gymreplay._errors import InvalidInput
+from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
+from gymreplay._store.layout import Tree
+from gymreplay._store.rows import (
+    EXTRAS,
+    OBS_EXTRAS,
+    TERMINATED,
+    TRUNCATED,
+    WHOLE,
+    Ints,
+    Loose,
+    objects,
+)
+from gymreplay._store.store import Store
+from gymreplay._store.values import as_array, extra_values
+from gymreplay._views.reader import stored_weights
+
+FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "step", "key", "weight")
+
+
+def read_field(store: Store, keys: Ints, name: str) -> Any:
+    """One field, or one extra, of the steps with these keys."""
+    grid, layout = store.pool.grid, store.layout
+    rows, led_to = rows_of(grid, keys), rows_of(grid, keys + 1)
+    if layout is not None and name in ("obs", "next_obs"):
+        return _read_tree(store, layout.obs, rows if name == "obs" else led_to)
+    if layout is not None and name == "action":
+        return _read_tree(store, layout.action, led_to)
+    match name:
+        case "obs" | "next_obs" | "action":
+            return np.zeros(0)
+        case "reward":
+            return grid.headers["reward"][led_to]
+        case "terminated" | "truncated":
+            bit = TERMINATED if name == "terminated" else TRUNCATED
+            return grid.headers["flags"][led_to] & bit != 0
+        case "step":
+            return grid.headers["step"][rows].astype(np.int64)
+        case "key":
+            return keys
+        case "weight":
+            return stored_weights(store, keys, np.dtype(np.float64))
+    extras = _read_extras(store, rows, led_to)
+    if name in extras:
+        return extras[name]
+    if name in extras["extras"]:
+        return extras["extras"][name]
+    known = ", ".join([*FIELDS, *extras, *extras["extras"]])
+    raise KeyError(f"the buffer has no column {name!r}; it has {known}")
+
+
+def read_steps(store: Store, keys: Ints) -> dict[str, Any]:
+    grid = store.pool.grid
+    fields = {name: read_field(store, keys, name) for name in FIELDS}
+    return fields | _read_extras(store, rows_of(grid, keys), rows_of(grid, keys + 1))
+
+
+def pick(fields: Any, place: int) -> Any:
+    """One step out of `read_steps`. Absent text is "", which a DataLoader can collate."""
+    if isinstance(fields, dict):
+        return {name: pick(member, place) for name, member in fields.items()}
+    if isinstance(fields, tuple):
+        return tuple(pick(member, place) for member in fields)
+    return "" if fields[place] is None else fields[place]
+
+
+def read_episode(store: Store, number: int) -> dict[str, Any]:
+    episodes, grid = store.pool.finished_episodes(), store.pool.grid
+    if not -len(episodes) <= number < len(episodes):
+        raise IndexError(f"there is no episode {number}: the buffer holds {len(episodes)}")
+    keys = np.arange(episodes["first"][number], episodes["last"][number] + 1)
+    rows = rows_of(grid, keys)
+    if not grid.headers["flags"][rows[0]] & WHOLE:
+        raise InvalidInput(f"episode {number} has gaps; read its steps one by one, with buffer[i]")
+    assert store.layout is not None
+    names = ("action", "reward", "terminated", "truncated")
+    return {
+        "obs": _read_tree(store, store.layout.obs, rows),
+        **{name: read_field(store, keys[:-1], name) for name in names},
+        "keys": keys[:-1],
+        **_read_extras(store, rows[:-1], rows[1:]),
+    }
+
+
+def checked_ranks(indices: Any, count: int) -> Ints:
+    """Indices into `count` things, with negative ones counted from the end."""
+    ranks = np.asarray(indices)
+    if ranks.dtype.kind not in "iu" and ranks.size:
+        raise TypeError(f"an index must be an integer, a slice or a column's name, not {indices!r}")
+    ranks = ranks.astype(np.int64).reshape(-1)
+    if len(outside := ranks[(ranks < -count) | (ranks >= count)]):
+        raise IndexError(f"index {outside[0]} is out of range: there are {count}")
+    return np.where(ranks < 0, ranks + count, ranks)
+
+
+def checked_keys(store: Store, key: Any) -> Ints:
+    """Keys as int64. They may be stale, or -1, but not from the future."""
+    keys = as_array("key", key)
+    if keys.dtype.kind not in "iu" and keys.size:
+        raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
+    keys = keys.astype(np.int64)
+    tails = store.pool.grid.lanes["tail"]
+    unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
+    if unknown.any():
+        raise InvalidInput(f"the key {keys[unknown][0]} is not from this buffer")
+    return keys
+
+
+def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
+    """Overwrite extras of the steps that are still held, or raise and change nothing."""
+    if not hasattr(extras, "items"):
+        raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
+    rows, led_to = step_rows(store.pool.grid, keys.ravel())
+    loose = {}
+    for name, given in extras.items():
+        of_obs = checked_name(name) in store.loose.of_observations
+        column, targets = (OBS_EXTRAS + name, rows) if of_obs else (EXTRAS + name, led_to)
+        flat = _flatten(column, given, keys.shape)
+        present, values = extra_values(column, flat, keys.size, wanted=targets >= 0)
+        loose[column] = Loose(targets[present], values)
+    for column, (targets, values) in store.loose.admit(loose).items():
+        store.loose.columns[column].write(targets, values)
+
+
+def _flatten(name: str, values: Any, shape: tuple[int, ...]) -> Any:
+    try:
+        array = as_array(name, values)
+    except InvalidInput:
+        array = np.array(values, object) if shape else objects([values]).reshape(())
+    if array.shape[: len(shape)] != shape:
+        raise InvalidInput(f"{name} has the shape {array.shape}; start it with the keys' {shape}")
+    return array.reshape(int(np.prod(shape)), *array.shape[len(shape) :])
+
+
+def _read_tree(store: Store, tree: Tree, rows: Ints) -> Any:
+    return tree.unflatten([_listed(store.gather_on_host(leaf, rows)) for leaf in tree.leaves])
+
+
+def _read_extras(store: Store, rows: Ints, led_to: Ints) -> dict[str, dict[str, Any]]:
+    of_steps, of_obs = store.loose.of_steps, store.loose.of_observations
+    own = [(name, column, led_to) for name, column in of_steps.items()]
+    own += [(name, column, rows) for name, column in of_obs.items()]
+    fields = {
+        "extras": {name: _listed(column.gather(at)) for name, column, at in own},
+        "present": {name: column.present(at) for name, column, at in own},
+    }
+    if of_obs:
+        fields["next_extras"] = {name: _listed(c.gather(led_to)) for name, c in of_obs.items()}
+        fields["next_present"] = {name: c.present(led_to) for name, c in of_obs.items()}
+    return fields
+
+
+def _listed(values: Any) -> Any:
+    return values.tolist() if values.dtype.hasobject else values

@@ -1,0 +1,27 @@
+"""What is done to observations and rewards between the store and a batch.
+
+Each transform is written once: its wrapper applies it live and the buffer applies it on replay.
+"""
+
+from gymreplay._transforms.absorbing import Absorbing
+from gymreplay._transforms.levels import Dequantize, Levels, Scale
+from gymreplay._transforms.protocol import ObservationTransform, Read, Replay
+from gymreplay._transforms.reward import ClipReward
+from gymreplay._transforms.shift import RandomShift
+from gymreplay._transforms.stack import Stack
+
+Transform = ObservationTransform | ClipReward
+
+__all__ = [
+    "Absorbing",
+    "ClipReward",
+    "Dequantize",
+    "Levels",
+    "ObservationTransform",
+    "RandomShift",
+    "Read",
+    "Replay",
+    "Scale",
+    "Stack",
+    "Transform",
+]

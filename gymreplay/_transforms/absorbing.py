@@ -1,0 +1,69 @@
+"""The indicator that tells the absorbing state from every real one."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._checks import settle
+from gymreplay._store.grid import ABSORBED
+from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.rows import Array, Ints
+from gymreplay._transforms.protocol import (
+    Keys,
+    ObservationTransform,
+    Read,
+    Replay,
+    checked_keys,
+    fill_where,
+)
+
+
+@dataclass(frozen=True)
+class Absorbing(ObservationTransform):
+    """Appends an indicator, 0, to a vector observation. The absorbing state is [0, ..., 0, 1].
+
+    In `Transitions` a terminated episode then leads to that state, and gains one item that stays
+    there, as Discriminator-Actor-Critic needs.
+
+    Args:
+        keys: Which keys of a Dict observation; by default every vector.
+    """
+
+    _: KW_ONLY
+    keys: Keys = None
+
+    _needs = "a Box with one axis"
+
+    def __post_init__(self) -> None:
+        settle(self, keys=checked_keys(self.keys))
+
+    def apply(self, vectors: Any) -> Any:
+        """Append a zero."""
+        shape = (*vectors.shape[:-1], vectors.shape[-1] + 1)
+        is_array = isinstance(vectors, np.ndarray)
+        longer = np.zeros(shape, vectors.dtype) if is_array else vectors.new_zeros(shape)
+        longer[..., :-1] = vectors
+        return longer
+
+    def undo(self, vectors: Array) -> Array:
+        """Drop the indicator."""
+        return vectors[..., :-1]
+
+    def _suits(self, leaf: Leaf) -> bool:
+        return isinstance(leaf.space, spaces.Box) and len(leaf.shape) == 1
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        assert isinstance(leaf.space, spaces.Box)
+        low, high = self.apply(leaf.space.low), self.apply(leaf.space.high)
+        high[-1] = 1
+        return spaces.Box(low, high, dtype=leaf.dtype.type)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            vectors = self.apply(inner(rows, batch_axis))
+            fill_where(vectors[..., -1], rows == ABSORBED, 1)
+            return vectors
+
+        return read

@@ -1,0 +1,202 @@
+"""Transforms from stored bytes to floats."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._checks import choice, real, settle, whole
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels.random import random_word
+from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.memory import Recycler
+from gymreplay._store.rows import Array, Ints
+from gymreplay._transforms.protocol import (
+    Keys,
+    ObservationTransform,
+    Read,
+    Replay,
+    as_tensor_like,
+    checked_keys,
+    fill_where,
+    torch_generator,
+)
+
+# A level and its noise then fit float32's 24 bits, so a pixel never rounds up to the next level.
+_NOISE_BITS = 16
+_NOISE_RUN = 4096  # Pixels that share one pair of hash keys.
+
+
+class _FromBytes(ObservationTransform):
+    _needs = "a uint8 Box"
+
+    def _suits(self, leaf: Leaf) -> bool:
+        return leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box)
+
+
+@dataclass(frozen=True)
+class Dequantize(_FromBytes):
+    """uint8 x becomes float32 (floor(x / 2^(8 - bits)) + u) / 2^bits - 1/2, u uniform in [0, 1).
+
+    Args:
+        bits: The bit depth, from 1 to 8.
+        keys: Which keys of a Dict observation; by default every uint8 Box.
+    """
+
+    bits: int = 5
+    _: KW_ONLY
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        settle(self, bits=whole("bits", self.bits, most=8), keys=checked_keys(self.keys))
+
+    def apply(self, pixels: Any, seed: int, recycler: Recycler | None = None) -> Any:
+        """The formula, with the noise that `seed` gives."""
+        if not isinstance(pixels, np.ndarray | np.generic):
+            return self._apply_to_tensor(pixels, seed)
+        out = _floats(pixels.size, recycler)
+        _dequantize(np.require(pixels, requirements="CW").ravel(), self.bits, seed, out)
+        return out.reshape(pixels.shape)
+
+    def _apply_to_tensor(self, pixels: Any, seed: int) -> Any:
+        levels = (pixels >> (8 - self.bits)).float()
+        noise = levels.new_empty(levels.shape)
+        noise.random_(0, 2**_NOISE_BITS, generator=torch_generator(seed, pixels))
+        return levels.add_(noise, alpha=2.0**-_NOISE_BITS).mul_(2.0**-self.bits).sub_(0.5)
+
+    def undo(self, floats: Array) -> Array:
+        """The bytes that gave these floats, with their low bits cleared. Exact."""
+        scaled = (floats + np.float32(0.5)) * np.float32(256)
+        return np.asarray(scaled.astype(np.uint8) & np.uint8(256 - 2 ** (8 - self.bits)))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        return spaces.Box(-0.5, 0.5, leaf.shape, np.float32)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            floats = self.apply(inner(rows, batch_axis), replay.seeds.next(), replay.store.recycler)
+            fill_where(floats, rows < 0, 0.0)
+            return floats
+
+        return read
+
+
+@dataclass(frozen=True)
+class Scale(_FromBytes):
+    """uint8 x becomes float32 x / 255.
+
+    Args:
+        keys: Which keys of a Dict observation; by default every uint8 Box.
+    """
+
+    _: KW_ONLY
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        settle(self, keys=checked_keys(self.keys))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        return spaces.Box(0.0, 1.0, leaf.shape, np.float32)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            pixels = inner(rows, batch_axis)
+            if not isinstance(pixels, np.ndarray):
+                # CUDA divides by a number through its reciprocal, which rounds differently.
+                return pixels.float().div_(as_tensor_like(np.float32([255]), pixels))
+            out = _floats(pixels.size, replay.store.recycler)
+            _scale(pixels.ravel(), out)
+            return out.reshape(pixels.shape)
+
+        return read
+
+
+@dataclass(frozen=True)
+class Levels(_FromBytes):
+    """A byte becomes one of 256 evenly spaced floats from `low` to `high`, as `Quantize` shows."""
+
+    low: float = 0.0
+    high: float = 1.0
+    dtype: str = "float32"
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        low, high = real("low", self.low), real("high", self.high)
+        choice("dtype", self.dtype, ("float16", "float32", "float64"))
+        settle(self, low=low, high=high, keys=checked_keys(self.keys))
+        if not 0 < high - low < np.inf or len(np.unique(self._table())) < 256:
+            raise InvalidInput(f"{self.dtype} has no 256 levels from low={low} up to high={high}")
+
+    def _table(self) -> Array:
+        return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
+
+    def apply(self, pixels: Any) -> Any:
+        if isinstance(pixels, np.ndarray | np.generic):
+            return np.asarray(self._table()[pixels])
+        return as_tensor_like(self._table(), pixels)[pixels.long()]
+
+    def undo(self, floats: Array) -> Array:
+        """The nearest level."""
+        levels = (np.asarray(floats, np.float64) - self.low) * (255 / (self.high - self.low))
+        return np.asarray(np.clip(np.rint(levels), 0, 255).astype(np.uint8))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        table = self._table()
+        return spaces.Box(table[0], table[-1], leaf.shape, table.dtype.type)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            floats = self.apply(inner(rows, batch_axis))
+            fill_where(floats, rows < 0, 0.0)
+            return floats
+
+        return read
+
+
+def _floats(count: int, recycler: Recycler | None) -> Array:
+    return recycler.take(4 * count).view(np.float32) if recycler else np.empty(count, np.float32)
+
+
+@kernel
+def _scale(pixels: Array, out: Array) -> None:
+    for i in range(len(pixels)):
+        out[i] = np.float32(pixels[i]) / np.float32(255)
+
+
+@kernel
+def _dequantize(pixels: Array, bits: int, seed: int, out: Array) -> None:
+    for start in range(0, len(pixels), _NOISE_RUN):
+        run = slice(start, start + _NOISE_RUN)
+        _dequantize_run(pixels[run], bits, random_word(seed, start), out[run])
+
+
+@inlined
+def _dequantize_run(pixels: Array, bits: int, keys: Any, out: Array) -> None:
+    """One hash serves two pixels, half a run apart, so that the loop vectorises."""
+    half = len(pixels) // 2
+    early, late, early_out, late_out = pixels[:half], pixels[half:], out[:half], out[half:]
+    for i in range(half):
+        noise = _hash(i, keys)
+        early_out[i] = _pixel(early[i], noise & np.uint32(0xFFFF), bits)
+        late_out[i] = _pixel(late[i], noise >> np.uint32(_NOISE_BITS), bits)
+    if len(pixels) % 2:
+        late_out[half] = _pixel(late[half], _hash(half, keys) & np.uint32(0xFFFF), bits)
+
+
+@inlined
+def _hash(counter: int, keys: Any) -> Any:
+    """Two keyed rounds of multiply and shift. numba widens every result, hence the casts."""
+    u32 = np.uint32
+    word = u32(u32(counter) * u32(0x9E3779B9) + u32(keys))
+    word = u32(u32(word ^ (word >> u32(16))) * u32(0x7FEB352D) + u32(keys >> np.uint64(32)))
+    word = u32(u32(word ^ (word >> u32(15))) * u32(0x846CA68B))
+    return u32(word ^ (word >> u32(16)))
+
+
+@inlined
+def _pixel(byte: Any, noise: Any, bits: int) -> Any:
+    level = np.float32(np.int32(byte & np.uint8(256 - (256 >> bits))))
+    jitter = np.float32(np.int32(noise)) * np.float32(1 / (1 << (_NOISE_BITS + bits)))
+    return level * np.float32(1 / 256) - np.float32(0.5) + jitter

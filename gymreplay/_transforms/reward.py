@@ -1,0 +1,29 @@
+"""Reward clipping, done when sampling so that true scores stay stored."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from gymreplay._checks import real, settle
+
+
+@dataclass(frozen=True)
+class ClipReward:
+    """Clips each step's reward to [low, high], before any n-step sum."""
+
+    low: float = -1.0
+    high: float = 1.0
+
+    def __post_init__(self) -> None:
+        low = real("ClipReward's low", self.low)
+        settle(self, low=low, high=real("ClipReward's high", self.high, least=low))
+
+
+def reward_bounds(transforms: Iterable[object]) -> tuple[float, float]:
+    """The one clip that does what all the `ClipReward`s among these do in turn."""
+    bounds = -math.inf, math.inf
+    for clip in transforms:
+        if isinstance(clip, ClipReward):
+            low, high = (min(max(bound, clip.low), clip.high) for bound in bounds)
+            bounds = low, high
+    return bounds

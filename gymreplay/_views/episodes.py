@@ -1,0 +1,87 @@
+"""Whole episodes, padded to one length, for recurrent agents."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from gymreplay._checks import flag, settle, whole
+from gymreplay._kernels import kernel
+from gymreplay._kernels.random import random_below
+from gymreplay._store.grid import Grid, header_of, lane_of
+from gymreplay._store.rows import Ints
+from gymreplay._views.batch import Batch
+from gymreplay._views.index import WHOLE_EPISODES, Rule
+from gymreplay._views.protocol import View
+from gymreplay._views.reader import Reader
+from gymreplay._views.windows import lay_out, step_fields
+
+
+@dataclass(frozen=True)
+class Episodes(View):
+    """Finished episodes that are held whole.
+
+    Batches have `obs` (B, T+1, ...); `action`, `reward`, `terminated`, `truncated`, `done`, `mask`
+    and `keys` (B, T); and `length` (B,). Padding is zeros, with `done` true.
+
+    Args:
+        max_length: T; by default the batch's longest. A longer episode gives a random stretch,
+            which starts at `step`.
+        time_major: Time before batch.
+    """
+
+    max_length: int | None = None
+    _: KW_ONLY
+    time_major: bool = False
+
+    def __post_init__(self) -> None:
+        settle(self, time_major=flag("time_major", self.time_major))
+        if self.max_length is not None:
+            settle(self, max_length=whole("max_length", self.max_length, most=2**31))
+
+    def _rule(self, absorbing: bool) -> Rule:
+        return Rule(WHOLE_EPISODES)
+
+    def _needs(self) -> str:
+        return "a finished episode that is held from its first step to its last, with no gap"
+
+    def _read(self, reader: Reader, keys: Ints) -> Batch:
+        offsets, lengths = np.empty((2, len(keys)), np.int64)
+        most = self.max_length or 2**31
+        _choose_stretches(reader.pool.grid, keys, most, reader.seeds.next(), offsets, lengths)
+        steps = self.max_length or int(lengths.max(initial=1))
+        window = lay_out(reader, keys + offsets, steps, time_major=self.time_major)
+        batch_axis = int(self.time_major)
+        first_rows = window.rows.take([0], axis=1 - batch_axis)
+        obs_rows = np.concatenate([first_rows, window.led_to], axis=1 - batch_axis)
+        next_extras, next_present = reader.extras(window.led_to)
+        return Batch(
+            obs=reader.obs(obs_rows, batch_axis),
+            **step_fields(reader, window),
+            done=reader.tensor(window.terminated | window.truncated | ~window.mask),
+            length=reader.tensor(lengths),
+            key=reader.tensor(keys),
+            weight=reader.weight(keys + offsets),
+            step=reader.tensor(offsets),
+            next_extras=next_extras,
+            next_present=next_present,
+        )
+
+
+@kernel
+def _choose_stretches(
+    grid: Grid, keys: Ints, most: int, seed: int, offsets: Ints, lengths: Ints
+) -> None:
+    for item, key in enumerate(keys):
+        # The row k on is in the same episode exactly if its age is k: gallop, then bisect.
+        inside, beyond, limit = 1, 2, lane_of(grid, key).tail - key
+        while beyond < limit and header_of(grid, key + beyond).age == beyond:
+            inside, beyond = beyond, 2 * beyond
+        beyond = min(beyond, limit)
+        while beyond - inside > 1:
+            middle = (inside + beyond) // 2
+            if header_of(grid, key + middle).age == middle:
+                inside = middle
+            else:
+                beyond = middle
+        lengths[item] = min(inside, most)
+        offsets[item] = random_below(seed, item, inside - lengths[item] + 1)

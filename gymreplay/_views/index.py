@@ -1,0 +1,272 @@
+"""Which rows start an item, and how to get from an item's rank to its key and back.
+
+An index keeps one bit for each row, and for each block a running count of the items before it in
+its lane. Ranks run lane by lane, oldest first, whatever slots the blocks happen to lie in.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels.machine import count_bits
+from gymreplay._kernels.random import Seeds, random_below
+from gymreplay._store.grid import (
+    BLOCK_BITS,
+    IN_BLOCK,
+    POSITION_BITS,
+    Grid,
+    header_of,
+    is_held,
+    slot_of,
+)
+from gymreplay._store.pool import padded
+from gymreplay._store.rows import FIRST, GAP, STEPPED, TERMINATED, WHOLE, Array, Ints
+from gymreplay._store.store import Store
+
+# Which rows may start an item.
+STEPS, STEPS_AND_TERMINALS, OBSERVATIONS, FIRST_ROWS, WHOLE_EPISODES = range(5)
+# What a window does at an episode's end.
+CROSS, WITHIN, PAD = range(3)
+_NO, _YES, _NOT_YET = range(3)
+
+_MOST_INDEXES = 16
+_GUESSES = 4
+
+_BLOCK = np.dtype([("bits", "i8"), ("before", "i8")])
+_LANE = np.dtype([("scanned", "i8"), ("found", "i8"), ("evicted", "i8"), ("end", "i8")])
+
+
+class Rule(NamedTuple):
+    """Views with equal rules share one index."""
+
+    starts: int
+    reach: int = 0  # How many steps (or rows, for OBSERVATIONS) must follow the start.
+    boundary: int = WITHIN
+    stride: int = 1
+
+
+class Marks(NamedTuple):
+    blocks: Array  # _BLOCK, by slot.
+    lanes: Array  # _LANE, by lane. `end` is the rank after the lane's last item.
+
+
+class Index:
+    def __init__(self, store: Store, rule: Rule) -> None:
+        self.rule = rule
+        self.count = 0
+        self.marks = Marks(np.zeros(0, _BLOCK), np.zeros(0, _LANE))
+        self._pool = store.pool
+        self.follow(np.zeros(0, np.int64))
+
+    def follow(self, freed: Ints) -> None:
+        grid, (blocks, lanes) = self._pool.grid, self.marks
+        if len(blocks) < len(grid.block_keys) or len(lanes) < len(grid.lanes):
+            self.marks = Marks(padded(blocks, len(grid.block_keys)), padded(lanes, len(grid.lanes)))
+        self.count = _scan(grid, self.marks, *self.rule)
+
+    def nbytes(self) -> int:
+        return self.marks.lanes.nbytes + (self._pool.used_rows >> BLOCK_BITS) * _BLOCK.itemsize
+
+    def draw(self, count: int, replace: bool, seeds: Seeds) -> Ints:
+        """The keys of `count` items, exactly uniform."""
+        if not replace:
+            return self.keys_at(seeds.generator().choice(self.count, count, replace=False))
+        keys = np.empty(count, np.int64)
+        _draw(self._pool.grid, self.marks, seeds.next(), keys)
+        return keys
+
+    def keys_at(self, ranks: Ints) -> Ints:
+        """For ranks from 0 to `count` - 1."""
+        keys = np.array(ranks, np.int64)
+        _select(self._pool.grid, self.marks, keys)
+        return keys
+
+    def ranks_of(self, keys: Ints) -> Ints:
+        """How many items come before each key, which must be in a lane that exists."""
+        ranks = np.array(keys, np.int64)
+        _rank(self._pool.grid, self.marks, ranks)
+        return ranks
+
+    def has(self, keys: Ints) -> Array:
+        """Whether an item starts at each key. Safe for any keys."""
+        found = np.empty(len(keys), bool)
+        _look_up(self._pool.grid, self.marks, np.array(keys, np.int64), found)
+        return found
+
+
+class Indexes:
+    """A store's indexes, each made when it is first asked for and then kept up to date."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._by_rule: dict[Rule, Index] = {}
+
+    def get(self, rule: Rule) -> Index:
+        index = self._by_rule.get(rule)
+        if index is None:
+            if len(self._by_rule) == _MOST_INDEXES:  # Each one adds to the cost of recording.
+                self.store.followers.remove(self._by_rule.pop(next(iter(self._by_rule))))
+            index = Index(self.store, rule)
+            self.store.followers.append(index)
+            self._by_rule[rule] = index
+        return index
+
+
+def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
+    """`count` different keys, each drawn from those that are left, by a law that is not uniform."""
+    keys, size = np.zeros(0, np.int64), count
+    while len(keys) < count:
+        keys = np.concatenate([keys, draw(size)])
+        keys = keys[np.sort(np.unique(keys, return_index=True)[1])]
+        size = min(2 * size, max(count, 1 << 20))
+    return keys[:count]
+
+
+@kernel
+def _scan(grid: Grid, marks: Marks, starts: int, reach: int, boundary: int, stride: int) -> int:
+    """Judge the rows that are new, and give the number of items. A verdict is never revised."""
+    count = 0
+    for number in range(len(grid.lanes)):
+        lane, own = grid.lanes[number], marks.lanes[number]
+        key = own.scanned = max(own.scanned, lane.head)
+        while key < lane.tail:
+            verdict = _judge(grid, lane, key, starts, reach, boundary, stride)
+            if verdict == _NOT_YET:
+                break
+            block = marks.blocks[slot_of(grid, key)]
+            if key & IN_BLOCK == 0 or key == lane.head:
+                block.bits, block.before = 0, own.found
+            block.bits |= verdict << (key & IN_BLOCK)
+            own.found += verdict
+            key += 1
+        own.scanned = key
+        own.evicted = _found_before(grid, marks, lane.head)
+        count += own.found - own.evicted
+        own.end = count
+    return count
+
+
+@inlined
+def _judge(
+    grid: Grid, lane: Any, key: int, starts: int, reach: int, boundary: int, stride: int
+) -> int:
+    header = header_of(grid, key)
+    if starts == FIRST_ROWS:
+        return _YES if header.flags & FIRST else _NO
+    if starts == WHOLE_EPISODES:
+        return _NOT_YET if key == lane.episode else _YES if header.flags & WHOLE else _NO
+    if starts != OBSERVATIONS and not header.flags & STEPPED:
+        if lane.run >= 0 and key == lane.tail - 1:
+            return _NOT_YET
+        return _YES if starts == STEPS_AND_TERMINALS and header.flags & TERMINATED else _NO
+    if stride > 1 and header.step % stride:
+        return _NO
+    if key + reach >= lane.tail:
+        has_ended = lane.run < 0 or key < lane.run
+        return _YES if boundary == PAD and has_ended else _NOT_YET
+    if boundary == PAD or header_of(grid, key + reach).age >= reach:
+        return _YES
+    return _NO if boundary == WITHIN else _judge_crossing(grid, lane, key, starts, reach)
+
+
+@inlined
+def _judge_crossing(grid: Grid, lane: Any, key: int, starts: int, reach: int) -> int:
+    while reach:
+        key += 1
+        if key == lane.tail:
+            return _NOT_YET
+        flags = header_of(grid, key).flags
+        if flags & GAP:
+            return _NO
+        if starts == OBSERVATIONS or not flags & FIRST:
+            reach -= 1
+    return _YES
+
+
+@inlined
+def _found_before(grid: Grid, marks: Marks, key: int) -> Any:
+    """The items ever found in the key's lane before it. The key is at the head or past it."""
+    own = marks.lanes[key >> POSITION_BITS]
+    if key >= own.scanned:
+        return own.found
+    block = marks.blocks[slot_of(grid, key)]
+    return block.before + count_bits(block.bits & ~(-1 << (key & IN_BLOCK)))
+
+
+@inlined
+def is_item(grid: Grid, marks: Marks, key: int) -> Any:
+    """For a key that is held."""
+    if key >= marks.lanes[key >> POSITION_BITS].scanned:
+        return False
+    return (marks.blocks[slot_of(grid, key)].bits >> (key & IN_BLOCK)) & 1 == 1
+
+
+@inlined
+def _lane_at(marks: Marks, rank: int) -> int:
+    """There is a power of two of lanes, which makes this search free of branches."""
+    number, half = 0, len(marks.lanes) >> 1
+    while half:
+        number += half * (marks.lanes[number + half - 1].end <= rank)
+        half >>= 1
+    return number
+
+
+@inlined
+def _key_at(grid: Grid, marks: Marks, rank: int) -> int:
+    number = _lane_at(marks, rank)
+    own = marks.lanes[number]
+    target = own.found - (own.end - rank)
+    low, high = grid.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
+    below, above, tries = own.evicted, own.found, 0
+    while True:
+        # Items are spread almost evenly, so a guess or two beats halving; halving bounds the worst.
+        share = (target - below + 0.5) / (above - below) if tries < _GUESSES else 0.5
+        middle = min(low + int(share * (high - low + 1)), high)
+        block = marks.blocks[slot_of(grid, middle << BLOCK_BITS)]
+        after = block.before + count_bits(block.bits)
+        if target < block.before:
+            high, above = middle - 1, block.before
+        elif target >= after:
+            low, below = middle + 1, after
+        else:
+            return int((middle << BLOCK_BITS) + _nth_bit(block.bits, target - block.before))
+        tries += 1
+
+
+@inlined
+def _nth_bit(bits: int, n: int) -> int:
+    place = 0
+    for width in (32, 16, 8, 4, 2, 1):
+        lower = count_bits((bits >> place) & ((1 << width) - 1))
+        is_above = n >= lower
+        n -= lower * is_above
+        place += width * is_above
+    return place
+
+
+@kernel
+def _draw(grid: Grid, marks: Marks, seed: int, keys: Ints) -> None:
+    count = marks.lanes[len(marks.lanes) - 1].end
+    for place in range(len(keys)):
+        keys[place] = _key_at(grid, marks, random_below(seed, place, count))
+
+
+@kernel
+def _select(grid: Grid, marks: Marks, ranks: Ints) -> None:
+    for place in range(len(ranks)):
+        ranks[place] = _key_at(grid, marks, ranks[place])
+
+
+@kernel
+def _rank(grid: Grid, marks: Marks, keys: Ints) -> None:
+    for place, key in enumerate(keys):
+        own, head = marks.lanes[key >> POSITION_BITS], grid.lanes[key >> POSITION_BITS].head
+        keys[place] = own.end - own.found + _found_before(grid, marks, max(key, head))
+
+
+@kernel
+def _look_up(grid: Grid, marks: Marks, keys: Ints, found: Array) -> None:
+    for place, key in enumerate(keys):
+        found[place] = is_held(grid, key) and is_item(grid, marks, key)

@@ -1,0 +1,26 @@
+"""What every view provides."""
+
+from abc import ABC, abstractmethod
+
+from gymreplay._store.rows import Ints
+from gymreplay._views.batch import Batch
+from gymreplay._views.index import Index, Rule
+from gymreplay._views.reader import Reader
+
+
+class View(ABC):
+    @abstractmethod
+    def _rule(self, absorbing: bool) -> Rule:
+        """Which rows start an item."""
+
+    @abstractmethod
+    def _read(self, reader: Reader, keys: Ints) -> Batch:
+        """The batch of the items that start at these keys."""
+
+    @abstractmethod
+    def _needs(self) -> str:
+        """What must be held for there to be an item, in words."""
+
+    def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
+        """The keys of `count` items, chosen uniformly unless the view knows better."""
+        return index.draw(count, replace, reader.seeds)

@@ -1,0 +1,133 @@
+"""Turns the rows that a view names into the fields of a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels.random import Seeds
+from gymreplay._store.extras import WEIGHT
+from gymreplay._store.grid import step_rows
+from gymreplay._store.layout import Leaf, Space, Tree
+from gymreplay._store.rows import Ints
+from gymreplay._store.store import Store
+from gymreplay._transforms import (
+    Absorbing,
+    ObservationTransform,
+    Read,
+    Replay,
+    Stack,
+    Transform,
+)
+from gymreplay._transforms.reward import reward_bounds
+from gymreplay._views.delivery import Delivery
+from gymreplay._views.index import Indexes
+
+Fields = dict[str, Any]
+
+
+class Reader:
+    """Reads one store through one series of transforms. Use it under the store's lock."""
+
+    def __init__(
+        self, indexes: Indexes, transforms: Sequence[Transform], delivery: Delivery, seeds: Seeds
+    ) -> None:
+        store = indexes.store
+        assert store.layout is not None
+        self.store, self.pool, self.layout = store, store.pool, store.layout
+        self.indexes, self.seeds, self.delivery = indexes, seeds, delivery
+        self.tensor, self.cast, self.real = delivery.exact, delivery.cast, delivery.real
+        self.low, self.high = reward_bounds(transforms)
+        self.absorbing = has_absorbing(transforms)
+        store.keep_history(history_needed(transforms))
+        self._obs_reads = self._chain(transforms)
+        self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
+
+    def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
+        tree, replay = self.layout.obs, Replay(self.store, self.seeds)
+        reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
+        for transform in transforms:
+            if isinstance(transform, ObservationTransform):
+                for leaf in transform.chosen(tree):
+                    reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
+                tree = Tree("obs", transform.space(tree.space))
+        return list(reads.values())
+
+    def _stored(self, leaf: Leaf) -> Read:
+        gather, tensor = self.store.columns[leaf.name].gather, self.tensor
+        if self.delivery.on_host or leaf.dtype != np.uint8:
+            return lambda rows, batch_axis: gather(rows)
+
+        def read_on_device(rows: Ints, batch_axis: int) -> Any:
+            """Bytes cross as they are, and the transforms expand them there."""
+            pixels = gather(rows)
+            return tensor(pixels) if isinstance(pixels, np.ndarray) else pixels
+
+        return read_on_device
+
+    def obs(self, rows: Ints, batch_axis: int = 0) -> Any:
+        tree, cast = self.layout.obs, self.cast
+        if tree.is_leaf:
+            return cast(self._obs_reads[0](rows, batch_axis))
+        return tree.unflatten([cast(read(rows, batch_axis)) for read in self._obs_reads])
+
+    def action(self, rows: Ints) -> Any:
+        """The actions that led to these rows."""
+        tree, cast = self.layout.action, self.cast
+        if tree.is_leaf:
+            return cast(self._action_columns[0].gather(rows))
+        return tree.unflatten([cast(column.gather(rows)) for column in self._action_columns])
+
+    def extras(self, obs_rows: Ints, led_to: Ints | None = None) -> tuple[Fields, Fields]:
+        """The extras of these observations, and of the steps that led to `led_to`; and presence."""
+        values: Fields = {}
+        present: Fields = {}
+        loose = self.store.loose
+        for columns, rows in ((loose.of_steps, led_to), (loose.of_observations, obs_rows)):
+            if columns and rows is not None:
+                for name, column in columns.items():
+                    values[name] = self.cast(column.gather(rows))
+                    present[name] = self.tensor(column.present(rows))
+        return values, present
+
+    def weight(self, keys: Ints) -> Any:
+        return self.tensor(stored_weights(self.store, keys, self.real))
+
+
+def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Any:
+    """Each step's `weight` extra, else 1. A final observation has the weight of the last step."""
+    weights = np.empty(keys.shape, dtype)
+    weights.fill(1)
+    if column := store.loose.columns.get(WEIGHT):
+        own_rows, led_to = step_rows(store.pool.grid, keys)
+        rows = np.where(led_to >= 0, led_to, own_rows)
+        present = column.present(rows)
+        weights[present] = column.gather(rows[present])
+    return weights
+
+
+def has_absorbing(transforms: Sequence[Transform]) -> bool:
+    return any(isinstance(transform, Absorbing) for transform in transforms)
+
+
+def history_needed(transforms: Sequence[Transform]) -> int:
+    """How many rows before an observation the transforms read."""
+    return sum(transform.size - 1 for transform in transforms if isinstance(transform, Stack))
+
+
+def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
+    listed = (transforms,) if isinstance(transforms, Transform) else transforms
+    if not isinstance(listed, list | tuple) or not all(isinstance(t, Transform) for t in listed):
+        raise InvalidInput(
+            f"transforms must be a list such as [gr.Stack(4), gr.Scale()], not {transforms!r}"
+        )
+    return tuple(listed)
+
+
+def transformed_space(space: Space, transforms: Sequence[Transform]) -> Space:
+    """The space of a batch's observations. Raises if a transform does not suit."""
+    for transform in transforms:
+        if isinstance(transform, ObservationTransform):
+            space = transform.space(space)
+    return space

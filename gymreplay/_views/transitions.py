@@ -1,0 +1,108 @@
+"""Single steps, or n-step returns, for Q-learning and actor-critic methods."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gymreplay._checks import real, settle, whole
+from gymreplay._kernels import kernel
+from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_row, row_of
+from gymreplay._store.rows import STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
+from gymreplay._views.batch import Batch
+from gymreplay._views.index import STEPS, STEPS_AND_TERMINALS, Rule
+from gymreplay._views.protocol import View
+from gymreplay._views.reader import Reader
+
+_RULES = Rule(STEPS), Rule(STEPS_AND_TERMINALS)
+
+
+@dataclass(frozen=True)
+class Transitions(View):
+    """Every step is an item, and a target is always `reward + discount * value(next_obs)`.
+
+    With m = min(n_step, steps recorded from here to the episode's end): `reward` is the discounted
+    sum of m rewards, `next_obs` is m steps on, `terminated` and `truncated` are those of the last
+    of the m, and `discount` is gamma^m, or 0 if terminated. Batches also have `obs`, `action`,
+    `absorbing`, `next_extras` and `next_present`.
+    """
+
+    n_step: int = 1
+    gamma: float = 0.99
+
+    def __post_init__(self) -> None:
+        settle(self, n_step=whole("n_step", self.n_step), gamma=real("gamma", self.gamma, 0, 1))
+
+    def _rule(self, absorbing: bool) -> Rule:
+        return _RULES[absorbing]
+
+    def _needs(self) -> str:
+        return "one step"
+
+    def _read(self, reader: Reader, keys: Ints) -> Batch:
+        count, tensor = len(keys), reader.tensor
+        places = np.empty((4, count), np.int64)
+        sums = np.empty((2, count), reader.real)
+        flags = np.empty((3, count), bool)
+        settings = self.n_step, self.gamma, reader.low, reader.high, reader.absorbing
+        _sum_steps(reader.pool.grid, keys, *settings, places, sums, flags)
+        obs_rows, action_rows, next_rows = places[0], places[1], places[2]
+        extras, present = reader.extras(obs_rows, action_rows)
+        next_extras, next_present = reader.extras(next_rows)
+        return Batch(
+            obs=reader.obs(obs_rows),
+            action=reader.action(action_rows),
+            reward=tensor(sums[0]),
+            next_obs=reader.obs(next_rows),
+            terminated=tensor(flags[0]),
+            truncated=tensor(flags[1]),
+            discount=tensor(sums[1]),
+            absorbing=tensor(flags[2]),
+            key=tensor(keys),
+            weight=reader.weight(keys),
+            step=tensor(places[3]),
+            extras=extras,
+            present=present,
+            next_extras=next_extras,
+            next_present=next_present,
+        )
+
+
+@kernel
+def _sum_steps(
+    grid: Grid,
+    keys: Ints,
+    n_step: int,
+    gamma: float,
+    low: float,
+    high: float,
+    absorbing: bool,
+    places: Ints,
+    sums: Array,
+    flags: Bools,
+) -> None:
+    obs_rows, action_rows, next_rows, steps = places[0], places[1], places[2], places[3]
+    for item, key in enumerate(keys):
+        obs_rows[item] = row_of(grid, key)
+        for ahead in range(min(n_step, 4) + 1):
+            prefetch_row(grid, obs_rows[item] + ahead)
+    for item, key in enumerate(keys):
+        row = obs_rows[item]
+        header = grid.headers[row]
+        steps[item], action_rows[item] = header.step, PADDING
+        reward, discount, taken = 0.0, 1.0, 0
+        while taken < n_step and header.flags & STEPPED:
+            taken += 1
+            row = row_of(grid, key + taken)
+            header = grid.headers[row]
+            if taken == 1:
+                action_rows[item] = row
+            reward += discount * clipped(header.reward, low, high)
+            discount *= gamma
+        terminated, truncated = header.flags & TERMINATED != 0, header.flags & TRUNCATED != 0
+        if taken == 0:  # Only a terminated episode's final row is an item without a step.
+            obs_rows[item], discount, truncated = ABSORBED, gamma, False
+        if terminated and absorbing:
+            row, terminated = ABSORBED, False
+        next_rows[item] = row
+        sums[0, item], sums[1, item] = reward, 0.0 if terminated else discount
+        flags[0, item], flags[1, item], flags[2, item] = terminated, truncated, taken == 0
