@@ -27,7 +27,7 @@ def record(
     ],
     overrides: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to it, such as run.steps=1000."),
+        typer.Argument(metavar="KEY=VALUE", help="Changes to it, such as run.steps=1000."),
     ] = None,
 ) -> None:
     """Record an environment as a config says, then sample a batch.

@@ -4,7 +4,7 @@ from typing import Any
 
 from gymreplay._errors import ConfigError
 from gymreplay._runs.document import MAX_DEPTH, read_value
-from gymreplay._runs.places import KeyPath, Places, dotted
+from gymreplay._runs.places import KeyPath, Place, Places, dotted
 from gymreplay._runs.settings import SECTIONS, VIEWS, kind_of, view_arguments
 
 ORIGIN = "override"
@@ -29,6 +29,7 @@ def apply_override(data: dict[Any, Any], override: str, places: Places) -> None:
     for word in keys[:-1]:
         key = _key_in(section, word, path)
         path = (*path, key)
+        places.by_path.setdefault(path, Place(ORIGIN))
         inner = section[key] if isinstance(section, list) else section.get(key)
         section[key] = _as_section(inner, path)
         section = section[key]

@@ -29,14 +29,14 @@ def open_recording(config: Config) -> Iterator[Recording]:
     run, output = config.settings.run, config.output
     if run.steps is None and run.episodes is None:
         raise config.places.error(("run",), "needs steps or episodes, as in run.steps=1000")
-    if output is not None:
-        _require_unused(output, config)
 
     with ExitStack() as stack:
         # Everything that can be wrong about the env or the policy shows before a file is made.
         env = make_env(config)
         stack.callback(env.close)
         policy = make_policy(config, env)
+        if output is not None:
+            _require_unused(output, config)
         recorder, buffer = attach_buffer(config, env)
         stack.pop_all()
 

@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 _FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -68,6 +68,8 @@ def _options(annotation: Any) -> Sequence[Any]:
     """The types and literal values that an annotation admits."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return [option for each in typing.get_args(annotation) for option in _options(each)]
+    if typing.get_origin(annotation) is Annotated:
+        return _options(typing.get_args(annotation)[0])
     if typing.get_origin(annotation) is Literal:
         return typing.get_args(annotation)
     return [annotation]

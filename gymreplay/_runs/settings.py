@@ -135,6 +135,7 @@ class BufferSettings(Section):
     transforms: list[Call] = Field(default_factory=list)
     max_episodes: Count | None = None
     seed: Seed | None = None
+    flush_seconds: float = 5.0
 
     @classmethod
     def unknown(cls, key: str) -> str:
