@@ -1,0 +1,38 @@
+"""One env or a vector env, from a preset's factory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from gymreplay._errors import InvalidInput
+from gymreplay.wrappers._arguments import whole_number
+
+
+def one_or_many(
+    factory: Callable[[], gym.Env[Any, Any]],
+    num_envs: int | None,
+    vectorization_mode: str,
+    autoreset_mode: AutoresetMode | str,
+) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+    if vectorization_mode not in ("sync", "async"):
+        raise InvalidInput(
+            f'vectorization_mode must be "sync" or "async", not {vectorization_mode!r}'
+        )
+    try:
+        mode = AutoresetMode(autoreset_mode)
+    except ValueError:
+        choices = ", ".join(repr(choice.value) for choice in AutoresetMode)
+        raise InvalidInput(
+            f"autoreset_mode must be one of {choices}, not {autoreset_mode!r}"
+        ) from None
+    if num_envs is None:
+        return factory()
+    factories = [factory] * whole_number("num_envs", num_envs)
+    if vectorization_mode == "sync":
+        return SyncVectorEnv(factories, autoreset_mode=mode)
+    # OpenGL drivers and thread pools do not survive a fork.
+    return AsyncVectorEnv(factories, context="spawn", autoreset_mode=mode)

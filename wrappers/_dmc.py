@@ -1,0 +1,133 @@
+"""DeepMind Control, from pixels or from state."""
+
+from __future__ import annotations
+
+import difflib
+import importlib.util
+from functools import partial
+from typing import Any, Literal, overload
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from gymreplay._errors import InvalidInput
+from gymreplay._extras import require
+from gymreplay.wrappers._arguments import frame_size, whole_number
+from gymreplay.wrappers._batching import one_or_many
+from gymreplay.wrappers._gl import choose_backend, refuse_inherited_driver
+from gymreplay.wrappers._pixels import Pixels
+
+_NAMESPACE = "dm_control/"
+# PlaNet's repeats; Dreamer's 2 serves every other domain.
+_ACTION_REPEATS = {"cartpole": 8, "reacher": 4, "finger": 2, "cheetah": 4, "ball_in_cup": 6}
+_OTHER_ACTION_REPEAT = 2
+# The quadruped's first camera is too far away to show its legs.
+_CAMERAS = {"quadruped": 2}
+
+
+@overload
+def make_dmc(id: str, *, num_envs: None = None, **kwargs: Any) -> gym.Env[Any, Any]: ...
+@overload
+def make_dmc(id: str, *, num_envs: int, **kwargs: Any) -> VectorEnv[Any, Any, Any]: ...
+def make_dmc(
+    id: str,
+    *,
+    pixels: bool = True,
+    size: int | tuple[int, int] = (64, 64),
+    action_repeat: int | None = None,
+    camera_id: int | str | None = None,
+    max_episode_steps: int | None = None,
+    num_envs: int | None = None,
+    vectorization_mode: Literal["sync", "async"] = "sync",
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    **kwargs: Any,
+) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+    """A DeepMind Control task, such as "walker-walk" or "dm_control/walker-walk-v0".
+
+    Observations are uint8 (3, H, W) frames, or the flat state without `pixels`. A step repeats
+    its action `action_repeat` times (by default cartpole 8, ball_in_cup 6, reacher and cheetah 4,
+    others 2), sums the rewards, and renders once. `max_episode_steps` counts the agent's steps.
+    On Linux a working GL back end is chosen, unless MUJOCO_GL names one.
+
+    With `num_envs` the result is a vector env. Other keyword arguments go to `gymnasium.make`.
+    """
+    task = id.removeprefix(_NAMESPACE).removesuffix("-v0")
+    domain = task.partition("-")[0]
+    if action_repeat is None:
+        action_repeat = _ACTION_REPEATS.get(domain, _OTHER_ACTION_REPEAT)
+    if max_episode_steps is not None:
+        whole_number("max_episode_steps", max_episode_steps)
+    height, width = frame_size(size)
+    if pixels:
+        kwargs.setdefault("render_mode", "rgb_array")
+    if kwargs.get("render_mode") == "rgb_array":
+        camera = _CAMERAS.get(domain, 0) if camera_id is None else camera_id
+        view = {"height": height, "width": width, "camera_id": camera}
+        kwargs["render_kwargs"] = {**view, **kwargs.get("render_kwargs", {})}
+    factory = partial(
+        _make_task,
+        task,
+        kwargs,
+        size=(height, width) if pixels else None,
+        action_repeat=whole_number("action_repeat", action_repeat),
+        max_episode_steps=max_episode_steps,
+    )
+    return one_or_many(factory, num_envs, vectorization_mode, autoreset_mode)
+
+
+def _make_task(
+    task: str,
+    kwargs: dict[str, Any],
+    *,
+    size: tuple[int, int] | None,
+    action_repeat: int,
+    max_episode_steps: int | None,
+) -> gym.Env[Any, Any]:
+    if importlib.util.find_spec("dm_control") is not None:
+        choose_backend(needed=kwargs.get("render_mode") is not None)
+    require("dm_control", "dmc")
+    require("shimmy", "dmc")
+    env: gym.Env[Any, Any] = ControlTask(gym.make(_registered_id(task), **kwargs))
+    env = gym.wrappers.RepeatAction(env, action_repeat)
+    env.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / action_repeat}
+    env = gym.wrappers.FlattenObservation(env) if size is None else Pixels(env, size)
+    return env if max_episode_steps is None else gym.wrappers.TimeLimit(env, max_episode_steps)
+
+
+def _registered_id(task: str) -> str:
+    tasks = [
+        name.removeprefix(_NAMESPACE).removesuffix("-v0")
+        for name in gym.registry
+        if name.startswith(_NAMESPACE)
+    ]
+    if task not in tasks:
+        closest = difflib.get_close_matches(task, tasks, n=1)
+        hint = f"did you mean {closest[0]}?" if closest else 'ids look like "walker-walk"'
+        raise InvalidInput(f"{task} is not a DeepMind Control task; {hint}")
+    return f"{_NAMESPACE}{task}-v0"
+
+
+class ControlTask(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """A shimmy env with a true frame rate, a `close` that can be repeated, and no hang in a fork.
+
+    The fork is refused in `reset`: from there AsyncVectorEnv hands the error to the user, while
+    one in a constructor only breaks the worker's pipe.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        gym.utils.RecordConstructorArgs.__init__(self)
+        gym.Wrapper.__init__(self, env)
+        self.metadata = {**env.metadata, "render_fps": 1 / env.get_wrapper_attr("dt")}
+        self._closed = False
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        if self.render_mode is not None:
+            refuse_inherited_driver()
+        return self.env.reset(seed=seed, options=options)
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self.env.close()

@@ -1,0 +1,62 @@
+"""Reaching into nested observations and spaces by path, without changing the original."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+Path = tuple[Any, ...]
+
+
+def key_of(path: Path) -> str:
+    return "/".join(str(key) for key in path)
+
+
+def value_at(value: Any, path: Path) -> Any:
+    for key in path:
+        value = value[key]
+    return value
+
+
+def with_value(value: Any, path: Path, new: Any) -> Any:
+    """`value` with `new` at `path`. Only the containers on the way are copied."""
+    if not path:
+        return new
+    key = path[0]
+    inner = with_value(value[key], path[1:], new)
+    if isinstance(value, Mapping):
+        return {**value, key: inner}
+    return (*value[:key], inner, *value[key + 1 :])
+
+
+def with_space(space: Space[Any], path: Path, new: Space[Any]) -> Space[Any]:
+    """`space` with `new` at `path`."""
+    if not path:
+        return new
+    assert isinstance(space, spaces.Dict | spaces.Tuple)
+    key = path[0]
+    parts = with_value(space.spaces, (key,), with_space(space[key], path[1:], new))
+    if isinstance(space, spaces.Dict):
+        return spaces.Dict(list(parts.items()))  # pairs keep their order; a dict would be sorted
+    return spaces.Tuple(parts)
+
+
+def as_bytes(space: Space[Any], paths: Iterable[Path]) -> Space[Any]:
+    """`space` with uint8 arrays of the same shapes at `paths`."""
+    for path in paths:
+        space = with_space(space, path, spaces.Box(0, 255, value_at(space, path).shape, np.uint8))
+    return space
+
+
+def copied(value: Any) -> Any:
+    """A copy of the arrays and plain containers in `value`; any other object is shared."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if isinstance(value, dict):
+        return {key: copied(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(copied(part) for part in value)
+    return value

@@ -1,0 +1,114 @@
+"""What a dataset says about the env that it came from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+_ATARI_FRAMES_A_SECOND = 60
+# The attribute in which each kind of wrapper keeps how many inner steps make one of its own.
+_REPEATS = {
+    "AtariPreprocessing": "frame_skip",
+    "MaxAndSkipObservation": "_skip",
+    "RepeatAction": "num_repeats",
+}
+
+
+def unwrap(env: Any) -> tuple[list[Any], Any]:
+    """The wrappers of an env or a vector env, outermost first, and the env inside them."""
+    wrappers = []
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        wrappers.append(env)
+        env = env.env
+    return wrappers, env
+
+
+def describe(env: Any) -> dict[str, Any]:
+    """The id, arguments, wrappers (innermost first) and steps a second; None where unknown."""
+    wrappers, core = unwrap(env)
+    spec = getattr(core, "spec", None)
+    return {
+        "env_id": None if spec is None else spec.id,
+        "env_class": _import_name(type(core)),
+        "kwargs": {} if spec is None else as_json(spec.kwargs),
+        "wrappers": describe_wrappers(wrappers),
+        "fps": _steps_a_second(wrappers, core),
+    }
+
+
+def describe_wrappers(wrappers: Sequence[Any]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": type(wrapper).__name__,
+            "entry_point": _import_name(type(wrapper)),
+            "kwargs": as_json(vars(wrapper).get("_saved_kwargs")),
+        }
+        for wrapper in reversed(wrappers)
+    ]
+
+
+def as_json(value: Any) -> Any:
+    """`value` as strict JSON. What JSON cannot hold becomes its name, which no address spoils."""
+    if isinstance(value, Enum):
+        return as_json(value.value)
+    if isinstance(value, np.ndarray | np.generic):
+        return as_json(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, gym.Space):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {str(key): as_json(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(part) for part in value]
+    return f"<{_import_name(value if hasattr(value, '__qualname__') else type(value))}>"
+
+
+def as_plain(value: Any) -> Any:
+    """A copy of reset options as data that a dataset can hold; other objects become their name."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return value.copy()
+    if isinstance(value, Mapping):
+        return {str(key): as_plain(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [as_plain(part) for part in value]
+    if isinstance(value, tuple):
+        return tuple(as_plain(part) for part in value)
+    return value if isinstance(value, float | bytes) else as_json(value)
+
+
+def reset_call(seed: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {"seed": as_json(seed), "options": as_plain(options) if options else None}
+
+
+def _import_name(thing: Any) -> str:
+    return f"{getattr(thing, '__module__', '')}:{thing.__qualname__}"
+
+
+def _steps_a_second(wrappers: Sequence[Any], core: Any) -> float | None:
+    """From the simulator's clock: `metadata["render_fps"]` is often only a display speed."""
+    rate = _core_rate(core)
+    if rate is None:
+        return None
+    for wrapper in wrappers:
+        for kind in type(wrapper).__mro__:
+            if kind.__module__.startswith("gymnasium.") and kind.__name__ in _REPEATS:
+                rate /= getattr(wrapper, _REPEATS[kind.__name__], 1)
+    return round(rate, 6)
+
+
+def _core_rate(core: Any) -> float | None:
+    if hasattr(core, "ale"):
+        arguments = {} if core.spec is None else core.spec.kwargs
+        skip = getattr(core, "_frameskip", arguments.get("frameskip"))
+        return _ATARI_FRAMES_A_SECOND / skip if isinstance(skip, int) else None
+    is_cartpole = type(core).__module__ == "gymnasium.envs.classic_control.cartpole"
+    seconds = getattr(core, "tau" if is_cartpole else "dt", None)
+    return 1 / float(seconds) if isinstance(seconds, float) and seconds > 0 else None
