@@ -5,15 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
+from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
-
-
-def whole_number(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise InvalidInput(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
 
 
 def frame_size(size: Any) -> tuple[int, int]:
@@ -21,7 +14,7 @@ def frame_size(size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise InvalidInput(f"size must be (height, width) or one number, not {size!r}")
-    return whole_number("size", sides[0]), whole_number("size", sides[1])
+    return whole("size", sides[0]), whole("size", sides[1])
 
 
 def names(argument: str, value: str | Iterable[str]) -> tuple[str, ...]:
@@ -30,7 +23,3 @@ def names(argument: str, value: str | Iterable[str]) -> tuple[str, ...]:
     if not all(isinstance(name, str) and name for name in given):
         raise InvalidInput(f"{argument} must be a name or a list of names, not {value!r}")
     return tuple(dict.fromkeys(given))
-
-
-def optional_keys(keys: str | Iterable[str] | None) -> tuple[str, ...] | None:
-    return None if keys is None else names("keys", keys)

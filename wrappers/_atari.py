@@ -10,9 +10,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
 
+from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
-from gymreplay.wrappers._arguments import frame_size, whole_number
+from gymreplay.wrappers._arguments import frame_size
 from gymreplay.wrappers._batching import one_or_many
 from gymreplay.wrappers._opencv import opencv
 
@@ -53,11 +54,11 @@ def make_atari(
     if kwargs.get("continuous") and noop_max:
         raise InvalidInput("no-op starts need discrete actions; with continuous, pass noop_max=0")
     if max_episode_steps is not None:
-        whole_number("max_episode_steps", max_episode_steps)
+        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     height, width = frame_size(size)
     preprocessing = {
-        "noop_max": whole_number("noop_max", noop_max, least=0),
-        "frame_skip": whole_number("frame_skip", frame_skip),
+        "noop_max": whole("noop_max", noop_max, least=0),
+        "frame_skip": whole("frame_skip", frame_skip),
         "screen_size": (width, height),
         "grayscale_obs": grayscale,
     }
@@ -66,7 +67,7 @@ def make_atari(
         id,
         kwargs,
         preprocessing,
-        stack=whole_number("stack", stack),
+        stack=whole("stack", stack),
         terminal_on_life_loss=terminal_on_life_loss,
         max_episode_steps=max_episode_steps,
     )

@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from gymreplay._checks import choice, whole
 from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._arguments import whole_number
 
 
 def one_or_many(
@@ -18,20 +18,17 @@ def one_or_many(
     vectorization_mode: str,
     autoreset_mode: AutoresetMode | str,
 ) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
-    if vectorization_mode not in ("sync", "async"):
-        raise InvalidInput(
-            f'vectorization_mode must be "sync" or "async", not {vectorization_mode!r}'
-        )
+    choice("vectorization_mode", vectorization_mode, ("sync", "async"))
     try:
         mode = AutoresetMode(autoreset_mode)
     except ValueError:
-        choices = ", ".join(repr(choice.value) for choice in AutoresetMode)
+        choices = ", ".join(repr(known.value) for known in AutoresetMode)
         raise InvalidInput(
             f"autoreset_mode must be one of {choices}, not {autoreset_mode!r}"
         ) from None
     if num_envs is None:
         return factory()
-    factories = [factory] * whole_number("num_envs", num_envs)
+    factories = [factory] * whole("num_envs", num_envs)
     if vectorization_mode == "sync":
         return SyncVectorEnv(factories, autoreset_mode=mode)
     # OpenGL drivers and thread pools do not survive a fork.

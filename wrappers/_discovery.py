@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import Autoreset, FrameStackObservation
 
+from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
-from gymreplay.wrappers._arguments import whole_number
 from gymreplay.wrappers._frame_stack import FrameStack
 from gymreplay.wrappers._nested import as_bytes, value_at, with_space
 from gymreplay.wrappers._pointwise import AbsorbingState, BitDepth, Quantize
@@ -140,7 +140,7 @@ def _outline(space: gym.Space[Any]) -> list[tuple[Any, ...]]:
 
 def shared_layers(of_each_env: Sequence[Sequence[Layer]]) -> list[Layer]:
     """The outer layers that all sub-environments have alike."""
-    shared = []
+    shared: list[Layer] = []
     for layers in zip(*of_each_env, strict=False):
         first = layers[0]
         outline = _outline(first.inner_space)
@@ -158,7 +158,7 @@ def with_claim(layers: Sequence[Layer], seen_space: gym.Space[Any], stacked: Any
     found = [layer for layer in layers if isinstance(layer.transform, Stack)]
     if stacked is False:
         return list(layers[: layers.index(found[0])] if found else layers)
-    claim = stacked if isinstance(stacked, Stack) else Stack(whole_number("stacked", stacked))
+    claim = stacked if isinstance(stacked, Stack) else Stack(whole("stacked", stacked))
     if not found:
         space = layers[-1].inner_space if layers else seen_space
         return [*layers, Layer(claim, unstacked_space(claim, space))]

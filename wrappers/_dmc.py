@@ -10,9 +10,10 @@ from typing import Any, Literal, overload
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
-from gymreplay.wrappers._arguments import frame_size, whole_number
+from gymreplay.wrappers._arguments import frame_size
 from gymreplay.wrappers._batching import one_or_many
 from gymreplay.wrappers._gl import choose_backend, refuse_inherited_driver
 from gymreplay.wrappers._pixels import Pixels
@@ -56,7 +57,7 @@ def make_dmc(
     if action_repeat is None:
         action_repeat = _ACTION_REPEATS.get(domain, _OTHER_ACTION_REPEAT)
     if max_episode_steps is not None:
-        whole_number("max_episode_steps", max_episode_steps)
+        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     height, width = frame_size(size)
     if pixels:
         kwargs.setdefault("render_mode", "rgb_array")
@@ -69,7 +70,7 @@ def make_dmc(
         task,
         kwargs,
         size=(height, width) if pixels else None,
-        action_repeat=whole_number("action_repeat", action_repeat),
+        action_repeat=whole("action_repeat", action_repeat),
         max_episode_steps=max_episode_steps,
     )
     return one_or_many(factory, num_envs, vectorization_mode, autoreset_mode)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -10,7 +9,7 @@ import numpy as np
 
 from gymreplay._store.layout import Tree
 from gymreplay._transforms import Stack
-from gymreplay.wrappers._arguments import optional_keys
+from gymreplay._transforms.protocol import Keys, checked_keys
 from gymreplay.wrappers._nested import value_at, with_value
 
 
@@ -32,15 +31,16 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         *,
         axis: Literal["first", "last", "channels"] = "first",
         padding: Literal["reset", "zero"] = "reset",
-        keys: str | Iterable[str] | None = None,
+        keys: Keys = None,
     ) -> None:
-        keys = optional_keys(keys)
+        keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(
             self, size=size, axis=axis, padding=padding, keys=keys
         )
         gym.ObservationWrapper.__init__(self, env)
         self._transform = Stack(size, axis=axis, padding=padding, keys=keys)
         self._leaves = self._transform.chosen(Tree("obs", env.observation_space))
+        size = self._transform.size
         self._frames = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._leaves]
         self.observation_space = self._transform.space(env.observation_space)
 

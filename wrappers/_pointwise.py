@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -11,10 +10,8 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels
-from gymreplay.wrappers._arguments import optional_keys
+from gymreplay._transforms.protocol import Keys, checked_keys
 from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
-
-Keys = str | Iterable[str] | None
 
 # Keeps BitDepth's noise apart from the env's own random numbers under the same seed.
 _NOISE_STREAM = 0xB17
@@ -32,13 +29,13 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     def __init__(
         self, env: gym.Env[Any, Any], bits: int = 5, *, dequantize: bool = True, keys: Keys = None
     ) -> None:
-        keys = optional_keys(keys)
+        keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
         gym.ObservationWrapper.__init__(self, env)
         transform = Dequantize(bits, keys=keys)
         self._leaves = transform.chosen(Tree("obs", env.observation_space))
         self._transform = transform if dequantize else None
-        self._kept_bits = np.uint8(256 - (1 << (8 - bits)))
+        self._kept_bits = np.uint8(256 - (1 << (8 - transform.bits)))
         self._noise = np.random.default_rng()
         if dequantize:
             self.observation_space = transform.space(env.observation_space)
@@ -80,7 +77,7 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     def __init__(
         self, env: gym.Env[Any, Any], low: float = 0.0, high: float = 1.0, *, keys: Keys = None
     ) -> None:
-        keys = optional_keys(keys)
+        keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, low=low, high=high, keys=keys)
         gym.ObservationWrapper.__init__(self, env)
         self._leaves = _float_images(env.observation_space, keys)
@@ -130,7 +127,7 @@ class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordCons
     """
 
     def __init__(self, env: gym.Env[Any, Any], *, keys: Keys = None) -> None:
-        keys = optional_keys(keys)
+        keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
         gym.ObservationWrapper.__init__(self, env)
         self._transform = Absorbing(keys=keys)

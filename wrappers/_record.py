@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import Autoreset
 
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._discovery import find_layers, with_claim
@@ -55,7 +56,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         provenance = {**describe(env), "num_envs": None, "autoreset_mode": None}
         self._stored = attach(buffer, env.observation_space, env.action_space, layers, provenance)
         self._feed = buffer._feed()
-        self._autoresets = any(isinstance(one, gym.wrappers.Autoreset) for one in unwrap(env)[0])
+        self._is_closed = False
+        self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, Any] = {}
         self._resets: list[dict[str, Any]] = []
         self._is_plain = not (self._stored or self._info_keys or self._obs_info_keys)
@@ -79,6 +81,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     ) -> tuple[Any, dict[str, Any]]:
         """Resets the env. An episode that was still running is cut."""
         call = reset_call(seed, options)
+        if self._is_closed:  # its lane went back to the buffer
+            self._feed, self._is_closed = self.buffer._feed(), False
         self._stop("the last reset failed")
         obs, info = self.env.reset(seed=seed, options=options)
         self._begin(obs, info, call)
@@ -102,6 +106,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def close(self) -> None:
         """Cuts a running episode, flushes the buffer's dataset and closes the env."""
         self._why_no_episode = "the env is closed"
+        self._is_closed = True
         try:
             self._feed.close()
         finally:
@@ -130,7 +135,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         return result
 
     def _step_outside_an_episode(self, action: Any) -> Step:
-        if self._why_no_episode is not None or not self._autoresets:
+        if self._why_no_episode is not None or not any(one.autoreset for one in self._autoresets):
             reason = self._why_no_episode or "the episode has ended"
             raise ResetNeeded(f"cannot step: {reason}; call reset() first")
         self._annotations = {}

@@ -64,6 +64,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         self._tree = Tree("obs", space)
         source.guard_final_observations()
         self._feed = buffer._vector_feed(count)
+        self._is_closed = False
         self._recording = np.ones(count, np.bool_)
         self._annotations: dict[str, Any] = {}
         # Envs that may not step until they are reset by hand.
@@ -108,6 +109,8 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         seeds = self._source.seeds(seed, mask)
         passed_on = {key: value for key, value in (options or {}).items() if key != "reset_mask"}
         calls = [reset_call(one, passed_on) for one in seeds]
+        if self._is_closed:  # its lanes went back to the buffer
+            self._feed, self._is_closed = self.buffer._vector_feed(self._count), False
         self._halt(mask)
         # Gymnasium pops the mask, which would make the caller's next partial reset a full one.
         obs, infos = self.env.reset(seed=seed, options=options and dict(options))
@@ -150,6 +153,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
     def close(self, **kwargs: Any) -> None:
         """Cuts running episodes, flushes the buffer's dataset and closes the envs."""
         self._halted[:] = True
+        self._is_closed = True
         try:
             self._feed.close()
         finally:
@@ -175,7 +179,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         if self._stored is not None:
             reached = self._stored(reached, False, mask)
         extras = self._entries(infos, self._info_keys, ended if shows_resets else None)
-        extras.update((name, (values, None)) for name, values in self._annotations.items())
+        extras.update(self._annotations)
         obs_extras = self._entries(infos, self._obs_info_keys, ended if shows_resets else None)
         self._feed.append(
             mask,

@@ -61,8 +61,9 @@ class StoredForm:
             space = transform.space(space)
             for leaf in Tree("obs", space).leaves:
                 if leaf.path in changed:
-                    is_stack = isinstance(transform, Stack)
-                    check = _StackCheck(transform, leaf, num_envs or 1) if is_stack else None
+                    check = None
+                    if isinstance(transform, Stack):
+                        check = _StackCheck(transform, leaf, num_envs or 1)
                     self._undoings.insert(0, (transform, leaf, check))
 
     def __call__(self, obs: Any, first: bool, mask: Mask | None = None) -> Any:

@@ -97,7 +97,7 @@ def test_pixels_fall_back_on_render():
         (lambda: FrameStack(Counter(), 0), "size"),
         (lambda: FrameStack(Counter(), axis="middle"), "axis"),
         (lambda: FrameStack(Noise(spaces.Dict(a=IMAGE)), keys="b"), "'b'"),
-        (lambda: AbsorbingState(Noise(IMAGE)), "vector"),
+        (lambda: AbsorbingState(Noise(IMAGE)), "one axis"),
     ],
 )
 def test_mistakes_are_named(build, message):

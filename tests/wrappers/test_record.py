@@ -51,6 +51,18 @@ def test_reset_and_close_cut_and_empty_episodes_vanish():
     assert buffer.stats.total_episodes == 2
 
 
+def test_a_closed_recorder_that_is_reset_shares_no_lane():
+    env, buffer = recorded(Counter((9,)))
+    env.close()
+    other = Record(Counter((9,), offset=1000), buffer)
+    other.reset()
+    env.reset()
+    for _ in range(2):
+        other.step(0)
+        env.step(0)
+    assert sorted(pairs(buffer)) == ["100>101", "101>102", "1100>1101", "1101>1102"]
+
+
 def test_reused_arrays_and_dicts_keep_their_values():
     class InPlace(gym.Wrapper):
         observation_space = spaces.Dict(x=Counter().observation_space)
@@ -214,7 +226,7 @@ def test_an_exception_from_the_env_loses_nothing(error):
 
 def test_mistakes_at_construction_are_named():
     _, buffer = recorded(Counter())
-    with pytest.raises(gr.InvalidInput, match="space"):
+    with pytest.raises(gr.InvalidInput, match="a buffer of its own"):
         Record(gym.make("CartPole-v1"), buffer)
     with pytest.raises(gr.InvalidInput, match="RecordVector"):
         Record(gym.make_vec("CartPole-v1", 2), buffer)
