@@ -93,11 +93,14 @@ class Agreement:
         with pytest.raises(IndexError):
             self.buffer.episode(len(episodes))
         for index, episode in enumerate(episodes):
-            rows = [flat(outcome(s, stored)) | {"keys": header(s)["key"]} for s in episode.steps]
-            expected = along_time(rows)
             stretch = episode.steps[0].stretch
-            if stretch is episode.steps[-1].stretch:
-                expected |= along_time([flat({"obs": stored.raw(f)}) for f in stretch.frames])
+            if stretch is not episode.steps[-1].stretch:
+                with pytest.raises(gr.InvalidInput, match="gap"):
+                    self.buffer.episode(index)
+                continue
+            rows = [flat(outcome(s, stored)) | {"keys": header(s)["key"]} for s in episode.steps]
+            seen = [flat({"obs": stored.raw(frame)}) for frame in stretch.frames]
+            expected = along_time(rows) | along_time(seen)
             self._check_fields(flat(self.buffer.episode(index)), expected, f"episode({index})")
 
     def _check_drawn(self, batch, items, view, look, distinct=False):

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from itertools import count
 
+SPARE = "spare"
+
 
 @dataclass(eq=False)
 class Step:
@@ -35,6 +37,7 @@ class Episode:
 class Stretch:
     """Steps of one episode with no gap between them, and one more frame than steps."""
 
+    lane: int
     episode: Episode
     first_place: int
     follows_on: bool  # whether a window may run into it from the stretch before it
@@ -71,10 +74,8 @@ class ListModel:
         self.taken = set()
         self.adders = {}
 
-    def open(self, wanted=0):
-        lane = wanted
-        if lane in self.taken:
-            lane = next(free for free in count() if free not in self.taken)
+    def open(self, barred=()):
+        lane = next(free for free in count() if free not in self.taken and free not in barred)
         self.taken.add(lane)
         return Source(lane)
 
@@ -83,9 +84,14 @@ class ListModel:
         self.taken.remove(source.lane)
 
     def adder(self, lane):
-        if lane not in self.adders:
-            self.adders[lane] = self.open(lane)
-        return self.adders[lane]
+        """The spare lane, or one that another source has taken, becomes the lowest empty one."""
+        if lane in self.adders:
+            return self.adders[lane]
+        if lane == SPARE or lane in self.taken:
+            barred = self._lanes_in_use()
+        else:
+            barred = range(lane)
+        return self.adders.setdefault(lane, self.open(barred))
 
     def cut(self, source):
         if source.is_running:
@@ -104,11 +110,10 @@ class ListModel:
             self._finish(stretch.episode)
 
     def extend(self, other):
-        sources = {lane: self.open() for lane in sorted(other.lanes)}
-        lane_of = {stretch: lane for lane in other.lanes for stretch in other.lanes[lane]}
+        sources = {lane: self.open(self._lanes_in_use()) for lane in sorted(other.lanes)}
         for step in other.oldest_first:
             frame, next_frame = step.stretch.frames[step.index : step.index + 2]
-            source = sources[lane_of[step.stretch]]
+            source = sources[step.stretch.lane]
             ends = (step.terminated, step.truncated)
             self.write(
                 source, frame, step.action, step.reward, next_frame, ends, step.extras, step.place
@@ -125,6 +130,9 @@ class ListModel:
     def episodes(self):
         return [episode for episode in self.finished if episode.steps[0].held]
 
+    def _lanes_in_use(self):
+        return {step.stretch.lane for step in self.oldest_first}
+
     def _stretch_for(self, source, frame, place):
         last = source.stretch
         if source.is_running:
@@ -132,10 +140,11 @@ class ListModel:
             place = next_place if place is None else place
             if frame == last.frames[-1] and place == next_place:
                 return last
-            source.stretch = Stretch(last.episode, place, False, [frame])
+            source.stretch = Stretch(source.lane, last.episode, place, False, [frame])
         else:
             place = place or 0
-            source.stretch = Stretch(Episode(), place, last is not None and place == 0, [frame])
+            follows_on = last is not None and place == 0
+            source.stretch = Stretch(source.lane, Episode(), place, follows_on, [frame])
         self.lanes.setdefault(source.lane, []).append(source.stretch)
         return source.stretch
 

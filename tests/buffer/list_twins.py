@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from list_agreement import Agreement
 from list_look import ACTIONS, Look
-from list_model import ListModel
+from list_model import SPARE, ListModel
 from list_views import ABSENT_EXTRAS
 
 import gymreplay as gr
@@ -96,15 +96,12 @@ class Twins:
             extras=stack_extras(values, extras) or None,
             lane=lane,
         )
-        needs_spare = self.model.adder(lane).is_running
-        source = self.model.open() if needs_spare else self.model.adder(lane)
+        source = self.model.adder(SPARE if self.model.adder(lane).is_running else lane)
         for t in range(steps):
             ends = (terminated, not terminated) if t == steps - 1 else RUNS_ON
             self.model.write(
                 source, frames[t], actions[t], rewards[t], frames[t + 1], ends, values[t]
             )
-        if needs_spare:
-            self.model.close(source)
 
     def reset(self, name):
         if name not in self.recorders:
