@@ -13,7 +13,6 @@ from gymreplay._store.rows import (
     OBS_EXTRAS,
     TERMINATED,
     TRUNCATED,
-    WHOLE,
     Ints,
     Loose,
     objects,
@@ -77,7 +76,7 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
         raise IndexError(f"there is no episode {number}: the buffer holds {len(episodes)}")
     keys = np.arange(episodes["first"][number], episodes["last"][number] + 1)
     rows = rows_of(grid, keys)
-    if not grid.headers["flags"][rows[0]] & WHOLE:
+    if grid.headers["age"][rows[-1]] != len(rows) - 1:
         raise InvalidInput(f"episode {number} has gaps; read its steps one by one, with buffer[i]")
     assert store.layout is not None
     names = ("action", "reward", "terminated", "truncated")

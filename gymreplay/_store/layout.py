@@ -111,7 +111,7 @@ def is_text(space: Space) -> bool:
 
 
 def _children(name: str, space: Space) -> Iterator[tuple[Any, str, Space]]:
-    members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type,var-annotated]
+    members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)  # type: ignore[arg-type]
     for key, child in members:
         # Escaped, so that the key "a/b" and the key "b" inside "a" get different names.
         yield key, f"{name}/{str(key).replace('%', '%25').replace('/', '%2F')}", child

@@ -77,7 +77,7 @@ class Pool:
 
     def append(self, records: Array, keys: Ints, rows: Ints) -> None:
         """Run the ledger over contiguous records, from its cursor on."""
-        headers = np.ndarray(len(records), _HEADER, records.data, strides=(records.itemsize,))
+        headers = np.ndarray(len(records), _HEADER, records.view(np.uint8), 0, (records.itemsize,))
         while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
             if lack == ledger.NEEDS_RING:
                 self._grow_ring(int(headers["lane"][self.counts["cursor"]]))
@@ -142,7 +142,8 @@ class Pool:
         numbers = np.arange(self.counts["oldest_episode"], self.counts["next_episode"])
         episodes = ring[numbers % len(ring)]
         heads = self.grid.lanes["head"][episodes["first"] >> POSITION_BITS]
-        return episodes[episodes["first"] >= heads]
+        held: Array = episodes[episodes["first"] >= heads]
+        return held
 
     def _take_table(self, size: int) -> int:
         start = self._table_used
