@@ -7,7 +7,7 @@ import typer
 
 from gymreplay._cli.interrupts import stop_requests
 from gymreplay._cli.terminal import complain, counted, say, table
-from gymreplay._errors import NotEnoughData
+from gymreplay._errors import InvalidInput, NotEnoughData
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
@@ -78,7 +78,7 @@ def _run(config: "Config") -> "ReplayBuffer":
 def _show_batch(buffer: "ReplayBuffer", kind: str) -> None:
     try:
         batch = buffer.sample(_BATCH_SIZE)
-    except NotEnoughData as error:
+    except (NotEnoughData, InvalidInput) as error:  # the recording itself is sound
         say(f"No batch to show: {error}")
         return
     say(f"A batch of {_BATCH_SIZE} {kind}:")

@@ -40,27 +40,26 @@ def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
     with ExitStack() as on_failure:
         env = make_env(checked)
         on_failure.callback(env.close)
-        recorder, buffer = attach_buffer(checked, env)
+        buffer = on_failure.enter_context(make_buffer(checked))
+        recorder = make_recorder(checked, env, buffer)
         on_failure.pop_all()
     recorder.action_space.seed(checked.action_seed)
     return recorder, buffer
 
 
-def attach_buffer(config: Config, env: AnyEnv) -> tuple[Any, gr.ReplayBuffer]:
-    """The configured buffer, and `env` wrapped so that it records into it."""
-    buffer = _make_buffer(config)
-    recorder: Any = RecordVector if isinstance(env, VectorEnv) else Record
-    try:
-        with config.places.blame("buffer"):
-            recording = recorder(env, buffer, **dict(config.settings.record))
-        buffer._note("config", config.resolved())
-    except BaseException:
-        buffer.close()
-        raise
-    return recording, buffer
+def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Any:
+    """`env`, wrapped so that it records into `buffer`."""
+    wrapper: Any = RecordVector if isinstance(env, VectorEnv) else Record
+    arguments = config.settings.record.model_dump(exclude_defaults=True)
+    # This is also when the buffer's transforms first meet the env's spaces.
+    suspect = "buffer" if config.settings.buffer.transforms else "env"
+    with config.places.blame("record" if arguments else suspect):
+        recorder = wrapper(env, buffer, **arguments)
+    buffer._note("config", config.resolved())
+    return recorder
 
 
-def _make_buffer(config: Config) -> gr.ReplayBuffer:
+def make_buffer(config: Config) -> gr.ReplayBuffer:
     settings, places = config.settings.buffer, config.places
     arguments = dict(settings)
     kind = arguments.pop("kind")

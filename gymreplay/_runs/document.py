@@ -1,6 +1,7 @@
 """YAML text to plain data, with the line of every key. Nothing in a document is ever run."""
 
 import codecs
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,9 @@ _UNQUOTED = "!unquoted"
 _SCALAR_TAGS = {_UNQUOTED, _TAG + "int", _TAG + "float", _TAG + "bool", _TAG + "null"}
 _LIST_TAGS = {_TAG + "seq", _TAG + "python/tuple"}  # yaml.dump writes tuples with the second
 _TOO_DEEP = f"the settings nest more than {MAX_DEPTH} deep, or an alias contains itself"
+
+# Text pasted from a web page has these in place of spaces; YAML takes them for letters.
+_NO_BREAK_SPACE = re.compile(r"^[ -]*(?:[\w.]+:? *)?\u00a0", re.MULTILINE)
 
 # UTF-32 comes first: its little-endian mark begins with that of UTF-16.
 _BYTE_ORDER_MARKS = {
@@ -83,17 +87,17 @@ class _Composer(yaml.SafeLoader):
 
     def scan_to_next_token(self) -> None:
         """Skip tabs wherever YAML allows them: PyYAML allows none."""
-        super().scan_to_next_token()  # type: ignore[no-untyped-call]
+        super().scan_to_next_token()
         while self.buffer[self.pointer] == "\t":
             indents = not self.buffer[self.pointer - self.column : self.pointer].strip()
             while self.buffer[self.pointer] in " \t":
-                self.forward()  # type: ignore[no-untyped-call]
+                self.forward()
             if indents and not self.flow_level and self.buffer[self.pointer] not in "#\r\n\0":
                 raise self._refusal("this line is indented with a tab; YAML needs spaces")
-            super().scan_to_next_token()  # type: ignore[no-untyped-call]
+            super().scan_to_next_token()
 
     def _refusal(self, problem: str) -> yaml.MarkedYAMLError:
-        mark = self.get_mark()  # type: ignore[no-untyped-call]
+        mark = self.get_mark()
         return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
@@ -106,6 +110,9 @@ class _Reader:
         self._values = 0
 
     def read(self, text: str, path: KeyPath) -> Any:
+        if found := _NO_BREAK_SPACE.search(text):
+            origin = self._origin(text.count("\n", 0, found.end()))
+            raise ConfigError(f"{origin}: this line has a no-break space; type an ordinary one")
         try:
             node = yaml.compose(text, Loader=_Composer)
         except yaml.MarkedYAMLError as error:

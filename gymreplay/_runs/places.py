@@ -52,7 +52,9 @@ class Places:
             raise
         except _REFUSALS as error:
             reason = " ".join(str(error).split()) or type(error).__name__
-            raise ConfigError(f"{self.origin(path)}: {dotted(path)}: {reason}") from error
+            # A reason that starts with an argument's name gets that argument's line.
+            origin = self.origin((*path, reason.split()[0].rstrip(":")))
+            raise ConfigError(f"{origin}: {dotted(path)}: {reason}") from error
 
 
 def dotted(path: KeyPath) -> str:

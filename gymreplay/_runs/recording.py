@@ -3,12 +3,12 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gymreplay import ReplayBuffer
-from gymreplay._runs.build import attach_buffer
+from gymreplay._runs.build import make_buffer, make_recorder
 from gymreplay._runs.config import Config
 from gymreplay._runs.envs import make_env
 from gymreplay._runs.loop import Tally, play
@@ -30,19 +30,22 @@ def open_recording(config: Config) -> Iterator[Recording]:
     if run.steps is None and run.episodes is None:
         raise config.places.error(("run",), "needs steps or episodes, as in run.steps=1000")
 
-    with ExitStack() as stack:
-        # Everything that can be wrong about the env or the policy shows before a file is made.
+    with ExitStack() as outer, ExitStack() as inner:
         env = make_env(config)
-        stack.callback(env.close)
+        inner.callback(env.close)
         policy = make_policy(config, env)
+
         if output is not None:
             _require_unused(output, config)
-        recorder, buffer = attach_buffer(config, env)
-        stack.pop_all()
+        is_new = output is not None and not output.exists()
+        buffer = make_buffer(config)
+        if output is not None:
+            outer.callback(_discard_if_empty, buffer, output, is_new)
+        outer.callback(buffer.close)
 
-        stack.callback(_discard_if_empty, buffer, output)
-        stack.callback(buffer.close)
-        stack.callback(recorder.close)
+        recorder = make_recorder(config, env, buffer)
+        inner.pop_all()  # the recorder closes the env from here on
+        inner.callback(recorder.close)
         yield Recording(buffer, play(recorder, policy, run))
 
 
@@ -56,7 +59,15 @@ def _require_unused(output: Path, config: Config) -> None:
         raise config.places.error(("output",), f"{output} already exists; {fix}")
 
 
-def _discard_if_empty(buffer: ReplayBuffer, output: Path | None) -> None:
+def _discard_if_empty(buffer: ReplayBuffer, output: Path, is_new: bool) -> None:
     """A run that failed before its first step must not stand in the way of the next try."""
-    if output is not None and len(buffer) == 0:
-        shutil.rmtree(output, ignore_errors=True)
+    if len(buffer) > 0:
+        return
+    with suppress(OSError):  # the run's own error is the one to report
+        for entry in list(output.iterdir()):
+            if entry.is_dir():
+                shutil.rmtree(entry)
+            else:
+                entry.unlink()
+        if is_new:
+            output.rmdir()

@@ -203,12 +203,12 @@ def _fields_of(dataclass: type[Any]) -> dict[str, Any]:
 
 
 def _buffer_of_kind(kind: str) -> Any:
+    fields: dict[str, Any] = {"kind": (Literal[kind], kind), **_fields_of(VIEWS[kind])}
     model = create_model(
         f"{kind.title()}Buffer",
         __base__=BufferSettings,
         __doc__=f"A buffer that is sampled as {kind}.",
-        kind=(Literal[kind], kind),
-        **_fields_of(VIEWS[kind]),
+        **fields,
     )
     return Annotated[model, Tag(kind)]
 

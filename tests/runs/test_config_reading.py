@@ -91,6 +91,7 @@ def test_spellings_of_the_same_config(read, name):
         ("time_major: true", "length: 9", "7: buffer.length is set twice (first on line 6)"),
         ("  length", "\tlength", "6: this line is indented with a tab"),
         ("  length", "    length", "6: mapping values are not allowed here; check the indent"),
+        ("length: ", "length:\u00a0", "6: this line has a no-break space"),
         ("  steps", "steps", "9: steps is not a setting; it belongs under run"),
         ("20000", "5\n  episodes: 5", "8: run takes steps or episodes, not both"),
         ("20000", "!!python/object/apply:os.getcwd []", "9: the tag !!python/object/apply:os"),

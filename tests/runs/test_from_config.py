@@ -93,6 +93,14 @@ def test_mistakes_that_show_only_when_building(tmp_path, line, message):
         gr.from_config(tmp_path / "run.yaml")
 
 
+def test_a_refused_argument_is_blamed_where_it_was_written(tmp_path):
+    (tmp_path / "run.yaml").write_text("env: CartPole-v1\nbuffer:\n  n_step: 2\n  gamma: 7\n")
+    with pytest.raises(gr.ConfigError, match="run.yaml:4: buffer: gamma must be"):
+        gr.from_config(tmp_path / "run.yaml")
+    with pytest.raises(gr.ConfigError, match="override: buffer: n_step must be"):
+        gr.from_config(tmp_path / "run.yaml", "buffer.gamma=1", "buffer.n_step=0")
+
+
 @pytest.mark.parametrize(
     ("env", "message"),
     [

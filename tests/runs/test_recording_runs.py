@@ -101,10 +101,13 @@ def test_an_exception_in_the_env_loses_nothing(tmp_path):
     assert gr.load(tmp_path / "run")["obs"][:, 0].tolist() == [100, 101, 200]
 
 
-def test_a_run_that_fails_at_once_does_not_block_the_next(tmp_path):
-    with pytest.raises(RuntimeError, match="the simulator broke"):
-        run("run.steps=9", "env.kwargs.breaks_after=0", f"output={tmp_path}/run")
-    assert len(run("run.steps=9", f"output={tmp_path}/run")) == 9
+@pytest.mark.parametrize("folder", ["new", "."])
+@pytest.mark.parametrize("fault", ["env.kwargs.breaks_after=0", "buffer.transforms=[scale]"])
+def test_a_run_that_fails_at_once_does_not_block_the_next(tmp_path, fault, folder):
+    with pytest.raises((RuntimeError, gr.ConfigError), match="simulator broke|uint8"):
+        run("run.steps=9", fault, f"output={tmp_path / folder}")
+    assert list(tmp_path.iterdir()) == []
+    assert len(run("run.steps=9", f"output={tmp_path / folder}")) == 9
 
 
 @pytest.mark.parametrize("output", [".", "notes.txt", "notes.txt/run"])
