@@ -60,7 +60,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, Any] = {}
         self._resets: list[dict[str, Any]] = []
-        self._is_plain = not (self._stored or self._info_keys or self._obs_info_keys)
+        self._is_plain = not (self._info_keys or self._obs_info_keys)
         self._why_no_episode: str | None = "the env has not been reset"
         # True while a step has nothing to do but be stored.
         self._is_routine = False
@@ -97,6 +97,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         result = self.env.step(action)
         try:
             obs, reward, terminated, truncated, _ = result
+            if self._stored is not None:
+                obs = self._stored(obs, False)
             feed.append(packed, obs, reward, terminated, truncated)
         except BaseException:
             self._stop("the last step could not be recorded")

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
+from gymreplay._store.values import as_array
 from gymreplay.wrappers._batches import changed_rows, with_final_observations
 from gymreplay.wrappers._discovery import with_claim
 from gymreplay.wrappers._infos import checked_keys, columns, columns_at_ends, refuse_taken_names
@@ -128,7 +129,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
 
     def step(self, actions: Any) -> Step:
         """Steps the envs and records their steps. Actions that cannot be stored are not taken."""
-        if self._halted.any():
+        if np.count_nonzero(self._halted):  # several times quicker than any() on small arrays
             raise ResetNeeded(
                 f"cannot step: envs {np.flatnonzero(self._halted).tolist()} are in no episode (not "
                 "reset yet, ended with autoreset disabled, or stopped by an error); call reset()"
@@ -163,16 +164,16 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         self, packed: Any, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
         mode = self._source.mode
-        ended = np.logical_or(np.asarray(terminated), np.asarray(truncated))
+        ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         restarted = ended if mode is AutoresetMode.SAME_STEP else self._restarting
-        any_restarted = restarted.any()
+        any_restarted = np.count_nonzero(restarted) > 0
         if any_restarted:
             self._source.confirm_restarts(infos, restarted)
         shows_resets = any_restarted and mode is AutoresetMode.SAME_STEP
 
         stepped = ~self._restarting
         mask = self._feed.running & stepped
-        if not self._recording.all():
+        if np.count_nonzero(self._recording) < self._count:
             self._feed.cut(mask & ~self._recording)
             mask &= self._recording
         reached = with_final_observations(self._tree, obs, infos, ended) if shows_resets else obs
