@@ -117,7 +117,8 @@ def arrival_rows(stretch, view, look):
         led_here = stretch.steps[index - 1] if index > 0 else None
         leaves_here = stretch.steps[index] if index < len(stretch.steps) else None
         owner = leaves_here or led_here
-        if owner.held:
+        awaits_a_step = leaves_here is None and stretch.is_growing
+        if owner.held or awaits_a_step:
             place = stretch.first_place + index
             key = Label("arrival", 2 * stretch.steps[0].serial + 1)
             if led_here is not None:

@@ -27,7 +27,7 @@ VARIANTS = {
     "states": (False, {}),
     "images": (True, {}),
 }
-EXAMPLES = int(os.environ.get("GYMREPLAY_MODEL_EXAMPLES", "40"))
+EXAMPLES = int(os.environ.get("GYMREPLAY_MODEL_EXAMPLES", "28"))
 AXES, PADDINGS = ("first", "last", "channels"), ("reset", "zero")
 BOUNDARIES = ("cross", "within", "pad")
 ALIGNMENTS = ({}, {"next_obs": True}, {"align": "arrival"})

@@ -14,12 +14,12 @@ def test_the_oldest_step_goes_first_whatever_its_lane():
     assert numbers(buffer["obs"]) == [200, 201, 101, 102]
 
 
-@pytest.mark.parametrize("end", ["terminated", None])
-def test_an_episodes_last_observation_goes_with_its_last_step(end):
+@pytest.mark.parametrize(("end", "kept"), [("terminated", []), (None, [[101]])])
+def test_a_last_observation_goes_with_its_step_unless_the_next_will_start_from_it(end, kept):
     buffer = gr.ReplayBuffer(2, gr.Sequences(1, align="arrival"))
     add_counter(buffer, 1, 1, end)
     add_counter(buffer, 2, 2, lane=1)
-    assert numbers(everything(buffer).obs) == [[200], [201], [202]]
+    assert numbers(everything(buffer).obs) == [*kept, [200], [201], [202]]
 
 
 def test_a_lane_that_was_evicted_whole_resumes_with_exact_stacks():
