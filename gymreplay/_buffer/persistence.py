@@ -40,7 +40,7 @@ def load(source: str | os.PathLike[str], /, view: Any = None, **arguments: Any) 
 
     close_abandoned()
     dataset = Dataset(source)
-    settings = {"capacity": None, **dataset.settings}
+    settings: dict[str, Any] = {"capacity": None, **dataset.settings}
     if dataset.kind == "stream":
         settings |= {"capacity": None, "max_episodes": None}
     if view is not None:

@@ -145,10 +145,10 @@ def decode(column: Column, chunks: pa.ChunkedArray) -> tuple[Array, Array]:
         return present, objects(items)
     if column.encoding == "empty":
         return present, np.zeros(0, column.dtype).reshape(count, *column.shape)
-    if column.encoding == "list":
-        lengths = np.diff(_flat(array.offsets, np.dtype(np.int32), count + 1)) if count else []
+    if column.encoding == "list" and count:
+        lengths = np.diff(_flat(array.offsets, np.dtype(np.int32), count + 1))
         array = array.flatten()
-        if array.null_count or np.any(np.not_equal(lengths, column.size)):
+        if array.null_count or (lengths != column.size).any():
             raise ValueError(f"column {column.name!r} has a row that is not {column.shape}")
     return present, _flat(array, column.dtype, count * column.size).reshape(count, *column.shape)
 

@@ -14,7 +14,7 @@ from gymreplay._datasets.segments import Draft, read_groups, read_loose_columns,
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
 
-SEGMENT_BYTES = 32 << 20
+SEGMENT_BYTES = 16 << 20
 
 _MERGE_COUNT = 8
 _MERGE_RAW_BYTES = 1 << 30

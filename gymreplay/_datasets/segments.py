@@ -33,6 +33,7 @@ _HEADER_COLUMNS = (
     *(Column(name, "number", _NUMBERS[name]) for name in _NUMBERS.names or ()),
     *(Column(name, "number", np.dtype(bool)) for name in _FLAGS),
 )
+_PAGE_BYTES = 2 << 20
 _COLUMNS_KEY = b"gymreplay.columns"
 
 
@@ -76,6 +77,9 @@ class Draft:
             compression_level=3,
             data_page_version="1.0",
             write_page_checksum=True,
+            # A page's size is checked once a batch, and the default batch of frames is huge.
+            data_page_size=_PAGE_BYTES,
+            write_batch_size=max(1, min(1024, _PAGE_BYTES // layout.record.itemsize)),
             # A dictionary would hide from zstd how alike consecutive frames are.
             use_dictionary=False,
             column_encoding=dict.fromkeys(["row", "lane", "step"], "DELTA_BINARY_PACKED"),

@@ -126,8 +126,10 @@ class Streamer:
                 return
             told = self._failure_told
             try:
-                self._store.commit()
-                self._outbox.flush()
+                try:
+                    self._store.commit()
+                finally:
+                    self._outbox.flush()
             except WriteFailed:
                 self._finish()
                 if not told:
@@ -160,7 +162,7 @@ class Streamer:
     def _accept(self, rows: Rows) -> None:
         layout = self._store.layout
         assert layout is not None
-        if self._outbox.failed and (rows.records["flags"] == CUT).all():
+        if self._outbox.failed and _only_cuts(rows):
             return  # No step is lost: the end of the dataset implies these cuts.
         try:
             if self._written is not self._description or self._description.layout is not layout:
@@ -215,22 +217,29 @@ class Streamer:
         self._store.sink = self._refuse
 
     def _refuse(self, rows: Rows) -> None:
-        if not self._store.sink_failed:
+        if not self._store.sink_failed and not _only_cuts(rows):
             raise DatasetError(
                 f"{self._folder} is written by the process that this one was forked from; "
                 "make a buffer with another path in this process"
             )
 
 
+def _only_cuts(rows: Rows) -> bool:
+    return bool((rows.records["flags"] == CUT).all())
+
+
 @atexit.register
 def _close_all() -> None:
-    for streamer in list(_open):
-        streamer.close_or_report()
+    # A stack runs every callback, whatever an earlier one raised.
+    with contextlib.ExitStack() as stack:
+        for streamer in _open:
+            stack.callback(streamer.close_or_report)
 
 
 def _before_fork() -> None:
     _forking.held = []
-    for streamer in list(_open):
+    # In the order in which `extend` takes two stores' locks.
+    for streamer in sorted(_open, key=lambda streamer: id(streamer._store)):
         streamer._hold_for_fork()
 
 

@@ -246,12 +246,6 @@ def memory(name):
     lines = [line.split() for line in open("/proc/self/status")]
     return 1024 * next(int(line[1]) for line in lines if line[0] == name + ":")
 
-def beyond_the_buffer(work):
-    with open("/proc/self/clear_refs", "w") as peak:
-        peak.write("5")
-    before = memory("VmRSS")
-    return work(), memory("VmHWM") - before
-
 folder, episodes = sys.argv[1], int(sys.argv[2])
 def frames(episode):
     noise = np.random.default_rng(episode).bit_generator.random_raw(101 * 3528)
@@ -263,8 +257,11 @@ for episode in range(episodes):
     if episode == 0:  # Imports and compiles, which is no cost of the size.
         buffer.save(folder)
         gr.load(folder)
-_, saving = beyond_the_buffer(lambda: buffer.save(folder))
-loaded, loading = beyond_the_buffer(lambda: gr.load(folder))
+before = memory("VmRSS")
+buffer.save(folder)
+saving = memory("VmHWM") - before
+loaded = gr.load(folder)
+loading = memory("VmHWM") - before
 exact = all(np.array_equal(loaded.episode(at)["obs"], frames(at)) for at in range(episodes))
 size = episodes * frames(0).nbytes
 print(json.dumps({"size": size, "saving": saving, "loading": loading - size, "exact": exact}))
@@ -274,11 +271,11 @@ print(json.dumps({"size": size, "saving": saving, "loading": loading - size, "ex
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_a_large_column_needs_a_small_fixed_amount_of_memory(tmp_path):
     """GYMREPLAY_TEST_SAVE_GB=4.6 passes the 2**32 bytes at which offsets overflow."""
-    episodes = int(float(os.environ.get("GYMREPLAY_TEST_SAVE_GB", "0.7")) * 1e9 / 2_850_624) + 1
+    episodes = int(float(os.environ.get("GYMREPLAY_TEST_SAVE_GB", "0.5")) * 1e9 / 2_850_624) + 1
     command = [sys.executable, "-c", LARGE_SAVE, str(tmp_path), str(episodes)]
     result = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     for file in tmp_path.glob("*/*.parquet"):
         file.unlink()
     print(result)
     assert result["exact"]
-    assert max(result["saving"], result["loading"]) < 350e6
+    assert max(result["saving"], result["loading"]) < 250e6

@@ -190,9 +190,8 @@ def test_tiny_segments_are_merged_under_a_reader(tmp_path):
             seen = [next(reading)]
     buffer.close()
     assert len(segment_files(tmp_path)) < 16
-    assert np.concatenate([rows.records["obs"] for rows in [*seen, *reading]]).ravel().tolist() == [
-        *range(6)
-    ]
+    observations = np.concatenate([rows.records["obs"] for rows in [*seen, *reading]])
+    assert observations.ravel().tolist() == list(range(6))
     assert early.stats()["steps"] == 5
     batch = items(gr.load(tmp_path))
     assert batch["obs"].ravel().tolist() == list(range(150))
@@ -259,9 +258,8 @@ def test_a_failure_on_the_timer_raises_in_a_slow_loop_or_at_close(tmp_path, monk
     buffers = [gr.ReplayBuffer(9, path=tmp_path / name, flush_seconds=0.01) for name in "ab"]
     envs = [count(buffer, 0) for buffer in buffers]
     monkeypatch.setattr(parts.Draft, "put", lambda *_: os.close(-1))
-    for buffer in buffers:
-        with buffer._store.lock:
-            envs[buffers.index(buffer)].step(0)
+    for env in envs:
+        env.step(0)
     eventually(lambda: all(buffer._store.sink_failed for buffer in buffers))
     with pytest.raises(gr.DatasetError, match="could not write"):
         envs[0].step(0)
@@ -278,6 +276,7 @@ def test_ctrl_c_in_the_sink_neither_loses_nor_doubles_a_step(tmp_path, monkeypat
     add(buffer, 1, extras={"own": 1})
 
     def interrupt(*_):
+        patch.undo()  # Before the writer's thread can meet it.
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
@@ -285,11 +284,8 @@ def test_ctrl_c_in_the_sink_neither_loses_nor_doubles_a_step(tmp_path, monkeypat
             patch.setattr(groups.Pile, "full", property(interrupt))
         else:
             patch.setattr(groups, where, interrupt)
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            try:
-                len(buffer)
-            finally:
-                patch.undo()
+        with pytest.raises(KeyboardInterrupt):
+            len(buffer)
     add(buffer, 2, extras={"own": 2})
     buffer.close()
     batch = items(gr.load(tmp_path))
@@ -318,8 +314,9 @@ if os.fork() == 0:
         len(buffer)
     except gr.DatasetError as error:
         print(error)
+    buffer.close()
     sys.exit()
-os.wait()
+assert os.wait()[1] == 0
 play(env, 3, reset=False)
 print("torch" in sys.modules, "pandas" in sys.modules)
 """,

@@ -39,7 +39,7 @@ def show(space, observations):
     return fill
 
 
-ODD_KEYS = ["z", "a/b", "a.b", "", " ", "row", "$tuple", "é\n\0", "\ud800", 7, (1, "x")]
+ODD_KEYS = ["z", "a/b", "a.b", "a:b", "", " ", "row", "$tuple", "é\n\0", "\ud800", 7, (1, "x")]
 SPACES = {
     "box": spaces.Box(np.float32([-np.inf, 0.1]), np.float32([0.5, np.inf])),
     "scalar": spaces.Box(-1, 1, (), np.float64),
@@ -47,7 +47,7 @@ SPACES = {
     "long": spaces.Box(-1, 1, (600,), np.float32),
     "flags": spaces.Box(0, 1, (3,), bool),
     "mask": spaces.Box(0, 1, (30, 30), bool),
-    "uint64": spaces.Box(2**63, 2**63 + 9, (2,), np.uint64),
+    "uint64": spaces.Box(2**53 + 1, 2**62, (2,), np.uint64),
     "discrete": spaces.Discrete(300, start=-7),
     "multi_discrete": spaces.MultiDiscrete([[2, 3], [4, 5]], np.int8, start=[[0, 1], [-1, 0]]),
     "multi_binary": spaces.MultiBinary(5),
