@@ -46,3 +46,11 @@ def test_an_episode_that_starts_late_can_be_read_but_is_no_episodes_item():
     buffer.add(counter(102), 0, 1.0, counter(103), True, False, step=2)
     assert (buffer.stats.episodes, buffer.count(gr.Episodes())) == (1, 0)
     assert numbers(buffer.episode(0)["obs"]) == [102, 103]
+
+
+def test_no_window_runs_from_copied_steps_into_the_next_user_of_their_lane():
+    other, buffer = gr.ReplayBuffer(10), gr.ReplayBuffer(10, gr.Sequences(2))
+    add_counter(other, 1, 2, "terminated")
+    buffer.extend(other)
+    buffer.add_episode([counter(200), counter(201)], [0], [1.0], terminated=True)
+    assert numbers(everything(buffer).obs) == [[100, 101]]
