@@ -1,6 +1,7 @@
 """A progress bar on a terminal, and a line now and then in a log file."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,18 +13,19 @@ from gymreplay._cli.terminal import complain, counted
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0
+_RATE_SECONDS = 10.0  # the rate is a recent one, so that a slow start is soon forgotten
 
 
-def status(steps: int, episodes: int, seconds: float, goal: int, unit: str) -> str:
-    """ "500/2,000 steps, 3 episodes, 250 steps/s, 0:00:06 left". `unit` is what `goal` counts."""
+def status(steps: int, episodes: int, rate: float, goal: int, unit: str) -> str:
+    """The line beside the bar. `goal` counts `unit`, "steps" or "episodes"; `rate` is steps/s."""
     if unit == "steps":
         done, other = steps, counted(episodes, "episode")
     else:
         done, other = episodes, counted(steps, "step")
-    rate = steps / seconds if seconds else 0.0
     left = "?"
-    if done:
-        left = str(timedelta(seconds=min(round(seconds * (goal - done) / done), 10**12)))
+    if done and rate:
+        steps_left = (goal - done) * steps / done
+        left = str(timedelta(seconds=min(round(steps_left / rate), 10**12)))
     digits = 1 if rate < 10 else 0
     return f"{done:,}/{goal:,} {unit}, {other}, {rate:,.{digits}f} steps/s, {left} left"
 
@@ -40,10 +42,13 @@ def progress_report(goal: int, unit: str) -> Iterator[Callable[[int, int], None]
     start = time.monotonic()
     due = start + interval
     latest = (0, 0)
+    shown = deque([(start, 0)], maxlen=round(_RATE_SECONDS / interval) + 1)
 
     def show() -> None:
         steps, episodes = latest
-        line = status(steps, episodes, time.monotonic() - start, goal, unit)
+        now, (then, steps_then) = time.monotonic(), shown[0]
+        shown.append((now, steps))
+        line = status(steps, episodes, (steps - steps_then) / max(now - then, 1e-9), goal, unit)
         if live:
             bar.update(task, completed=steps if unit == "steps" else episodes, description=line)
         else:

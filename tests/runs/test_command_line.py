@@ -184,6 +184,6 @@ def test_help_is_light_and_lists_the_shipped_configs():
 
 def test_the_status_line_has_the_rate_and_the_time_left():
     by_steps = "500/2,000 steps, 3 episodes, 250 steps/s, 0:00:06 left"
-    assert status(500, 3, seconds=2, goal=2000, unit="steps") == by_steps
+    assert status(500, 3, rate=250, goal=2000, unit="steps") == by_steps
     by_episodes = "0/5 episodes, 1 step, 0.5 steps/s, ? left"
-    assert status(1, 0, seconds=2, goal=5, unit="episodes") == by_episodes
+    assert status(1, 0, rate=0.5, goal=5, unit="episodes") == by_episodes
