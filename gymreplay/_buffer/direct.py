@@ -32,7 +32,6 @@ class Adder:
         self._store = store
         self._last_obs: Packed = None
         self._step = 0
-        self.catch_up()
 
     def catch_up(self) -> None:
         """Learn what the lane holds, after something else has written to it."""

@@ -91,7 +91,9 @@ class Intake:
 
     def _adder(self, lane: int) -> Adder:
         if lane not in self._adders:
-            self._adders[lane] = Adder(self._store, self._lanes.take_preferred(lane))
+            adder = self._adders[lane] = Adder(self._store, self._lanes.take_preferred(lane))
+            if adder.feed.lane == lane and lane not in self._lanes.released:
+                adder.catch_up()  # A loaded buffer carries on where it was saved.
         return self._adders[lane]
 
     def add(
@@ -151,11 +153,9 @@ class Intake:
             copy_rows(source.export(), their_lanes, store, self._lanes)
 
     def cut_all(self) -> None:
-        for feed in self._feeds:
+        for feed in (*self._feeds, *(adder.feed for adder in self._adders.values())):
             feed.cut()
         self._store.cut_all()
-        for adder in self._adders.values():
-            adder.catch_up()
 
     def _adopt_guess(self, trial: Store) -> None:
         assert trial.layout is not None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from gymreplay._buffer.stored import pick
-from gymreplay._views import Episodes, View
+from gymreplay._views import View
 
 if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
@@ -26,10 +26,8 @@ class Items:
         return self.__getitems__([operator.index(index)])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """A DataLoader asks for a batch's items in one call."""
+        """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
         view = self._view
-        if isinstance(view, Episodes) and view.max_length is None and len(indices) > 1:
-            return [self[index] for index in indices]  # Each keeps its own length.
         fields = vars(self._buffer._sampler.at_ranks(indices, view))
         if getattr(view, "time_major", False):
             fields |= {name: _batch_first(v) for name, v in fields.items() if name not in _PER_ITEM}

@@ -16,6 +16,7 @@ class Lanes:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._taken: set[int] = set()
+        self.released: set[int] = set()  # What these hold came from a source that has left.
 
     @property
     def any_taken(self) -> bool:
@@ -34,13 +35,16 @@ class Lanes:
     def take_preferred(self, lane: int) -> int:
         """This lane if it is free, else an empty one."""
         with self._store.lock:
-            if lane in self._taken or lane >= _MOST_PREFERRED:
+            self._store.commit()
+            is_running = lane in self.released and self._store.pool.grid.lanes[lane]["episode"] >= 0
+            if lane in self._taken or lane >= _MOST_PREFERRED or is_running:
                 return self.take(1, empty=True)[0]
             return self._claim([lane])[0]
 
     def release(self, lanes: Sequence[int]) -> None:
         with self._store.lock:
             self._taken.difference_update(lanes)
+            self.released.update(lanes)
 
     def _claim(self, lanes: list[int]) -> list[int]:
         self._store.add_lanes(max(lanes, default=0) + 1)
