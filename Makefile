@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 IS_OLD = $(filter 3.10.%,$(shell $(BIN)/python --version))
 INSTALL = $(PIP) install --quiet $(if $(IS_OLD),torch==2.13.0,--constraint constraints.txt)
 
-.PHONY: demo test lint opencv
+.PHONY: demo test lint opencv bench
 
 ## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
 demo: .venv/.installed-atari
@@ -40,3 +40,13 @@ opencv:
 		echo "OpenCV does not load here; installing its headless wheel instead."; \
 		$(PIP) uninstall --quiet --yes opencv-python opencv-python-headless && \
 		$(INSTALL) opencv-python-headless; }
+
+## Run the benchmarks, or some with ARGS="states atari". The peers pin older packages than the
+## tests use, so they get an environment of their own.
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+.venv-bench/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet torch==2.13.0 --editable ".[bench]"
+	touch $@

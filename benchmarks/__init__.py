@@ -1,0 +1,1 @@
+"""gymreplay beside its peers. Run `make bench`; docs/performance.md has the method."""
