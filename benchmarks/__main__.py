@@ -6,7 +6,7 @@ import os
 
 from benchmarks.timing import Result
 
-WORKLOADS = ("recording", "states", "atari", "chunks")
+WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling")
 
 
 def line(result: Result) -> str:

@@ -20,6 +20,7 @@ def run() -> Iterator[Result]:
     data, random = peers.columns(episodes), np.random.default_rng(0)
     view = gr.Sequences(LENGTH, time_major=True)
     buffer = filled(episodes, view, transforms=[gr.Dequantize(BITS)])
+    small = filled(episodes, view, compress=True)
 
     def ours() -> tuple[Any, ...]:
         batch = buffer.sample(BATCH)
@@ -34,7 +35,8 @@ def run() -> Iterator[Result]:
     for sample in (ours, plain):
         obs, _, reward, _ = (field.numpy() for field in sample())
         noise = (obs + 0.5) * 2**BITS - (data["obs"][reward.astype(int)] >> (8 - BITS))
-        assert 0 <= noise.min() < 0.01 and 0.99 < noise.max() <= 1
+        assert 0 <= noise.min() < 0.01
+        assert 0.99 < noise.max() <= 1
         assert (np.diff(reward, axis=0) == 1).all()
 
     output = np.empty((LENGTH, BATCH, *data["obs"].shape[1:]), np.float32)
@@ -44,3 +46,13 @@ def run() -> Iterator[Result]:
     yield Result(
         "The same, beside filling the output", f"{ratio:.1f}x as long", "2.5x", ratio <= 2.5
     )
+    size = small.stats.nbytes / STEPS
+    assert np.array_equal(small[:2000]["obs"], data["obs"][:2000])
+    yield Result(
+        "Walker at 5 bits, compress=True", f"{size:,.0f} bytes a step", "2,500", size <= 2500
+    )
+    noise_only = [gr.Dequantize(BITS)]
+    times = race(
+        {OURS: ours, "with zstd": lambda: small.sample(BATCH, transforms=noise_only)}, 5, 0.1
+    )
+    yield Result("Its chunks", f"{times['with zstd'] / times[OURS]:.1f}x as long", "", None, times)

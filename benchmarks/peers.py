@@ -1,5 +1,6 @@
 """The peers, each set up at its best and made to end in CPU tensors, as gymreplay does."""
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,8 @@ from stable_baselines3.common import buffers as sb3
 from tensordict import TensorDict
 
 from benchmarks.experience import STACK, Array, Episode
+
+logging.getLogger("torchrl").setLevel(logging.WARNING)
 
 SB3, CPPRB, TIANSHOU, TORCHRL = "Stable-Baselines3", "cpprb", "Tianshou", "TorchRL"
 

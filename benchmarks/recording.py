@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +12,10 @@ import numpy as np
 import gymreplay as gr
 from benchmarks import peers
 from benchmarks.timing import OURS, Call, Result, against_fastest, rounds_of
-from gymreplay.wrappers import Record
+from gymreplay.wrappers import Record, make_atari
 
 CAPACITY = 100_000
+TURN = 64
 
 
 class StillEnv(gym.Env[Any, Any]):
@@ -58,3 +60,23 @@ def run() -> Iterator[Result]:
     assert len(buffer) == CAPACITY
     times = {name: statistics.median(own) for name, own in rounds.items()}
     yield against_fastest("Record a state step: wrapped minus bare", times, target=2)
+
+    buffer = gr.ReplayBuffer(CAPACITY)
+    yield overhead("Record Pong with compression", buffer, target=5)
+
+
+def overhead(work: str, buffer: gr.ReplayBuffer, target: float) -> Result:
+    """Two Pongs play the same game in turns of 64 steps, one of them recorded."""
+    bare, recorded = make_atari("ALE/Pong-v5"), Record(make_atari("ALE/Pong-v5"), buffer)
+    steps = {"bare": stepper(bare), OURS: stepper(recorded)}
+    rounds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(20 + 200):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            for _ in range(TURN):
+                step()
+            rounds[name].append((time.perf_counter() - start) / TURN * 1e6)
+    recorded.close()
+    times = {name: statistics.mean(own[20:]) for name, own in rounds.items()}
+    percent = 100 * (times[OURS] / times["bare"] - 1)
+    return Result(work, f"{percent:.1f}% over the bare env", f"{target}%", percent <= target, times)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 import gymreplay as gr
 from benchmarks import peers
@@ -32,6 +33,18 @@ def run() -> Iterator[Result]:
     }
     check(rivals, data, n_step=3)
     yield against_fastest("The same, 3-step", race(rivals), target=5)
+
+    errors = np.random.default_rng(0).random(BATCH)
+    prioritized, priorities = filled(episodes, priority=gr.Prioritized()), torch.from_numpy(errors)
+
+    def sample_and_update() -> tuple[Any, ...]:
+        batch = prioritized.sample(BATCH)
+        prioritized.update_priorities(batch.key, priorities)
+        return (*fields(batch), batch.weight)[:-1]
+
+    rivals = {OURS: sample_and_update, **peers.priority_samplers(data, errors)}
+    check(rivals, data, n_step=1)
+    yield against_fastest("Prioritised sample of 256, with the update", race(rivals), target=2)
 
 
 def check(rivals: Mapping[str, peers.Sample], data: dict[str, Array], n_step: int) -> None:

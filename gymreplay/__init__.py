@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gymreplay._runs import from_config
     from gymreplay._store.stats import Stats
     from gymreplay._transforms import Absorbing, ClipReward, Dequantize, RandomShift, Scale, Stack
-    from gymreplay._views import Batch, Episodes, Sequences, Transitions, Unrolls
+    from gymreplay._views import Batch, Episodes, Prioritized, Sequences, Transitions, Unrolls
 
 __version__ = "0.1.0"
 
@@ -34,6 +34,7 @@ __all__ = [
     "InvalidInput",
     "MissingExtra",
     "NotEnoughData",
+    "Prioritized",
     "RandomShift",
     "ReplayBuffer",
     "Scale",
@@ -62,7 +63,7 @@ _HOMES = {
     "_runs": ("from_config",),
     "_store.stats": ("Stats",),
     "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
-    "_views": ("Batch", "Episodes", "Sequences", "Transitions", "Unrolls"),
+    "_views": ("Batch", "Episodes", "Prioritized", "Sequences", "Transitions", "Unrolls"),
 }
 _SUBPACKAGES = ("wrappers",)
 

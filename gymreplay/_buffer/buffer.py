@@ -1,9 +1,11 @@
 """ReplayBuffer: the public face of a store, its intake and its sampler."""
 
+import dataclasses
+import functools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,18 +13,21 @@ from gymreplay._buffer import persistence, stored
 from gymreplay._buffer.feeds import Feed
 from gymreplay._buffer.intake import Intake
 from gymreplay._buffer.items import Items
+from gymreplay._buffer.prefetch import BatchStream
 from gymreplay._buffer.sampler import Sampler, Transforms
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._checks import flag, real, whole
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.rows import Array, Rows
 from gymreplay._store.stats import Stats
+from gymreplay._store.storage import Storage
 from gymreplay._store.store import Store
 from gymreplay._transforms import Transform
-from gymreplay._views import Batch, Transitions, View
-from gymreplay._views.delivery import checked_device, checked_dtype, resolve_device
+from gymreplay._views import Batch, Prioritized, Transitions, View
+from gymreplay._views.delivery import checked_device, checked_dtype
 from gymreplay._views.index import STEPS, Rule
 from gymreplay._views.reader import checked_transforms, transformed_space
 
@@ -40,7 +45,11 @@ class ReplayBuffer:
         dtype: The dtype of a batch's floating fields (None: as stored). Rewards, discounts,
             weights and values never go below float32.
         transforms: Applied when sampling, after those that a recorder found.
+        priority: Draw the items of `view` by priority. Other views are drawn uniformly.
         max_episodes: Also keep no more than this many finished episodes.
+        compress: Lossless compression of images in RAM. "auto" compresses where that costs no
+            speed; True also uses zstd, for frames under a moving camera.
+        storage: "ram", or "device" to keep observations and actions on `device`.
         path: Also stream everything recorded to this dataset folder, carrying on from what it
             holds.
         seed: Of the draws and the noise.
@@ -58,7 +67,10 @@ class ReplayBuffer:
         device: Any = "cpu",
         dtype: Any = "float32",
         transforms: Sequence[Transform] = (),
+        priority: Prioritized | None = None,
         max_episodes: int | None = None,
+        compress: bool | Literal["auto"] = "auto",
+        storage: Literal["ram", "device"] = "ram",
         path: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         flush_seconds: float = 5.0,
@@ -70,11 +82,12 @@ class ReplayBuffer:
         self._view = _checked_view(view)
         flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
         seeds = Seeds(None if seed is None else whole("seed", seed, least=0, most=2**128))
-        self._store = Store(self._capacity, self._max_episodes)
+        if not isinstance(priority, Prioritized | None):
+            raise InvalidInput(f"priority must be gr.Prioritized(...) or None, not {priority!r}")
+        place = Storage(storage, compress, checked_device(device))
+        self._store = Store(self._capacity, self._max_episodes, place)
         own = checked_transforms(transforms)
-        self._sampler = Sampler(
-            self._store, own, checked_device(device), checked_dtype(dtype), seeds
-        )
+        self._sampler = Sampler(self._store, view, own, priority, checked_dtype(dtype), seeds)
         self._provenance: dict[str, Any] = {"sources": []}
         self._stream: persistence.Stream | None = None
         self._intake = Intake(self._sampler, self._describe)
@@ -114,6 +127,19 @@ class ReplayBuffer:
         return None if self._store.layout is None else self._store.layout.action.space
 
     @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. Assign to it to anneal it."""
+        return self._sampler.beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if self._sampler.priority is None:
+            raise InvalidInput(
+                "beta needs priorities; make the buffer with priority=gr.Prioritized()"
+            )
+        self._sampler.beta = real("beta", beta, 0, 1)
+
+    @property
     def stats(self) -> Stats:
         """What it holds now, in numbers."""
         return self._store.stats()
@@ -140,13 +166,14 @@ class ReplayBuffer:
         replace: bool = True,
         transforms: Sequence[Transform] | None = None,
     ) -> Batch:
-        """A batch of `n` items, exactly uniform over the view's.
+        """A batch of `n` items, exactly uniform over the view's, or by priority.
 
         `transforms` replaces the constructor's for this call. Raises `NotEnoughData` if there are
         no items, or with `replace=False` fewer than `n`.
         """
         chain = None if transforms is None else checked_transforms(transforms)
-        return self._sampler.sample(whole("n", n), self._chosen(view), replace, chain)
+        view = self._view if view is None else _checked_view(view)
+        return self._sampler.sample(whole("n", n), view, replace, chain)
 
     def get(
         self, key: Any, view: View | None = None, *, transforms: Sequence[Transform] | None = None
@@ -158,6 +185,18 @@ class ReplayBuffer:
     def batches(self, n: int, view: View | None = None, *, shuffle: bool = True) -> Iterator[Batch]:
         """One pass: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
         return self._sampler.one_pass(whole("n", n), self._chosen(view), shuffle)
+
+    def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
+        """An endless iterator of `sample(n, view)`, with `prefetch` batches made ahead on a thread.
+
+        So a batch may lack the newest steps and priorities.
+        """
+        sample = functools.partial(self.sample, whole("n", n), self._chosen(view))
+        return BatchStream(sample, whole("prefetch", prefetch, least=0, most=1024))
+
+    def update_priorities(self, key: Any, priority: Any) -> None:
+        """Set these items' priorities, usually to their absolute errors. Stale keys are ignored."""
+        self._sampler.update_priorities(key, priority)
 
     def count(self, view: View | None = None) -> int:
         """How many items the view has now."""
@@ -256,7 +295,7 @@ class ReplayBuffer:
     # Disk
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write what is held, with the random state, as a dataset that `gr.load` opens."""
+        """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
         persistence.save(self, path)
 
     def flush(self) -> None:
@@ -281,9 +320,11 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy.deepcopy` and DataLoader workers. The copy does not write to `path`."""
+        place = self._store.storage
+        machine = {"device": place.device, "storage": place.kind, "compress": place.compress}
         with self._store.lock:
             return {
-                "arguments": self._settings() | {"device": self._sampler.device},
+                "arguments": self._settings() | machine,
                 "description": (self._store.layout, self._found, self._provenance),
                 "chunks": list(self._store.export()),
                 "state": self._state(),
@@ -329,22 +370,27 @@ class ReplayBuffer:
             self._stream.describe()
 
     def _settings(self) -> dict[str, Any]:
+        priority = self._sampler.priority
         return {
             "capacity": self._capacity,
             "view": self._view,
             "dtype": self._sampler.dtype,
             "transforms": self._sampler.own,
             "max_episodes": self._max_episodes,
+            "priority": priority and dataclasses.replace(priority, beta=self.beta),
         }
 
     def _state(self) -> dict[str, Array]:
         with self._store.lock:
             self._store.commit()
-            return self._store.snapshot() | {"random": np.array([self._sampler.seeds.state])}
+            state = self._store.snapshot() | {"random": np.array([self._sampler.seeds.state])}
+            return state | (self._sampler.priorities.state() if self._sampler.priorities else {})
 
     def _restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
         with self._store.lock:
             self._store.restore(state, chunks)
+            if self._sampler.priorities and "priority_keys" in state:
+                self._sampler.priorities.restore(state)
             if "random" in state:
                 self._sampler.seeds.state = int(state["random"][0]) % 2**63
 

@@ -15,6 +15,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import PADDING
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.rows import GAP, Loose
+from gymreplay._store.storage import Storage
 from gymreplay._store.store import Store
 from gymreplay._store.values import guess_space
 from gymreplay._views.reader import history_needed, transformed_space
@@ -164,7 +165,7 @@ class Intake:
 
 def _trial_store(obs: Any, action: Any, batched: bool) -> Store:
     """A store to try a first call on, so that a bad one does not fix the buffer's spaces."""
-    trial = Store(None, None)
+    trial = Store(None, None, Storage(compress=False))
     spaces = guess_space("obs", obs, batched), guess_space("action", action, batched)
     trial.set_layout(Layout(*spaces, declared=False))
     return trial

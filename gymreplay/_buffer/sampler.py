@@ -9,12 +9,15 @@ import numpy as np
 from gymreplay._buffer.stored import checked_keys, checked_ranks
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
+from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import Ints
 from gymreplay._store.store import Store
+from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
 from gymreplay._views import Batch, View
 from gymreplay._views.delivery import Delivery
 from gymreplay._views.index import Index, Indexes
+from gymreplay._views.priorities import Priorities, Prioritized
 from gymreplay._views.reader import Reader, has_absorbing
 
 Transforms = tuple[Transform, ...]
@@ -26,18 +29,37 @@ class Sampler:
     """Reads a store through views. `found` are the recorder's transforms, `own` the buffer's."""
 
     def __init__(
-        self, store: Store, own: Transforms, device: Any, dtype: str | None, seeds: Seeds
+        self,
+        store: Store,
+        view: View,
+        own: Transforms,
+        priority: Prioritized | None,
+        dtype: str | None,
+        seeds: Seeds,
     ) -> None:
-        self.store, self.own, self.seeds = store, own, seeds
-        self.device, self.dtype = device, dtype
+        if priority is not None and getattr(view, "by", None) == "episode":
+            raise InvalidInput('priority and by="episode" both say how to draw; leave one out')
+        self.store, self.view, self.own, self.seeds = store, view, own, seeds
+        self.device, self.dtype = store.storage.device, dtype
+        self.priority, self.beta = priority, priority.beta if priority else 0.0
+        self.priorities: Priorities | None = None
         self.found: Transforms = ()
         self.indexes = Indexes(store)
         self._readers: dict[Transforms | None, Reader] = {}
         self._worker_seed: int | None = None
+        self.set_found(())
 
     def set_found(self, found: Transforms) -> None:
         self.found = found
         self._readers.clear()
+        rule, old = self.view._rule(has_absorbing((*found, *self.own))), self.priorities
+        if self.priority is not None and (old is None or old.index.rule != rule):
+            self.store.commit()
+            self.priorities = Priorities(self.store, rule, self.priority)
+            self.store.followers.append(self.priorities)
+            if old is not None:
+                self.priorities.restore(old.state())
+                self.store.followers.remove(old)
 
     def index(self, view: View) -> Index:
         """The view's index, up to date. Hold the lock."""
@@ -45,13 +67,54 @@ class Sampler:
         return self.indexes.get(view._rule(has_absorbing((*self.found, *self.own))))
 
     def sample(self, count: int, view: View, replace: bool, transforms: Transforms | None) -> Batch:
-        with self.store.lock:
-            self.store.commit()
+        store = self.store
+        with store.lock:
+            if store.staged or store.unfinished:
+                store.commit()
             reader = self._readers.get(transforms) or self._reader(view, transforms)
+            if self.priorities is not None and (view is self.view or view == self.view):
+                return self._by_priority(self.priorities, reader, count, replace)
             index = self.indexes.get(view._rule(reader.absorbing))
             if index.count < (1 if replace else count):
                 raise self._too_few(view, index.count, count)
             return view._read(reader, view._draw(reader, index, count, replace))
+
+    def _by_priority(
+        self, priorities: Priorities, reader: Reader, count: int, replace: bool
+    ) -> Batch:
+        view, index = self.view, priorities.index
+        if view._rule(reader.absorbing) != index.rule:
+            raise InvalidInput(
+                "transforms= adds or drops Absorbing, which changes the items that have "
+                "priorities; give Absorbing to the constructor and keep it"
+            )
+        if index.count < (1 if replace else count):
+            raise self._too_few(view, index.count, count)
+        keys = priorities.draw(count, replace, self.seeds)
+        probability, importance = priorities.weigh(keys, self.beta, reader.real)
+        batch = view._read(reader, keys)
+        batch.probability = reader.tensor(probability)
+        importance = reader.tensor(importance)
+        batch.weight = batch.weight * importance if WEIGHT in reader.loose.columns else importance
+        return batch
+
+    def update_priorities(self, key: Any, priority: Any) -> None:
+        if self.priorities is None:
+            raise InvalidInput(
+                "this buffer has no priorities; make it with priority=gr.Prioritized()"
+            )
+        keys, values = as_array("key", key), as_array("priority", priority)
+        if keys.dtype.kind not in "iu" and keys.size:
+            raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
+        if values.size != keys.size and values.ndim:
+            raise InvalidInput(
+                f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
+            )
+        values = values if values.size == keys.size else np.full(keys.size, values)
+        with self.store.lock:
+            if self.store.staged or self.store.unfinished:
+                self.store.commit()
+            self.priorities.update(keys.astype(np.int64).ravel(), values.astype(np.float64).ravel())
 
     def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
         with self.store.lock:

@@ -82,7 +82,7 @@ def _show_batch(buffer: "ReplayBuffer", kind: str) -> None:
         say(f"No batch to show: {error}")
         return
     say(f"A batch of {_BATCH_SIZE} {kind}:")
-    fields = vars(batch)
+    fields = batch.as_dict()
     table([row for name, value in fields.items() for row in _describe(name, value)], indent="  ")
 
 

@@ -18,15 +18,15 @@ from gymreplay._transforms import (
     Scale,
     Stack,
 )
-from gymreplay._views import Episodes, Sequences, Transitions, Unrolls
+from gymreplay._views import Episodes, Prioritized, Sequences, Transitions, Unrolls
 
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
 _FOUND = (Absorbing, Dequantize, Levels, Stack)
 _TRANSFORMS = (*_FOUND, ClipReward, RandomShift, Scale)
 
-# Where a buffer lives (device, storage, path) belongs to the machine, so a dataset never says it.
+# Where a buffer lives (device, storage, compress, path) belongs to the machine, not the dataset.
 _NUMBERS = ("capacity", "max_episodes")
-_KEPT = ("view", "transforms", "dtype", *_NUMBERS)
+_KEPT = ("view", "transforms", "dtype", "priority", *_NUMBERS)
 
 
 def settings_to_data(settings: dict[str, Any]) -> dict[str, Any]:
@@ -34,6 +34,8 @@ def settings_to_data(settings: dict[str, Any]) -> dict[str, Any]:
     data = {key: settings[key] for key in _KEPT if key in settings}
     if "view" in data:
         data["view"] = _to_data(data["view"])
+    if data.get("priority") is not None:
+        data["priority"] = _to_data(data["priority"])
     if "transforms" in data:
         data["transforms"] = transforms_to_data(data["transforms"])
     return data
@@ -47,6 +49,8 @@ def settings_from_data(data: dict[str, Any]) -> dict[str, Any]:
             counted(settings[key])
     if "view" in settings:
         settings["view"] = _from_data(data["view"], _VIEWS)
+    if settings.get("priority") is not None:
+        settings["priority"] = _from_data(data["priority"], (Prioritized,))
     if "transforms" in settings:
         settings["transforms"] = tuple(_from_data(each, _TRANSFORMS) for each in data["transforms"])
     return settings
@@ -61,7 +65,7 @@ def found_from_data(data: Any) -> tuple[Any, ...]:
 
 
 def _to_data(value: Any) -> dict[str, Any]:
-    known = (*_VIEWS, *_TRANSFORMS)
+    known = (*_VIEWS, *_TRANSFORMS, Prioritized)
     kind = next((kind for kind in type(value).__mro__ if kind in known), None)
     if kind is None:
         raise InvalidInput(

@@ -14,10 +14,11 @@ from typing import Any, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No kernel allocates, so none needs reference counts, which cost more than the loops' own work.
-_OPTIONS = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 _PACKAGE = Path(__file__).parent.parent
 
 _unregistered: list[Callable[..., Any]] = []
+_bound: list[Any] = []  # Keeps the code of hot kernels alive.
 _lock = threading.Lock()
 
 
@@ -29,6 +30,18 @@ def inlined(function: Function) -> Function:
 
 def kernel(function: Function) -> Function:
     """Compile a function at its first call. It is cached on disk and runs without the GIL."""
+    return _lazy(function, is_hot=False)
+
+
+def hot_kernel(function: Function) -> Function:
+    """A kernel whose arguments have the same types in every call, so that numba need not look.
+
+    Looking takes several microseconds for a tuple of arrays. NUMBA_BOUNDSCHECK=1 checks the claim.
+    """
+    return _lazy(function, is_hot=True)
+
+
+def _lazy(function: Function, is_hot: bool) -> Function:
     compiled = None
 
     @functools.wraps(function)
@@ -36,12 +49,36 @@ def kernel(function: Function) -> Function:
         nonlocal compiled
         with _lock:
             if compiled is None:
-                compiled = _compile(function)
+                dispatcher = _compile(function)
+                compiled = _bind(dispatcher, arguments) if is_hot else dispatcher
                 # Callers in the same module skip this shim from now on.
                 function.__globals__[function.__name__] = compiled
         return compiled(*arguments)
 
     return cast(Function, first_call)
+
+
+def _bind(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
+    import numba
+
+    if not hasattr(dispatcher, "compile"):  # NUMBA_DISABLE_JIT=1
+        return dispatcher
+    signature = tuple(map(numba.typeof, arguments))
+    entry = dispatcher.compile(signature)
+    _bound.append(dispatcher)
+
+    def checked(*later: Any) -> Any:
+        given = tuple(map(numba.typeof, later))
+        assert given == signature, f"{dispatcher} was bound to {signature}, but got {given}"
+        return entry(*later)
+
+    return checked if _checks_bounds() else entry
+
+
+def _checks_bounds() -> bool:
+    import numba
+
+    return bool(vars(numba.config)["BOUNDSCHECK"])
 
 
 def _compile(function: Callable[..., Any]) -> Any:
@@ -52,7 +89,8 @@ def _compile(function: Callable[..., Any]) -> Any:
     while _unregistered:
         register_jitable(forceinline=True, **_OPTIONS)(_unregistered.pop())
     # numba names a cache file after the function, and checks only that function's own source.
-    function.__qualname__ += f"_{_shared_digest():08x}{'_checked' * bool(numba.config.BOUNDSCHECK)}"
+    checked = "_checked" if _checks_bounds() else ""
+    function.__qualname__ = f"{function.__name__}_{_shared_digest():08x}{checked}"
     try:
         return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
     except RuntimeError:  # No folder can be written: compile in each process instead.
@@ -64,4 +102,5 @@ def _shared_digest() -> int:
     """A checksum of the files whose functions and constants other files' kernels inline."""
     shared = [*sorted(_PACKAGE.glob("_kernels/*.py")), _PACKAGE / "_store/grid.py"]
     shared += [_PACKAGE / "_store/rows.py", _PACKAGE / "_views/index.py"]
+    shared += [_PACKAGE / "_store/patches.py", _PACKAGE / "_views/sum_tree.py"]
     return zlib.crc32(b"".join(path.read_bytes() for path in shared if path.exists()))

@@ -11,6 +11,7 @@ from numba.extending import lower_builtin, type_callable
 from gymreplay._kernels import machine
 
 _BYTES = ir.IntType(8).as_pointer()
+_WORDS = ir.IntType(64).as_pointer()
 _INT32 = ir.IntType(32)
 
 Emit = Callable[..., Any]
@@ -51,6 +52,23 @@ def _copy_bytes(builder: Any, target: Any, source: Any, size: Any) -> None:
 @_implements(machine.zero_bytes, types.void)
 def _zero_bytes(builder: Any, target: Any, size: Any) -> None:
     cgutils.memset(builder, builder.inttoptr(target, _BYTES), size, 0)
+
+
+@_implements(machine.load_word, types.int64)
+def _load_word(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _WORDS), align=1)
+
+
+@_implements(machine.store_word, types.void)
+def _store_word(builder: Any, address: Any, word: Any) -> None:
+    builder.store(word, builder.inttoptr(address, _WORDS), align=1)
+
+
+@_implements(machine.mix_32, types.uint32)
+def _mix_32(builder: Any, *arguments: Any) -> Any:
+    word, multiplier, addend, shift = (builder.trunc(value, _INT32) for value in arguments)
+    product = builder.add(builder.mul(word, multiplier), addend)
+    return builder.xor(product, builder.lshr(product, shift))
 
 
 @_implements(machine.prefetch, types.void)

@@ -4,6 +4,11 @@ The Python bodies serve when compilation is switched off with NUMBA_DISABLE_JIT=
 """
 
 import ctypes
+from typing import Any
+
+Address = Any  # An int64.
+
+LINE = 64  # Bytes in a cache line.
 
 
 def count_bits(word: int) -> int:
@@ -11,15 +16,33 @@ def count_bits(word: int) -> int:
     return (int(word) % 2**64).bit_count()
 
 
-def copy_bytes(target: int, source: int, size: int) -> None:
+def copy_bytes(target: Address, source: Address, size: int) -> None:
     """memcpy between two addresses."""
     ctypes.memmove(int(target), int(source), int(size))
 
 
-def zero_bytes(target: int, size: int) -> None:
+def zero_bytes(target: Address, size: int) -> None:
     """memset to zero at an address."""
     ctypes.memset(int(target), 0, int(size))
 
 
-def prefetch(address: int) -> None:
+def load_word(address: Address) -> int:
+    """The int64 at an address, aligned or not."""
+    return ctypes.c_int64.from_address(int(address)).value
+
+
+def store_word(address: Address, word: Any) -> None:
+    ctypes.c_int64.from_address(int(address)).value = int(word)
+
+
+def mix_32(word: Any, multiplier: Any, addend: Any, shift: Any) -> int:
+    """word * multiplier + addend in 32 bits, with its high bits folded into its low ones.
+
+    numba widens all arithmetic to 64 bits, where vector multiplication is six times slower.
+    """
+    product = (int(word) * int(multiplier) + int(addend)) % 2**32
+    return product ^ product >> int(shift)
+
+
+def prefetch(address: Address) -> None:
     """Start loading a cache line, so that a batch's misses overlap. Any address is safe."""

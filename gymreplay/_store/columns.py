@@ -6,13 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from gymreplay._kernels import kernel
-from gymreplay._kernels.machine import copy_bytes, prefetch, zero_bytes
+from gymreplay._kernels import hot_kernel, inlined
+from gymreplay._kernels.copying import copy_ahead, paired_place
+from gymreplay._kernels.machine import LINE, copy_bytes, prefetch, zero_bytes
+from gymreplay._kernels.threads import BYTES_A_THREAD, share_out
 from gymreplay._store.grid import BLOCK, BLOCK_BITS
+from gymreplay._store.layout import LARGE_LEAF_BYTES
 from gymreplay._store.memory import Recycler, Region
 from gymreplay._store.rows import Array, Bools, Ints, objects
 
-_LINE = 64
 _ROWS_AHEAD = 16
 
 
@@ -23,8 +25,11 @@ class Column(Protocol):
     def write(self, rows: Ints, values: Array) -> None:
         """Store one value for each row. A block's rows are written in order."""
 
-    def gather(self, rows: Ints) -> Any:
-        """A fresh array of shape (*rows.shape, ...), with zeros for negative rows."""
+    def gather(self, rows: Ints, batch_axis: int = 0) -> Any:
+        """A fresh array of shape (*rows.shape, ...), with zeros for negative rows.
+
+        `batch_axis` is ignored: with it, this is the first link of a chain of transforms.
+        """
 
     def release(self, slots: Ints) -> None:
         """Forget these blocks."""
@@ -62,9 +67,18 @@ class ArrayColumn:
         own = data[:, self.offset : self.offset + self.width]
         return own.view(self.dtype).reshape(len(data), *self.shape)
 
-    def gather(self, rows: Ints) -> Array:
-        out = self._recycler.take(rows.size * self.width)
-        _copy_rows(self.region.data, self.offset, self.width, rows.ravel(), out)
+    def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
+        flat, width = rows.ravel(), self.width
+        out = self._recycler.take(len(flat) * width)
+        if len(out) < 2 * BYTES_A_THREAD:
+            _copy_rows(self.region.data, self.offset, width, flat, out)
+        else:
+
+            def copy_part(start: int, stop: int) -> None:
+                part = out[start * width :]
+                _copy_rows(self.region.data, self.offset, width, flat[start:stop], part)
+
+            share_out(copy_part, len(flat), len(out))
         return np.ndarray(rows.shape + self.shape, self.dtype, out)
 
     def release(self, slots: Ints) -> None:
@@ -91,7 +105,7 @@ class SparseColumn:
         self._values.write(rows, values)
         self._present.region.data[rows] = True
 
-    def gather(self, rows: Ints) -> Array:
+    def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
         return self._values.gather(rows)
 
     def present(self, rows: Ints) -> Bools:
@@ -131,7 +145,7 @@ class ObjectColumn:
                 self._last = value
             self._blocks.setdefault(row >> BLOCK_BITS, {})[row] = self._last
 
-    def gather(self, rows: Ints) -> Array:
+    def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
         values = [value if type(value) is str else copy.deepcopy(value) for value in self._at(rows)]
         return objects(values).reshape(rows.shape)
 
@@ -151,16 +165,75 @@ class ObjectColumn:
         return 70 * sum(map(len, self._blocks.values()))
 
 
-@kernel
+def gather_steps(obs: ArrayColumn, action: ArrayColumn, rows: Ints) -> tuple[Array, Array, Array]:
+    """Three gathers from one region in one call, since calls cost more than small rows do."""
+    count = rows.shape[1]
+    size = (count * obs.width + 7) & -8  # Keeps the next array aligned.
+    out = np.empty(2 * size + count * action.width, np.uint8)
+    spans = obs.offset, obs.width, action.offset, action.width
+    _copy_steps(obs.region.data, *spans, rows, size, out)
+    return (
+        np.ndarray((count, *obs.shape), obs.dtype, out),
+        np.ndarray((count, *action.shape), action.dtype, out, 2 * size),
+        np.ndarray((count, *obs.shape), obs.dtype, out, size),
+    )
+
+
+@hot_kernel
+def _copy_steps(
+    source: Array,
+    obs_offset: int,
+    obs_width: int,
+    action_offset: int,
+    action_width: int,
+    rows: Ints,
+    size: int,
+    out: Array,
+) -> None:
+    _copy(source, obs_offset, obs_width, rows[0], out)
+    _copy(source, action_offset, action_width, rows[1], out[2 * size :])
+    _copy(source, obs_offset, obs_width, rows[2], out[size:])
+
+
+@hot_kernel
 def _copy_rows(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
+    if width < LARGE_LEAF_BYTES:
+        _copy(source, offset, width, rows, out)
+        return
+    start, stride, count = np.int64(source.ctypes.data) + offset, source.shape[1], len(rows)
+    for turn in range(count):
+        place, upcoming = paired_place(turn, count), paired_place(min(turn + 2, count - 1), count)
+        target = np.int64(out.ctypes.data) + place * width
+        if rows[place] < 0:
+            zero_bytes(target, width)
+        else:
+            copy_ahead(target, start + rows[place] * stride, width, start + rows[upcoming] * stride)
+
+
+@inlined
+def _copy(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
+    """Small rows. With a width that the compiler knows, a copy is one instruction, not a call."""
     start, target = np.int64(source.ctypes.data) + offset, np.int64(out.ctypes.data)
-    stride = source.shape[1]
+    if width == 1:
+        _copy_each(start, source.shape[1], 1, rows, target)
+    elif width == 4:
+        _copy_each(start, source.shape[1], 4, rows, target)
+    elif width == 8:
+        _copy_each(start, source.shape[1], 8, rows, target)
+    elif width == 16:
+        _copy_each(start, source.shape[1], 16, rows, target)
+    else:
+        _copy_each(start, source.shape[1], width, rows, target)
+
+
+@inlined
+def _copy_each(start: Any, stride: int, width: int, rows: Ints, target: Any) -> None:
     for place, row in enumerate(rows):
-        if place + _ROWS_AHEAD < len(rows):
-            ahead = start + rows[place + _ROWS_AHEAD] * stride
-            prefetch(ahead)
-            prefetch(ahead + min(width - 1, _LINE))
         if row < 0:
             zero_bytes(target + place * width, width)
-        else:
-            copy_bytes(target + place * width, start + row * stride, width)
+            continue
+        if width > 16 and place + _ROWS_AHEAD < len(rows):
+            ahead = start + rows[place + _ROWS_AHEAD] * stride
+            prefetch(ahead)
+            prefetch(ahead + min(width - 1, LINE))
+        copy_bytes(target + place * width, start + row * stride, width)

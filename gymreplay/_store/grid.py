@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymreplay._kernels import inlined, kernel
-from gymreplay._kernels.machine import prefetch
+from gymreplay._kernels.machine import LINE, prefetch
 from gymreplay._store.rows import HEADER, STEPPED, Array, Ints
 
 BLOCK_BITS = 6
@@ -45,7 +45,7 @@ class Grid(NamedTuple):
     headers: Array  # STORED_HEADER, by row.
     lanes: Array  # LANE, by lane.
     table: Ints  # The lanes' rings: which slot of the pool holds each of their blocks.
-    block_keys: Ints  # By slot: the key of the block's first row.
+    block_keys: Ints  # By slot: the key of the block's first row, or -1 once it is freed.
 
 
 @inlined
@@ -81,6 +81,15 @@ def header_of(grid: Grid, key: Any) -> Any:
 @inlined
 def prefetch_row(grid: Grid, row: Any) -> None:
     prefetch(np.int64(grid.headers.ctypes.data) + row * grid.headers.strides[0])
+
+
+@inlined
+def prefetch_step(grid: Grid, row: Any) -> None:
+    """Start loading a row and the one after it, unless they are long."""
+    width = grid.headers.strides[0]
+    start = np.int64(grid.headers.ctypes.data) + row * width
+    for address in range(start & -LINE, start + min(2 * width, 6 * LINE), LINE):
+        prefetch(address)
 
 
 @inlined

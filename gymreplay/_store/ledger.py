@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels import hot_kernel, inlined
 from gymreplay._kernels.machine import copy_bytes
 from gymreplay._store.grid import (
     BLOCK,
@@ -75,7 +75,7 @@ class Ledger(NamedTuple):
     is_freed: Bools
 
 
-@kernel
+@hot_kernel
 def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -> int:
     """Store the records' headers and small leaves, and evict what then no longer fits.
 
@@ -84,7 +84,7 @@ def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -
     """
     counts = ledger.counts[0]
     while counts.cursor < len(records):
-        record = records[counts.cursor]
+        record = records[counts.cursor, 0]
         lane = grid.lanes[record.lane]
         lack = _lack(grid, ledger, lane)
         if lack:
@@ -92,13 +92,12 @@ def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -
         if record.flags & (CUT | FIRST) and lane.episode >= 0:
             header_of(grid, lane.tail - 1).flags |= TRUNCATED
             _finish_episode(grid, ledger, lane)
-            _evict(grid, ledger)
         keys[counts.cursor] = -1
         if not record.flags & CUT:
             keys[counts.cursor] = lane.tail
             address = np.int64(records.ctypes.data) + counts.cursor * records.strides[0]
-            _append_row(grid, ledger, lane, record, address)
-            _evict(grid, ledger)
+            _append_row(grid, ledger, lane, record, address, records.strides[0])
+        _evict(grid, ledger)
         counts.cursor += 1
     for place, key in enumerate(keys):
         is_there = key >= 0 and key >= lane_of(grid, key).floor
@@ -119,7 +118,9 @@ def _lack(grid: Grid, ledger: Ledger, lane: Any) -> int:
 
 
 @inlined
-def _append_row(grid: Grid, ledger: Ledger, lane: Any, record: Any, address: Any) -> None:
+def _append_row(
+    grid: Grid, ledger: Ledger, lane: Any, record: Any, address: Any, size: int
+) -> None:
     counts, key = ledger.counts[0], lane.tail
     if key & IN_BLOCK == 0 or key == lane.floor:
         _open_block(grid, ledger, lane, key)
@@ -128,7 +129,7 @@ def _append_row(grid: Grid, ledger: Ledger, lane: Any, record: Any, address: Any
         before.flags |= STEPPED
         record.step, record.age = before.step + 1, before.age + 1
     row, width = row_of(grid, key), grid.headers.strides[0]
-    copy_bytes(np.int64(grid.headers.ctypes.data) + row * width, address, width)
+    copy_bytes(np.int64(grid.headers.ctypes.data) + row * width, address, min(width, size))
     grid.headers[row].serial = counts.serial
     counts.serial += 1
     lane.tail += 1
@@ -222,6 +223,7 @@ def _evict_step(grid: Grid, ledger: Ledger, lane_number: Any) -> None:
     while (lane.floor | IN_BLOCK) < lane.head - counts.history:
         slot = grid.table[table_place(lane, lane.floor)]
         lane.floor = (lane.floor & ~IN_BLOCK) + BLOCK
+        grid.block_keys[slot] = -1
         ledger.free[counts.free_slots] = slot
         counts.free_slots += 1
         if not ledger.is_freed[slot]:

@@ -20,6 +20,8 @@ from gymreplay._store.memory import Region
 from gymreplay._store.rows import HEADER, HEADER_SIZE, Array, Ints
 
 _HEADER = np.dtype(HEADER)
+# Kernels are compiled for headers that lie apart, so even these do.
+_NO_ROWS = np.zeros((2, HEADER_SIZE + 1), np.uint8)
 _FIRST_RING = 2
 _FIRST_SLOTS = 4
 
@@ -47,7 +49,7 @@ class Pool:
         counts["history"] = _HISTORY
         self.counts = counts[0]
         none = np.zeros(0, np.int64)
-        self.grid = Grid(np.zeros(0, STORED_HEADER), np.zeros(0, LANE), none, none)
+        self.grid = Grid(_headers_in(_NO_ROWS), np.zeros(0, LANE), none, none)
         self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
         self._table_used = 0
         self._expected_slots = 0
@@ -70,17 +72,19 @@ class Pool:
 
     def set_width(self, width: int, record_size: int) -> None:
         """Fix the size of a row, before the first one."""
-        self.region = Region(width)
+        self.region = Region(max(width, HEADER_SIZE + 1))
         # Addresses are free until they are written, and reserving them saves moving pages later.
         rows = min(1.125 * self.counts["capacity"], _memory_size() / 2 / record_size, 2**24)
         self._expected_slots = int(rows) // BLOCK if self.counts["capacity"] < NO_LIMIT else 0
 
     def append(self, records: Array, keys: Ints, rows: Ints) -> None:
         """Run the ledger over contiguous records, from its cursor on."""
-        headers = np.ndarray(len(records), _HEADER, records.view(np.uint8), 0, (records.itemsize,))
+        # The second axis keeps even one record from looking contiguous, which is another type.
+        shape, strides = (len(records), 2), (records.itemsize, 0)
+        headers = np.ndarray(shape, _HEADER, records.view(np.uint8), 0, strides)
         while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
             if lack == ledger.NEEDS_RING:
-                self._grow_ring(int(headers["lane"][self.counts["cursor"]]))
+                self._grow_ring(int(records["lane"][self.counts["cursor"]]))
             elif lack == ledger.NEEDS_SLOTS:
                 self.add_slots(max(2 * len(self.grid.block_keys), self._expected_slots))
             else:
@@ -113,13 +117,12 @@ class Pool:
     def add_slots(self, count: int) -> None:
         """Make room for `count` blocks in all."""
         count = max(count, _FIRST_SLOTS, len(self.grid.block_keys))
-        self.grid = self.grid._replace(headers=np.zeros(0, STORED_HEADER))
+        self.grid = self.grid._replace(headers=_headers_in(_NO_ROWS))
         try:
             self.region.grow(count * BLOCK)
         finally:
-            data = self.region.data
-            headers = data[:, :HEADER_SIZE].view(STORED_HEADER)[:, 0]
-            self.grid = self.grid._replace(headers=headers)
+            rows = self.region.data if len(self.region.data) else _NO_ROWS
+            self.grid = self.grid._replace(headers=_headers_in(rows))
         books = self.ledger
         self.ledger = books._replace(
             free=padded(books.free, count),
@@ -166,6 +169,10 @@ class Pool:
     def _grow_episodes(self) -> None:
         # An episode's place is its number modulo the size, which two copies of the ring keep true.
         self.ledger = self.ledger._replace(episodes=np.tile(self.ledger.episodes, 2))
+
+
+def _headers_in(rows: Array) -> Array:
+    return rows[:, :HEADER_SIZE].view(STORED_HEADER)[:, 0]
 
 
 def _memory_size() -> int:

@@ -15,6 +15,7 @@ from gymreplay._store.memory import Recycler
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
 from gymreplay._store.stats import Stats, measure
+from gymreplay._store.storage import Storage
 from gymreplay._store.transfer import check_order, export_rows, export_starts, lanes_named
 
 # Records as bytes, with their loose values if they have any.
@@ -43,7 +44,8 @@ class Store:
     and commits first, so it sees every step so far and never half of one.
     """
 
-    def __init__(self, capacity: int | None, max_episodes: int | None) -> None:
+    def __init__(self, capacity: int | None, max_episodes: int | None, storage: Storage) -> None:
+        self.capacity, self.storage = capacity, storage
         self.lock = threading.RLock()
         self.layout: Layout | None = None
         self.pool = Pool(capacity, max_episodes)
@@ -55,26 +57,26 @@ class Store:
         self.sink_failed = False  # Feeds then commit at every step, so that the sink can raise.
         self.staged: list[Staged] = []
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
-        self._unfinished: _Commit | None = None
+        self.unfinished: _Commit | None = None
         self._unsent: list[Rows] = []
 
     def set_layout(self, layout: Layout) -> None:
         """Make the leaves' columns, once."""
-        packed = layout.record.itemsize - sum(leaf.nbytes for leaf in layout.large)
+        apart = self.storage.apart(layout)
+        packed = layout.record.itemsize - sum(leaf.nbytes for leaf in apart)
         self.pool.set_width(packed, layout.record.itemsize)
         for leaf in layout.leaves:
-            self.columns[leaf.name] = self._make_column(layout, leaf)
-        self._apart = {leaf.name: self.columns[leaf.name] for leaf in layout.large}
+            column: Column
+            if not leaf.fixed:
+                column = self.loose.columns[leaf.name] = ObjectColumn()
+            elif leaf in apart:
+                column = self.storage.make_column(leaf, self.capacity, self.recycler)
+                self._apart[leaf.name] = column
+            else:
+                place = self.pool.region, layout.offset(leaf)
+                column = ArrayColumn(leaf.shape, leaf.dtype, self.recycler, *place)
+            self.columns[leaf.name] = column
         self.layout = layout
-
-    def _make_column(self, layout: Layout, leaf: Leaf) -> Column:
-        if not leaf.fixed:
-            return self.loose.columns.setdefault(leaf.name, ObjectColumn())
-        if leaf in layout.large:
-            return ArrayColumn(leaf.shape, leaf.dtype, self.recycler)
-        return ArrayColumn(
-            leaf.shape, leaf.dtype, self.recycler, self.pool.region, layout.offset(leaf)
-        )
 
     def add_lanes(self, count: int) -> None:
         """Make sure that the first `count` lanes exist."""
@@ -104,8 +106,8 @@ class Store:
                 self.loose.admit(loose, dry_run=True)
 
     def gather_on_host(self, leaf: Leaf, rows: Ints) -> Array:
-        values: Array = self.columns[leaf.name].gather(rows)
-        return values
+        values = self.columns[leaf.name].gather(rows)
+        return np.asarray(values if isinstance(values, np.ndarray) else values.cpu())
 
     def append(self, rows: Rows) -> None:
         """Check and store rows that did not come from a recorder. They keep their lanes."""
@@ -132,8 +134,8 @@ class Store:
     def commit(self) -> None:
         """Write what is staged. If Ctrl-C breaks in, the next call takes up where this one was."""
         with self.lock:
-            if self._unfinished:
-                self._finish(self._unfinished)
+            if self.unfinished:
+                self._finish(self.unfinished)
             if count := len(self.staged):
                 self._finish(self._begin(self._join(self.staged[:count]), count))
             while self._unsent:
@@ -156,7 +158,7 @@ class Store:
         commit = _Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
         # Python runs signal handlers only at calls and loops, so these three happen as one.
         self.pool.counts["cursor"] = 0
-        self._unfinished = commit
+        self.unfinished = commit
         del self.staged[:staged_count]
         return commit
 
@@ -173,7 +175,7 @@ class Store:
             pool.forget_freed()
         if self.sink is not None:
             self._unsent += [commit.source]
-        self._unfinished = None
+        self.unfinished = None
 
     def _write_columns(
         self, records: Array, loose: Mapping[str, Loose], rows: Ints, freed: Ints

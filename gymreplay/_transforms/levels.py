@@ -9,7 +9,9 @@ from gymnasium import spaces
 from gymreplay._checks import choice, real, settle, whole
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels.machine import mix_32
 from gymreplay._kernels.random import random_word
+from gymreplay._kernels.threads import share_out
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.memory import Recycler
 from gymreplay._store.rows import Array, Ints
@@ -57,7 +59,12 @@ class Dequantize(_FromBytes):
         if not isinstance(pixels, np.ndarray | np.generic):
             return self._apply_to_tensor(pixels, seed)
         out = _floats(pixels.size, recycler)
-        _dequantize(np.require(pixels, requirements="CW").ravel(), self.bits, seed, out)
+        flat = np.require(np.asarray(pixels), requirements=["C", "W"]).ravel()
+
+        def expand(first_run: int, last_run: int) -> None:
+            _dequantize(flat, first_run, last_run, self.bits, seed, out)
+
+        share_out(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
         return out.reshape(pixels.shape)
 
     def _apply_to_tensor(self, pixels: Any, seed: int) -> Any:
@@ -105,9 +112,10 @@ class Scale(_FromBytes):
             pixels = inner(rows, batch_axis)
             if not isinstance(pixels, np.ndarray):
                 # CUDA divides by a number through its reciprocal, which rounds differently.
-                return pixels.float().div_(as_tensor_like(np.float32([255]), pixels))
+                return pixels.float().div_(as_tensor_like(np.array([255], np.float32), pixels))
             out = _floats(pixels.size, replay.store.recycler)
-            _scale(pixels.ravel(), out)
+            flat = pixels.ravel()
+            share_out(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
             return out.reshape(pixels.shape)
 
         return read
@@ -134,7 +142,7 @@ class Levels(_FromBytes):
 
     def apply(self, pixels: Any) -> Any:
         if isinstance(pixels, np.ndarray | np.generic):
-            return np.asarray(self._table()[pixels])
+            return np.asarray(self._table()[np.asarray(pixels)])
         return as_tensor_like(self._table(), pixels)[pixels.long()]
 
     def undo(self, floats: Array) -> Array:
@@ -166,8 +174,11 @@ def _scale(pixels: Array, out: Array) -> None:
 
 
 @kernel
-def _dequantize(pixels: Array, bits: int, seed: int, out: Array) -> None:
-    for start in range(0, len(pixels), _NOISE_RUN):
+def _dequantize(
+    pixels: Array, first_run: int, last_run: int, bits: int, seed: int, out: Array
+) -> None:
+    """A run's noise depends on its place alone, so any number of threads gives the same."""
+    for start in range(first_run * _NOISE_RUN, last_run * _NOISE_RUN, _NOISE_RUN):
         run = slice(start, start + _NOISE_RUN)
         _dequantize_run(pixels[run], bits, random_word(seed, start), out[run])
 
@@ -187,12 +198,9 @@ def _dequantize_run(pixels: Array, bits: int, keys: Any, out: Array) -> None:
 
 @inlined
 def _hash(counter: int, keys: Any) -> Any:
-    """Two keyed rounds of multiply and shift. numba widens every result, hence the casts."""
-    u32 = np.uint32
-    word = u32(u32(counter) * u32(0x9E3779B9) + u32(keys))
-    word = u32(u32(word ^ (word >> u32(16))) * u32(0x7FEB352D) + u32(keys >> np.uint64(32)))
-    word = u32(u32(word ^ (word >> u32(15))) * u32(0x846CA68B))
-    return u32(word ^ (word >> u32(16)))
+    word = mix_32(counter, 0x9E3779B9, np.int64(keys), 16)
+    word = mix_32(word, 0x7FEB352D, np.int64(keys) >> 32, 15)
+    return mix_32(word, 0x846CA68B, 0, 16)
 
 
 @inlined

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymreplay._checks import choice, settle, whole
-from gymreplay._kernels import kernel
+from gymreplay._kernels import hot_kernel, kernel
 from gymreplay._store.grid import IN_BLOCK, PADDING, Grid, key_of, row_of
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.memory import Recycler
@@ -100,7 +100,7 @@ def _bounds(space: Any) -> tuple[Array, Array]:
     return np.asarray(space.start), np.asarray(space.start + counts - 1)
 
 
-@kernel
+@hot_kernel
 def _find_frames(grid: Grid, rows: Ints, size: int, zeros: bool, frames: Ints) -> None:
     for place, row in enumerate(rows):
         age = grid.headers[row].age if row >= 0 else 0

@@ -1,26 +1,51 @@
 """What sampling returns."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+_LATE_FIELDS = ("terminated", "truncated", "discount", "absorbing", "key", "weight", "step")
+_FIELDS = ("obs", "action", "reward", "next_obs", *_LATE_FIELDS)  # The order of `as_dict`.
 
 
 class Batch:
     """Named fields, as attributes: tensors, dicts and tuples of tensors, or lists for text.
 
-    Which fields there are depends on the view; `vars(batch)` lists them. A batch is the caller's
+    Which fields there are depends on the view; `as_dict` gives them all. A batch is the caller's
     own: writing to it changes nothing else, and no later call changes it.
     """
 
+    # Fields that become tensors when they are first read. That takes as long as gathering a small
+    # field, and no agent reads them all.
+    _arrays: Mapping[str, Any] = MappingProxyType({})
+
     def __init__(self, **fields: Any) -> None:
         self.__dict__ = fields
+
+    @classmethod
+    def _with_arrays(cls, fields: dict[str, Any], arrays: Mapping[str, Any]) -> "Batch":
+        batch = cls.__new__(cls)
+        fields["_arrays"] = arrays
+        batch.__dict__ = fields
+        return batch
 
     if TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any: ...
 
         def __setattr__(self, name: str, value: Any) -> None: ...
+
+    def as_dict(self) -> dict[str, Any]:
+        """Every field by its name."""
+        names = [name for name in (*vars(self), *self._arrays) if name != "_arrays"]
+        names.sort(key=lambda name: _FIELDS.index(name) if name in _FIELDS else len(_FIELDS))
+        return {name: getattr(self, name) for name in names}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.as_dict()
 
     def __len__(self) -> int:
         return len(self.key)
@@ -40,10 +65,29 @@ class Batch:
         return self._map(lambda tensor: tensor.pin_memory())
 
     def _map(self, change: Callable[[Any], Any]) -> "Batch":
-        return Batch(**map_arrays(change, vars(self)))
+        return Batch(**map_arrays(change, self.as_dict()))
 
     def __repr__(self) -> str:
-        return f"Batch({', '.join(f'{name}={_describe(v)}' for name, v in vars(self).items())})"
+        fields = (f"{name}={_describe(value)}" for name, value in self.as_dict().items())
+        return f"Batch({', '.join(fields)})"
+
+
+class _TensorWhenRead:
+    """Stands in for a field until it is first read. A plain `__getattr__` would be slower."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, batch: Batch | None, _: type) -> Any:
+        if batch is None or self._name not in batch._arrays:
+            raise AttributeError(f"this view's batches have no {self._name}")
+        tensor = sys.modules["torch"].from_numpy(batch._arrays[self._name])
+        batch.__dict__[self._name] = tensor
+        return tensor
+
+
+for _name in _LATE_FIELDS:
+    setattr(Batch, _name, _TensorWhenRead(_name))
 
 
 def map_arrays(change: Callable[[Any], Any], value: Any) -> Any:

@@ -2,13 +2,12 @@
 
 import functools
 import re
-import sys
 from typing import Any
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.rows import Array
+from gymreplay._store.device import resolve_device, upload
 
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
@@ -38,16 +37,6 @@ def checked_device(device: Any) -> Any:
         ) from None
 
 
-def resolve_device(device: Any) -> Any:
-    import torch
-
-    if device != "auto":
-        return torch.device(device)
-    if torch.cuda.is_available():
-        return torch.empty(0, device="cuda").device
-    return torch.device("mps" if sys.platform == "darwin" and torch.mps.is_available() else "cpu")
-
-
 class Delivery:
     """Casts and moves a batch's fields."""
 
@@ -64,28 +53,23 @@ class Delivery:
         self._torch_dtype = getattr(torch, dtype) if dtype else None
         self._host_dtype = np.dtype(dtype) if dtype and dtype != "bfloat16" else None
 
+    def leaves_alone(self, dtype: np.dtype[Any]) -> bool:
+        """Whether `cast` does no more to such an array than `exact`."""
+        return dtype.kind in "biu" or dtype is self._host_dtype
+
     def cast(self, values: Any) -> Any:
         """For observations, actions and extras: floats get the buffer's dtype."""
         if type(values) is np.ndarray:
+            if values.dtype is self._host_dtype:
+                return self.exact(values)
             kind = values.dtype.kind
             if kind == "O":
                 return values.tolist()
             if kind != "f":
                 return self.exact(values)
             if self._host_dtype is not None:
-                return self.exact(values.astype(self._host_dtype, copy=False))
+                return self.exact(values.astype(self._host_dtype))
             values = self.exact(values)
         if self._torch_dtype is not None and values.is_floating_point():
             return values.to(self._torch_dtype)
         return values
-
-
-def upload(device: Any, array: Array) -> Any:
-    """Through pinned memory where there is such a thing, so that the copy overlaps other work."""
-    import torch
-
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
-        # torch keeps the pinned block until the copy has finished.
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)

@@ -60,7 +60,7 @@ class Episodes(View):
             done=reader.tensor(window.terminated | window.truncated | ~window.mask),
             length=reader.tensor(lengths),
             key=reader.tensor(keys),
-            weight=reader.weight(keys + offsets),
+            weight=reader.tensor(reader.weights(keys + offsets)),
             step=reader.tensor(offsets),
             next_extras=next_extras,
             next_present=next_present,

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gymreplay._kernels import inlined, kernel
+from gymreplay._kernels import hot_kernel, inlined, kernel
 from gymreplay._kernels.machine import count_bits
 from gymreplay._kernels.random import Seeds, random_below
 from gymreplay._store.grid import (
@@ -35,7 +35,7 @@ _MOST_INDEXES = 16
 _GUESSES = 4
 
 _BLOCK = np.dtype([("bits", "i8"), ("before", "i8")])
-_LANE = np.dtype([("scanned", "i8"), ("found", "i8"), ("evicted", "i8"), ("end", "i8")])
+_LANE = np.dtype([(name, "i8") for name in ("scanned", "found", "evicted", "end", "rows_end")])
 
 
 class Rule(NamedTuple):
@@ -49,7 +49,7 @@ class Rule(NamedTuple):
 
 class Marks(NamedTuple):
     blocks: Array  # _BLOCK, by slot.
-    lanes: Array  # _LANE, by lane. `end` is the rank after the lane's last item.
+    lanes: Array  # _LANE, by lane. The ends are running counts, of items and of judged rows.
 
 
 class Index:
@@ -124,10 +124,10 @@ def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
     return keys[:count]
 
 
-@kernel
+@hot_kernel
 def _scan(grid: Grid, marks: Marks, starts: int, reach: int, boundary: int, stride: int) -> int:
     """Judge the rows that are new, and give the number of items. A verdict is never revised."""
-    count = 0
+    count = rows = 0
     for number in range(len(grid.lanes)):
         lane, own = grid.lanes[number], marks.lanes[number]
         key = own.scanned = max(own.scanned, lane.head)
@@ -144,7 +144,8 @@ def _scan(grid: Grid, marks: Marks, starts: int, reach: int, boundary: int, stri
         own.scanned = key
         own.evicted = _found_before(grid, marks, lane.head)
         count += own.found - own.evicted
-        own.end = count
+        rows += key - lane.head
+        own.end, own.rows_end = count, rows
     return count
 
 
@@ -204,18 +205,18 @@ def is_item(grid: Grid, marks: Marks, key: int) -> Any:
 
 
 @inlined
-def _lane_at(marks: Marks, rank: int) -> int:
+def _lane_at(ends: Ints, rank: int) -> int:
     """There is a power of two of lanes, which makes this search free of branches."""
-    number, half = 0, len(marks.lanes) >> 1
+    number, half = 0, len(ends) >> 1
     while half:
-        number += half * (marks.lanes[number + half - 1].end <= rank)
+        number += half * (ends[number + half - 1] <= rank)
         half >>= 1
     return number
 
 
 @inlined
 def _key_at(grid: Grid, marks: Marks, rank: int) -> int:
-    number = _lane_at(marks, rank)
+    number = _lane_at(marks.lanes["end"], rank)
     own = marks.lanes[number]
     target = own.found - (own.end - rank)
     low, high = grid.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
@@ -246,11 +247,21 @@ def _nth_bit(bits: int, n: int) -> int:
     return place
 
 
-@kernel
+@hot_kernel
 def _draw(grid: Grid, marks: Marks, seed: int, keys: Ints) -> None:
-    count = marks.lanes[len(marks.lanes) - 1].end
-    for place in range(len(keys)):
-        keys[place] = _key_at(grid, marks, random_below(seed, place, count))
+    last = marks.lanes[len(marks.lanes) - 1]
+    if 2 * last.end < last.rows_end:
+        for place in range(len(keys)):
+            keys[place] = _key_at(grid, marks, random_below(seed, place, last.end))
+        return
+    # Most rows are items, so trying rows takes at most two tries on average and beats searching.
+    ends, place, tries = marks.lanes["rows_end"], 0, 0
+    while place < len(keys):
+        rank = random_below(seed, tries, last.rows_end)
+        own = marks.lanes[_lane_at(ends, rank)]
+        keys[place] = own.scanned - (own.rows_end - rank)
+        place += is_item(grid, marks, keys[place])
+        tries += 1
 
 
 @kernel

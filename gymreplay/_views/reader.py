@@ -7,20 +7,23 @@ import numpy as np
 
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._store.columns import gather_steps
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.grid import step_rows
 from gymreplay._store.layout import Leaf, Space, Tree
-from gymreplay._store.rows import Ints
+from gymreplay._store.rows import Array, Ints
 from gymreplay._store.store import Store
 from gymreplay._transforms import (
     Absorbing,
     ObservationTransform,
+    RandomShift,
     Read,
     Replay,
     Stack,
     Transform,
 )
 from gymreplay._transforms.reward import reward_bounds
+from gymreplay._views.batch import Batch
 from gymreplay._views.delivery import Delivery
 from gymreplay._views.index import Indexes
 
@@ -36,6 +39,7 @@ class Reader:
         store = indexes.store
         assert store.layout is not None
         self.store, self.pool, self.layout = store, store.pool, store.layout
+        self.loose = store.loose
         self.indexes, self.seeds, self.delivery = indexes, seeds, delivery
         self.tensor, self.cast, self.real = delivery.exact, delivery.cast, delivery.real
         self.low, self.high = reward_bounds(transforms)
@@ -43,6 +47,25 @@ class Reader:
         store.keep_history(history_needed(transforms))
         self._obs_reads = self._chain(transforms)
         self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
+        self._packed = self._packed_pair(transforms)
+        # One gather for obs and next_obs finds their shared frames in the cache. But the two
+        # need shifts of their own, and halves of one tensor would share autograd's version count.
+        is_shifted = any(isinstance(transform, RandomShift) for transform in transforms)
+        self._reads_pairs = delivery.on_host and store.storage.kind != "device" and not is_shifted
+        is_ready = all(delivery.leaves_alone(leaf.dtype) for leaf in self.layout.leaves)
+        self._deliver_packed = self.tensor if is_ready else self.cast
+
+    def _packed_pair(self, transforms: Sequence[Transform]) -> tuple[Any, Any] | None:
+        """The observation's and the action's column, if both are plain arrays inside the rows."""
+        layout = self.layout
+        if any(isinstance(transform, ObservationTransform) for transform in transforms):
+            return None
+        if not (layout.obs.is_leaf and layout.action.is_leaf):
+            return None
+        pair = self.store.columns["obs"], self.store.columns["action"]
+        return (
+            pair if all(getattr(one, "region", None) is self.pool.region for one in pair) else None
+        )
 
     def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
         tree, replay = self.layout.obs, Replay(self.store, self.seeds)
@@ -57,7 +80,7 @@ class Reader:
     def _stored(self, leaf: Leaf) -> Read:
         gather, tensor = self.store.columns[leaf.name].gather, self.tensor
         if self.delivery.on_host or leaf.dtype != np.uint8:
-            return lambda rows, batch_axis: gather(rows)
+            return gather
 
         def read_on_device(rows: Ints, batch_axis: int) -> Any:
             """Bytes cross as they are, and the transforms expand them there."""
@@ -83,7 +106,7 @@ class Reader:
         """The extras of these observations, and of the steps that led to `led_to`; and presence."""
         values: Fields = {}
         present: Fields = {}
-        loose = self.store.loose
+        loose = self.loose
         for columns, rows in ((loose.of_steps, led_to), (loose.of_observations, obs_rows)):
             if columns and rows is not None:
                 for name, column in columns.items():
@@ -91,11 +114,36 @@ class Reader:
                     present[name] = self.tensor(column.present(rows))
         return values, present
 
-    def weight(self, keys: Ints) -> Any:
-        return self.tensor(stored_weights(self.store, keys, self.real))
+    def weights(self, keys: Ints) -> Array:
+        return stored_weights(self.store, keys, self.real)
+
+    def transition(self, rows: Ints) -> Fields:
+        """What is stored of the steps whose obs, action and next_obs are at rows[0] to rows[2]."""
+        if self._packed is not None:
+            obs, action, next_obs = map(self._deliver_packed, gather_steps(*self._packed, rows))
+        elif self._reads_pairs:
+            pairs, tree = [read(rows[0:3:2], 1) for read in self._obs_reads], self.layout.obs
+            obs = tree.unflatten([self.cast(pair[0]) for pair in pairs])
+            next_obs = tree.unflatten([self.cast(pair[1]) for pair in pairs])
+            action = self.action(rows[1])
+        else:
+            obs, action, next_obs = self.obs(rows[0]), self.action(rows[1]), self.obs(rows[2])
+        fields = {"obs": obs, "action": action, "next_obs": next_obs}
+        if self.loose.of_steps or self.loose.of_observations:
+            fields["extras"], fields["present"] = self.extras(rows[0], rows[1])
+            fields["next_extras"], fields["next_present"] = self.extras(rows[2])
+        else:
+            fields.update(extras={}, present={}, next_extras={}, next_present={})
+        return fields
+
+    def batch(self, fields: Fields, arrays: dict[str, Array]) -> Batch:
+        """A batch of `fields` that are ready, and of `arrays` that need no cast."""
+        if self.delivery.on_host:
+            return Batch._with_arrays(fields, arrays)
+        return Batch(**fields, **{name: self.tensor(array) for name, array in arrays.items()})
 
 
-def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Any:
+def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
     """Each step's `weight` extra, else 1. A final observation has the weight of the last step."""
     weights = np.empty(keys.shape, dtype)
     weights.fill(1)

@@ -96,7 +96,7 @@ class Sequences(View):
             **step_fields(reader, window),
             first=reader.tensor(window.first),
             key=reader.tensor(keys),
-            weight=reader.weight(keys),
+            weight=reader.tensor(reader.weights(keys)),
             step=reader.tensor(steps.astype(np.int64)),
             start_extras=start_extras,
             start_present=start_present,

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gymreplay._checks import real, settle, whole
-from gymreplay._kernels import kernel
-from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_row, row_of
+from gymreplay._kernels import hot_kernel
+from gymreplay._store.extras import WEIGHT
+from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_step, row_of
 from gymreplay._store.rows import STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
 from gymreplay._views.batch import Batch
 from gymreplay._views.index import STEPS, STEPS_AND_TERMINALS, Rule
@@ -39,35 +40,27 @@ class Transitions(View):
         return "one step"
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
-        count, tensor = len(keys), reader.tensor
-        places = np.empty((4, count), np.int64)
-        sums = np.empty((2, count), reader.real)
+        count = len(keys)
+        places, sums = np.empty((4, count), np.int64), np.empty((3, count))
         flags = np.empty((3, count), bool)
         settings = self.n_step, self.gamma, reader.low, reader.high, reader.absorbing
         _sum_steps(reader.pool.grid, keys, *settings, places, sums, flags)
-        obs_rows, action_rows, next_rows = places[0], places[1], places[2]
-        extras, present = reader.extras(obs_rows, action_rows)
-        next_extras, next_present = reader.extras(next_rows)
-        return Batch(
-            obs=reader.obs(obs_rows),
-            action=reader.action(action_rows),
-            reward=tensor(sums[0]),
-            next_obs=reader.obs(next_rows),
-            terminated=tensor(flags[0]),
-            truncated=tensor(flags[1]),
-            discount=tensor(sums[1]),
-            absorbing=tensor(flags[2]),
-            key=tensor(keys),
-            weight=reader.weight(keys),
-            step=tensor(places[3]),
-            extras=extras,
-            present=present,
-            next_extras=next_extras,
-            next_present=next_present,
-        )
+        sums = sums.astype(reader.real)
+        fields = reader.transition(places)
+        fields["reward"] = reader.tensor(sums[0])
+        arrays = {
+            "terminated": flags[0],
+            "truncated": flags[1],
+            "discount": sums[1],
+            "absorbing": flags[2],
+            "key": keys,
+            "weight": reader.weights(keys) if WEIGHT in reader.loose.columns else sums[2],
+            "step": places[3],
+        }
+        return reader.batch(fields, arrays)
 
 
-@kernel
+@hot_kernel
 def _sum_steps(
     grid: Grid,
     keys: Ints,
@@ -83,8 +76,9 @@ def _sum_steps(
     obs_rows, action_rows, next_rows, steps = places[0], places[1], places[2], places[3]
     for item, key in enumerate(keys):
         obs_rows[item] = row_of(grid, key)
-        for ahead in range(min(n_step, 4) + 1):
-            prefetch_row(grid, obs_rows[item] + ahead)
+    for row in obs_rows:  # A loop this tight has many misses on their way at once.
+        for ahead in range(0, min(n_step, 5) + 1, 2):
+            prefetch_step(grid, row + ahead)
     for item, key in enumerate(keys):
         row = obs_rows[item]
         header = grid.headers[row]
@@ -104,5 +98,5 @@ def _sum_steps(
         if terminated and absorbing:
             row, terminated = ABSORBED, False
         next_rows[item] = row
-        sums[0, item], sums[1, item] = reward, 0.0 if terminated else discount
+        sums[0, item], sums[1, item], sums[2, item] = reward, 0.0 if terminated else discount, 1.0
         flags[0, item], flags[1, item], flags[2, item] = terminated, truncated, taken == 0

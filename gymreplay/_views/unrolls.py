@@ -126,7 +126,7 @@ class Unrolls(View):
             mask=tensor(policies.present(led_to)),
             key=tensor(keys),
             keys=tensor(step_keys),
-            weight=reader.weight(keys),
+            weight=reader.tensor(reader.weights(keys)),
             step=tensor(reader.pool.grid.headers["step"][obs_rows[:, 0]].astype(np.int64)),
             extras=extras,
             present=present,
@@ -170,7 +170,7 @@ def _random_actions(reader: Reader, leaf: Leaf, count: int, choices: int) -> Any
         return random.uniform(space.low, space.high, size)
     # There is no uniform law here, so borrow the actions of other steps.
     keys = reader.indexes.get(Rule(STEPS)).draw(count, True, reader.seeds)
-    return reader.store.columns[leaf.name].gather(rows_of(reader.pool.grid, keys + 1))
+    return reader.store.gather_on_host(leaf, rows_of(reader.pool.grid, keys + 1))
 
 
 def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:

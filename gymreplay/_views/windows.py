@@ -5,9 +5,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymreplay._kernels import inlined, kernel
-from gymreplay._store.grid import PADDING, Grid, clipped, header_of, lane_of, row_of
+from gymreplay._store.grid import (
+    IN_BLOCK,
+    PADDING,
+    Grid,
+    clipped,
+    header_of,
+    lane_of,
+    prefetch_row,
+    row_of,
+)
 from gymreplay._store.rows import FIRST, START, STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
 from gymreplay._views.reader import Reader
+
+_ROWS_AHEAD = 12
 
 
 class Window(NamedTuple):
@@ -37,13 +48,20 @@ def lay_out(
     """The `length` steps from each key on, after `burn_in` earlier ones."""
     count, steps = len(keys), burn_in + length
     shape = (steps, count) if time_major else (count, steps)
-    places = np.full((4, count * steps), PADDING)
+    places = (
+        reader.store.recycler.take(3 * count * steps * 8).view(np.int64).reshape(3, count * steps)
+    )
+    places.fill(PADDING)
     reward = np.zeros(count * steps, reader.real)
     flags = np.zeros((4, count * steps), bool)
     strides = (1, count) if time_major else (steps, 1)
     settings = length, burn_in, cross, arrivals, reader.low, reader.high
-    _walk(reader.pool.grid, keys, *strides, *settings, places, reward, flags)
-    return Window(*places.reshape(4, *shape), reward.reshape(shape), *flags.reshape(4, *shape))
+    _walk(reader.pool.grid, keys, strides[0], strides[1], *settings, places, reward, flags)
+    step_keys, rows, led_to = places.reshape(3, *shape)
+    shown = led_to
+    if arrivals:
+        shown = np.where(reader.pool.grid.headers["flags"][rows] & START, PADDING, rows)
+    return Window(step_keys, rows, led_to, shown, reward.reshape(shape), *flags.reshape(4, *shape))
 
 
 def step_fields(reader: Reader, window: Window) -> dict[str, Any]:
@@ -77,33 +95,32 @@ def _walk(
     reward: Array,
     flags: Bools,
 ) -> None:
+    step_keys, rows, led_tos = places[0], places[1], places[2]
+    terminated, truncated, first, mask = flags[0], flags[1], flags[2], flags[3]
     for item, start in enumerate(keys):
-        lane = lane_of(grid, start)
-        earlier = min(burn_in, header_of(grid, start).age, start - lane.head)
+        earlier = min(burn_in, header_of(grid, start).age, start - lane_of(grid, start).head)
         key = start - earlier
+        row = row_of(grid, key)
         for time in range(burn_in - earlier, burn_in + length):
-            place, row = item * item_stride + time * time_stride, row_of(grid, key)
-            own = grid.headers[row]
-            led_to = row_of(grid, key + 1) if own.flags & STEPPED else PADDING
-            shown = led_to if not arrivals else PADDING if own.flags & START else row
-            places[0, place], places[1, place] = key, row
-            places[2, place], places[3, place] = led_to, shown
-            flags[2, place], flags[3, place] = own.flags & FIRST != 0 and own.step == 0, True
-            if shown >= 0:
-                header = grid.headers[shown]
-                reward[place] = clipped(header.reward, low, high)
-                flags[0, place] = header.flags & TERMINATED != 0
-                flags[1, place] = header.flags & TRUNCATED != 0
-            key = _next_key(grid, key, led_to, cross, arrivals)
-            if key < 0:
+            place, own = np.uint64(item * item_stride + time * time_stride), grid.headers[row]
+            prefetch_row(grid, row + _ROWS_AHEAD)
+            led_to = _row_after(grid, key, row) if own.flags & STEPPED else PADDING
+            step_keys[place], rows[place], led_tos[place], mask[place] = key, row, led_to, True
+            first[place] = own.flags & FIRST != 0 and own.step == 0
+            shown = own if arrivals else grid.headers[led_to]
+            if not shown.flags & START:
+                reward[place] = clipped(shown.reward, low, high)
+                terminated[place] = shown.flags & TERMINATED != 0
+                truncated[place] = shown.flags & TRUNCATED != 0
+            if led_to >= 0 and (arrivals or shown.flags & STEPPED):
+                key, row = key + 1, led_to
+            elif cross and time + 1 < burn_in + length:  # The index has seen that it fits.
+                key += 1 if arrivals else 2
+                row = row_of(grid, key)
+            else:
                 break
 
 
 @inlined
-def _next_key(grid: Grid, key: int, led_to: int, cross: bool, arrivals: bool) -> int:
-    """-1 at the end of a window that does not cross. One that does was judged to fit."""
-    if arrivals:
-        return key + 1 if cross or led_to >= 0 else -1
-    if grid.headers[led_to].flags & STEPPED:
-        return key + 1
-    return key + 2 if cross else -1
+def _row_after(grid: Grid, key: int, row: int) -> Any:
+    return row + 1 if (row + 1) & IN_BLOCK else row_of(grid, key + 1)

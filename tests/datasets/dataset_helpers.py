@@ -96,7 +96,7 @@ def assert_same(actual, expected):
 def items(buffer, view=None):
     """Every item of a view, as a dict of fields."""
     [batch] = buffer.batches(buffer.count(view), view, shuffle=False)
-    return dict(vars(batch.numpy()))
+    return batch.numpy().as_dict()
 
 
 def counts(stats):

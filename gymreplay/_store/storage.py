@@ -1,0 +1,42 @@
+"""Which kind of column holds each leaf."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gymreplay._checks import choice, flag, settle
+from gymreplay._errors import InvalidInput
+from gymreplay._extras import require
+from gymreplay._store.columns import ArrayColumn, Column
+from gymreplay._store.compressed import CompressedColumn
+from gymreplay._store.device import DeviceColumn
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.memory import Recycler
+
+
+@dataclass(frozen=True)
+class Storage:
+    kind: Literal["ram", "device"] = "ram"
+    compress: bool | Literal["auto"] = "auto"
+    device: Any = "cpu"
+
+    def __post_init__(self) -> None:
+        choice("storage", self.kind, ("ram", "device"))
+        if not isinstance(self.compress, str):
+            settle(self, compress=flag("compress", self.compress))
+        elif self.compress != "auto":
+            raise InvalidInput(f"compress must be True, False or 'auto', not {self.compress!r}")
+        if self.compress is True:
+            if self.kind != "ram":
+                raise InvalidInput(f"compress=True needs storage='ram', not {self.kind!r}")
+            require("zstandard", "zstd")
+
+    def apart(self, layout: Layout) -> tuple[Leaf, ...]:
+        """The fixed leaves that are not packed beside the rows' headers: the last of a record."""
+        return (*layout.small, *layout.large) if self.kind == "device" else layout.large
+
+    def make_column(self, leaf: Leaf, capacity: int | None, recycler: Recycler) -> Column:
+        if self.kind == "device":
+            return DeviceColumn(leaf.shape, leaf.dtype, self.device, capacity)
+        if self.compress and len(leaf.shape) >= 2:
+            return CompressedColumn(leaf.shape, leaf.dtype, recycler, self.compress is True)
+        return ArrayColumn(leaf.shape, leaf.dtype, recycler)
