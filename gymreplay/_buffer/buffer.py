@@ -383,16 +383,11 @@ class ReplayBuffer:
     def _state(self) -> dict[str, Array]:
         with self._store.lock:
             self._store.commit()
-            state = self._store.snapshot() | {"random": np.array([self._sampler.seeds.state])}
-            return state | (self._sampler.priorities.state() if self._sampler.priorities else {})
+            return self._sampler.state()
 
     def _restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
         with self._store.lock:
-            self._store.restore(state, chunks)
-            if self._sampler.priorities and "priority_keys" in state:
-                self._sampler.priorities.restore(state)
-            if "random" in state:
-                self._sampler.seeds.state = int(state["random"][0]) % 2**63
+            self._sampler.restore(state, chunks)
 
 
 def _checked_view(view: Any) -> View:

@@ -40,7 +40,7 @@ class Adder:
         with store.lock:
             store.commit()
             lane = store.pool.grid.lanes[self.feed.lane]
-            if lane["floor"] == lane["tail"]:
+            if lane["head"] == lane["tail"]:
                 return
             self.feed.take_over(is_open=lane["episode"] >= 0)
             rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1]))

@@ -32,7 +32,7 @@ LooseValues = dict[str, Loose]
 # A value's fixed leaves as bytes, with its loose ones if it has any.
 Packed = Any
 
-_STAGED_BYTES = 256 << 10  # Stays in the cache until it is committed.
+_STAGED_BYTES = 512 << 10  # More would make recording cheaper, and the next sample slower.
 _MOST_STAGED = 512
 _ONLY_ROW = np.zeros(1, np.int64)
 

@@ -1,7 +1,8 @@
 """From a request for items to a batch: count, draw, read."""
 
+import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,8 @@ from gymreplay._buffer.stored import checked_keys, checked_ranks
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.rows import Ints
+from gymreplay._store.rows import Array, Ints, Rows
+from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
@@ -156,6 +158,24 @@ class Sampler:
                     continue
                 batch = view._read(self._reader(view, None), chosen)
             yield batch
+
+    def state(self) -> dict[str, Array]:
+        """What decides the next draws, beside the rows."""
+        state = snapshot(self.store) | {"random": np.array([self.seeds.state])}
+        if self.priorities is None:
+            del state["blocks"], state["free"]
+            return state
+        return state | self.priorities.state()
+
+    def restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
+        priorities = self.priorities if "priority_keys" in state else None
+        # A much smaller buffer would touch the memory of every saved slot on its way through.
+        has_room = len(state.get("priority_keys", ())) <= 2 * (self.store.capacity or math.inf)
+        restore(self.store, state, chunks, same_slots=priorities is not None and has_room)
+        if priorities is not None:
+            priorities.restore(state)
+        if "random" in state:
+            self.seeds.state = int(state["random"][0]) % 2**63
 
     def _reader(self, view: View, transforms: Transforms | None) -> Reader:
         if self.store.layout is None:

@@ -64,6 +64,19 @@ def _store_word(builder: Any, address: Any, word: Any) -> None:
     builder.store(word, builder.inttoptr(address, _WORDS), align=1)
 
 
+@_implements(machine.stream_16, types.void)
+def _stream_16(builder: Any, target: Any, source: Any) -> None:
+    pair = ir.VectorType(ir.IntType(64), 2).as_pointer()
+    value = builder.load(builder.inttoptr(source, pair), align=1)
+    store = builder.store(value, builder.inttoptr(target, pair), align=16)
+    store.set_metadata("nontemporal", builder.module.add_metadata([_INT32(1)]))
+
+
+@_implements(machine.finish_streams, types.void)
+def _finish_streams(builder: Any) -> None:
+    builder.fence("seq_cst")
+
+
 @_implements(machine.mix_32, types.uint32)
 def _mix_32(builder: Any, *arguments: Any) -> Any:
     word, multiplier, addend, shift = (builder.trunc(value, _INT32) for value in arguments)

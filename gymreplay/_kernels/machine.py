@@ -35,6 +35,15 @@ def store_word(address: Address, word: Any) -> None:
     ctypes.c_int64.from_address(int(address)).value = int(word)
 
 
+def stream_16(target: Address, source: Address) -> None:
+    """Copy 16 bytes to an aligned address past the cache, which saves reading what was there."""
+    ctypes.memmove(int(target), int(source), 16)
+
+
+def finish_streams() -> None:
+    """Wait until other cores can see what `stream_16` wrote."""
+
+
 def mix_32(word: Any, multiplier: Any, addend: Any, shift: Any) -> int:
     """word * multiplier + addend in 32 bits, with its high bits folded into its low ones.
 

@@ -68,6 +68,7 @@ def make_buffer(config: Config) -> gr.ReplayBuffer:
         _make_transform(config, call, ("buffer", "transforms", index))
         for index, call in enumerate(settings.transforms)
     ]
+    arguments["priority"] = _make_priority(config)
     if settings.seed is None:
         arguments["seed"] = config.settings.run.seed
     with places.blame("buffer"):
@@ -76,6 +77,15 @@ def make_buffer(config: Config) -> gr.ReplayBuffer:
             return gr.ReplayBuffer(view=view, path=config.output, **arguments)
         except OSError as error:
             raise places.error(("output",), f"cannot be written: {error}") from error
+
+
+def _make_priority(config: Config) -> gr.Prioritized | None:
+    setting, path = config.settings.buffer.priority, ("buffer", "priority")
+    if setting is None or setting is False:
+        return None
+    kwargs = fit_arguments(gr.Prioritized, {} if setting is True else setting, path, config.places)
+    with config.places.blame(*path):
+        return gr.Prioritized(**kwargs)
 
 
 def _make_transform(config: Config, call: Call, path: KeyPath) -> Any:

@@ -133,7 +133,10 @@ class BufferSettings(Section):
     device: str = "cpu"
     dtype: str | None = "float32"
     transforms: list[Call] = Field(default_factory=list)
+    priority: bool | dict[str, Any] | None = None
     max_episodes: Count | None = None
+    compress: bool | Literal["auto"] = "auto"
+    storage: Literal["ram", "device"] = "ram"
     seed: Seed | None = None
     flush_seconds: float = 5.0
 

@@ -228,12 +228,21 @@ def _copy(source: Array, offset: int, width: int, rows: Ints, out: Array) -> Non
 
 @inlined
 def _copy_each(start: Any, stride: int, width: int, rows: Ints, target: Any) -> None:
-    for place, row in enumerate(rows):
+    place, count = 0, len(rows)
+    while place < count:
+        row, end = rows[place], place + 1
         if row < 0:
-            zero_bytes(target + place * width, width)
-            continue
-        if width > 16 and place + _ROWS_AHEAD < len(rows):
-            ahead = start + rows[place + _ROWS_AHEAD] * stride
-            prefetch(ahead)
-            prefetch(ahead + min(width - 1, LINE))
-        copy_bytes(target + place * width, start + row * stride, width)
+            while end < count and rows[end] < 0:
+                end += 1
+            zero_bytes(target + place * width, (end - place) * width)
+        elif stride == width and end < count and rows[end] == row + 1:
+            while end < count and rows[end] == row + end - place:
+                end += 1
+            copy_bytes(target + place * width, start + row * stride, (end - place) * width)
+        else:
+            if place + _ROWS_AHEAD < count:
+                ahead = start + rows[place + _ROWS_AHEAD] * stride
+                prefetch(ahead)
+                prefetch(ahead + min(width - 1, LINE))
+            copy_bytes(target + place * width, start + row * stride, width)
+        place = end

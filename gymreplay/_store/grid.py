@@ -33,6 +33,7 @@ LANE = np.dtype(
         ("floor", "i8"),  # The oldest row that is still there, for stacks to reach back to.
         ("head", "i8"),  # The oldest row that is held.
         ("tail", "i8"),  # The next row to be written.
+        ("placed", "i8"),  # Rows before this have a block. Ahead of the tail while restoring.
         ("run", "i8"),  # Since which row steps follow on without a break; -1 between episodes.
         ("episode", "i8"),  # The running episode's first row; -1 between episodes.
         ("length", "i8"),

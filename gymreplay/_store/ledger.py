@@ -122,7 +122,7 @@ def _append_row(
     grid: Grid, ledger: Ledger, lane: Any, record: Any, address: Any, size: int
 ) -> None:
     counts, key = ledger.counts[0], lane.tail
-    if key & IN_BLOCK == 0 or key == lane.floor:
+    if key >= lane.placed:
         _open_block(grid, ledger, lane, key)
     if not record.flags & START:
         before = header_of(grid, key - 1)
@@ -165,6 +165,7 @@ def _open_block(grid: Grid, ledger: Ledger, lane: Any, key: Any) -> None:
         counts.used_slots += 1
     grid.table[table_place(lane, key)] = slot
     grid.block_keys[slot] = key & ~IN_BLOCK
+    lane.placed = (key | IN_BLOCK) + 1
 
 
 @inlined

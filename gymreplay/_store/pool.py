@@ -84,7 +84,7 @@ class Pool:
         headers = np.ndarray(shape, _HEADER, records.view(np.uint8), 0, strides)
         while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
             if lack == ledger.NEEDS_RING:
-                self._grow_ring(int(records["lane"][self.counts["cursor"]]))
+                self.grow_ring(int(records["lane"][self.counts["cursor"]]))
             elif lack == ledger.NEEDS_SLOTS:
                 self.add_slots(max(2 * len(self.grid.block_keys), self._expected_slots))
             else:
@@ -155,7 +155,7 @@ class Pool:
         self._table_used += size
         return start
 
-    def _grow_ring(self, number: int) -> None:
+    def grow_ring(self, number: int) -> None:
         """Rings only double, so the ones left behind add up to less than those in use."""
         lane = self.grid.lanes[number].copy()
         old_ring, old_mask = lane["ring"], lane["ring_mask"]

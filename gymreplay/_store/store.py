@@ -1,8 +1,8 @@
 """The store: recorders stage rows, a commit writes them, and views read them under the lock."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NamedTuple, Protocol, TypeGuard
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from gymreplay._store.pool import Pool
 from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
-from gymreplay._store.transfer import check_order, export_rows, export_starts, lanes_named
+from gymreplay._store.transfer import check_order, export_rows, lanes_named
 
 # Records as bytes, with their loose values if they have any.
 Staged = bytes | tuple[bytes, dict[str, Loose]]
@@ -206,7 +206,7 @@ class Store:
         counts, lanes = self.pool.counts, self.pool.grid.lanes
         if rows <= counts["history"]:
             return
-        if (lanes["floor"] % (1 << POSITION_BITS)).any():
+        if (lanes["head"] % (1 << POSITION_BITS) > counts["history"]).any():
             raise InvalidInput(
                 f"a stack of {rows + 1} frames reaches further back than the {counts['history']} "
                 "kept before the oldest step; give the Stack to the buffer's constructor"
@@ -219,27 +219,6 @@ class Store:
         if self.layout is not None:
             yield from export_rows(self.pool, self.layout, self.gather_on_host, self.loose.columns)
 
-    def snapshot(self) -> dict[str, Array]:
-        """What `restore` needs beside the export, for keys and totals to stay as they are."""
-        counts = self.pool.counts
-        totals = [counts["total_steps"], counts["total_episodes"], counts["history"]]
-        starts = export_starts(self.pool) % (1 << POSITION_BITS)
-        return {"starts": starts, "totals": np.array(totals, np.int64)}
-
-    def restore(self, snapshot: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
-        """Fill an empty store from a snapshot and an export."""
-        starts, totals = snapshot.get("starts"), snapshot.get("totals")
-        if not _is_counts(starts, POSITION_BITS - 1) or not _is_counts(totals, 62, size=3):
-            raise InvalidInput("the saved positions and totals are damaged")
-        self.add_lanes(len(starts))
-        lanes, counts = self.pool.grid.lanes, self.pool.counts
-        for name in ("floor", "head", "tail"):
-            lanes[name][: len(starts)] += starts
-        counts["history"] = max(counts["history"], totals[2])
-        for rows in chunks:
-            self.append(rows)
-        counts["total_steps"], counts["total_episodes"] = totals[:2]
-
     def stats(self) -> Stats:
         with self.lock:
             self.commit()
@@ -247,17 +226,6 @@ class Store:
             nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
             nbytes += sum(column.nbytes(self.pool.used_rows) for column in columns)
             return measure(self.pool, nbytes)
-
-
-def _is_counts(array: Array | None, bits: int, size: int | None = None) -> TypeGuard[Ints]:
-    if (
-        array is None
-        or array.dtype != np.int64
-        or array.ndim != 1
-        or size not in (None, len(array))
-    ):
-        return False
-    return bool(((array >= 0) & (array < 1 << bits)).all())
 
 
 def cut_markers(layout: Layout, lanes: Ints) -> Array:

@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from gymreplay._checks import choice, real, settle, whole
 from gymreplay._errors import InvalidInput
-from gymreplay._kernels import inlined, kernel
-from gymreplay._kernels.machine import mix_32
+from gymreplay._kernels import kernel
+from gymreplay._kernels.machine import finish_streams, mix_32, stream_16
 from gymreplay._kernels.random import random_word
 from gymreplay._kernels.threads import share_out
 from gymreplay._store.layout import Leaf, Space
@@ -29,6 +29,7 @@ from gymreplay._transforms.protocol import (
 # A level and its noise then fit float32's 24 bits, so a pixel never rounds up to the next level.
 _NOISE_BITS = 16
 _NOISE_RUN = 4096  # Pixels that share one pair of hash keys.
+_PAST_THE_CACHE = 4 << 20  # Pixels; more floats than this would only push each other out.
 
 
 class _FromBytes(ObservationTransform):
@@ -62,7 +63,9 @@ class Dequantize(_FromBytes):
         flat = np.require(np.asarray(pixels), requirements=["C", "W"]).ravel()
 
         def expand(first_run: int, last_run: int) -> None:
-            _dequantize(flat, first_run, last_run, self.bits, seed, out)
+            hashes = np.empty(_NOISE_RUN // 2, np.uint32)
+            scratch = hashes, hashes.view(np.uint16), np.empty(_NOISE_RUN, np.float32)
+            _dequantize(flat, first_run, last_run, self.bits, seed, *scratch, out)
 
         share_out(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
         return out.reshape(pixels.shape)
@@ -175,36 +178,38 @@ def _scale(pixels: Array, out: Array) -> None:
 
 @kernel
 def _dequantize(
-    pixels: Array, first_run: int, last_run: int, bits: int, seed: int, out: Array
+    pixels: Array,
+    first_run: int,
+    last_run: int,
+    bits: int,
+    seed: int,
+    hashes: Array,
+    noise: Array,
+    staging: Array,
+    out: Array,
 ) -> None:
-    """A run's noise depends on its place alone, so any number of threads gives the same."""
+    """`hashes` and `noise` are one piece of scratch memory, so that a hash serves two pixels.
+
+    A run's noise depends on its place alone, so any number of threads gives the same.
+    """
+    high_bits, noise_unit = (
+        np.uint8(256 - (256 >> bits)),
+        np.float32(1 / (1 << (_NOISE_BITS + bits))),
+    )
+    address, staged = np.int64(out.ctypes.data), np.int64(staging.ctypes.data)
+    is_huge = len(out) >= _PAST_THE_CACHE and address % 16 == 0
     for start in range(first_run * _NOISE_RUN, last_run * _NOISE_RUN, _NOISE_RUN):
-        run = slice(start, start + _NOISE_RUN)
-        _dequantize_run(pixels[run], bits, random_word(seed, start), out[run])
-
-
-@inlined
-def _dequantize_run(pixels: Array, bits: int, keys: Any, out: Array) -> None:
-    """One hash serves two pixels, half a run apart, so that the loop vectorises."""
-    half = len(pixels) // 2
-    early, late, early_out, late_out = pixels[:half], pixels[half:], out[:half], out[half:]
-    for i in range(half):
-        noise = _hash(i, keys)
-        early_out[i] = _pixel(early[i], noise & np.uint32(0xFFFF), bits)
-        late_out[i] = _pixel(late[i], noise >> np.uint32(_NOISE_BITS), bits)
-    if len(pixels) % 2:
-        late_out[half] = _pixel(late[half], _hash(half, keys) & np.uint32(0xFFFF), bits)
-
-
-@inlined
-def _hash(counter: int, keys: Any) -> Any:
-    word = mix_32(counter, 0x9E3779B9, np.int64(keys), 16)
-    word = mix_32(word, 0x7FEB352D, np.int64(keys) >> 32, 15)
-    return mix_32(word, 0x846CA68B, 0, 16)
-
-
-@inlined
-def _pixel(byte: Any, noise: Any, bits: int) -> Any:
-    level = np.float32(np.int32(byte & np.uint8(256 - (256 >> bits))))
-    jitter = np.float32(np.int32(noise)) * np.float32(1 / (1 << (_NOISE_BITS + bits)))
-    return level * np.float32(1 / 256) - np.float32(0.5) + jitter
+        run = pixels[start : start + _NOISE_RUN]
+        streams = is_huge and len(run) == _NOISE_RUN
+        floats = staging if streams else out[start : start + _NOISE_RUN]
+        keys = np.int64(random_word(seed, start))
+        for i in range((len(run) + 1) // 2):
+            word = mix_32(mix_32(i, 0x9E3779B9, keys, 16), 0x7FEB352D, keys >> 32, 15)
+            hashes[i] = mix_32(word, 0x846CA68B, 0, 16)
+        for i in range(len(run)):
+            level = np.float32(np.int32(run[i] & high_bits)) * np.float32(1 / 256) - np.float32(0.5)
+            floats[i] = level + np.float32(np.int32(noise[i])) * noise_unit
+        if streams:
+            for byte in range(0, 4 * _NOISE_RUN, 16):
+                stream_16(address + 4 * start + byte, staged + byte)
+    finish_streams()

@@ -7,7 +7,7 @@ import numpy as np
 from gymreplay._checks import flag, settle, whole
 from gymreplay._kernels import kernel
 from gymreplay._kernels.random import random_below
-from gymreplay._store.grid import Grid, header_of, lane_of
+from gymreplay._store.grid import Grid, header_of, lane_of, prefetch_row, row_of
 from gymreplay._store.rows import Ints
 from gymreplay._views.batch import Batch
 from gymreplay._views.index import WHOLE_EPISODES, Rule
@@ -51,7 +51,7 @@ class Episodes(View):
         steps = self.max_length or int(lengths.max(initial=1))
         window = lay_out(reader, keys + offsets, steps, time_major=self.time_major)
         batch_axis = int(self.time_major)
-        first_rows = window.rows.take([0], axis=1 - batch_axis)
+        first_rows = window.rows[:1] if self.time_major else window.rows[:, :1]
         obs_rows = np.concatenate([first_rows, window.led_to], axis=1 - batch_axis)
         next_extras, next_present = reader.extras(window.led_to)
         return Batch(
@@ -71,6 +71,9 @@ class Episodes(View):
 def _choose_stretches(
     grid: Grid, keys: Ints, most: int, seed: int, offsets: Ints, lengths: Ints
 ) -> None:
+    for key in keys:
+        for ahead in (0, 2, 4, 8, 16, 32, 64):
+            prefetch_row(grid, row_of(grid, min(key + ahead, lane_of(grid, key).tail - 1)))
     for item, key in enumerate(keys):
         # The row k on is in the same episode exactly if its age is k: gallop, then bisect.
         inside, beyond, limit = 1, 2, lane_of(grid, key).tail - key

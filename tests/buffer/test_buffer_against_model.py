@@ -26,6 +26,9 @@ import gymreplay as gr
 VARIANTS = {
     "states": (False, {}),
     "images": (True, {}),
+    "raw images": (True, {"compress": False}),
+    "zstd": (True, {"compress": True}),
+    "device": (True, {"storage": "device"}),
 }
 EXAMPLES = int(os.environ.get("GYMREPLAY_MODEL_EXAMPLES", "28"))
 AXES, PADDINGS = ("first", "last", "channels"), ("reset", "zero")

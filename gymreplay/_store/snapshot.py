@@ -1,0 +1,76 @@
+"""What an export lacks for a store to come back as it was: positions, totals and slots."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.grid import BLOCK, BLOCK_BITS, POSITION_BITS
+from gymreplay._store.pool import Pool
+from gymreplay._store.rows import Array, Ints, Rows
+from gymreplay._store.store import Store
+from gymreplay._store.transfer import export_starts
+
+_DAMAGED = "the saved positions and totals are damaged"
+
+
+def snapshot(store: Store) -> dict[str, Array]:
+    pool, counts = store.pool, store.pool.counts
+    totals = [counts["total_steps"], counts["total_episodes"], counts["history"]]
+    return {
+        "starts": export_starts(pool) % (1 << POSITION_BITS),
+        "totals": np.array(totals, np.int64),
+        "blocks": pool.grid.block_keys[: counts["used_slots"]].copy(),
+        "free": pool.ledger.free[: counts["free_slots"]].copy(),
+    }
+
+
+def restore(
+    store: Store, state: Mapping[str, Array], chunks: Iterable[Rows], same_slots: bool
+) -> None:
+    """Fill an empty store. Priorities are drawn in slot order, which `same_slots` keeps."""
+    starts = _numbers(state, "starts", 0, 1 << POSITION_BITS - 1)
+    totals = _numbers(state, "totals", 0, 2**62)
+    if len(totals) != 3:
+        raise InvalidInput(_DAMAGED)
+    store.add_lanes(len(starts))
+    lanes, counts = store.pool.grid.lanes, store.pool.counts
+    for name in ("floor", "head", "tail"):
+        lanes[name][: len(starts)] += starts
+    counts["history"] = max(counts["history"], totals[2])
+    if same_slots:
+        blocks = _numbers(state, "blocks", -1, len(starts) << POSITION_BITS)
+        _place_blocks(store.pool, blocks, _numbers(state, "free", 0, len(blocks)))
+    for rows in chunks:
+        store.append(rows)
+    counts["total_steps"], counts["total_episodes"] = totals[:2]
+
+
+def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
+    if not np.array_equal(np.sort(free), np.flatnonzero(blocks < 0)):
+        raise InvalidInput(_DAMAGED)
+    pool.add_slots(len(blocks))
+    slots = np.argsort(blocks)[len(free) :]
+    numbers, firsts = np.unique(blocks[slots] >> POSITION_BITS, return_index=True)
+    for number, own in zip(numbers.tolist(), np.split(slots, firsts[1:]), strict=False):
+        keys, tail = blocks[own], pool.grid.lanes["tail"][number]
+        in_a_row = keys[0] % BLOCK == 0 and (np.diff(keys) == BLOCK).all()
+        if not in_a_row or not keys[0] <= tail <= keys[-1] + BLOCK:
+            raise InvalidInput(_DAMAGED)
+        while pool.grid.lanes["ring_mask"][number] < len(own):
+            pool.grow_ring(number)
+        lane = pool.grid.lanes[number]
+        lane["floor"], lane["placed"] = keys[0], keys[-1] + BLOCK
+        pool.grid.table[lane["ring"] + ((keys >> BLOCK_BITS) & lane["ring_mask"])] = own
+    pool.grid.block_keys[: len(blocks)] = blocks
+    pool.ledger.free[: len(free)] = free
+    pool.counts["used_slots"], pool.counts["free_slots"] = len(blocks), len(free)
+
+
+def _numbers(state: Mapping[str, Array], name: str, least: int, bound: int) -> Ints:
+    array = state.get(name)
+    if array is None or array.dtype != np.int64 or array.ndim != 1:
+        raise InvalidInput(_DAMAGED)
+    if not ((array >= least) & (array < bound)).all():
+        raise InvalidInput(_DAMAGED)
+    return array
