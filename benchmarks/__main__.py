@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.timing import Result
 
@@ -15,17 +17,30 @@ def line(result: Result) -> str:
     return f"| {result.work} | {result.measured} | {result.target} | {verdict} | {times} |"
 
 
+def run(workload: str) -> list[Result]:
+    results = []
+    for result in importlib.import_module(f"benchmarks.{workload}").run():
+        print(line(result), flush=True)
+        results.append(result)
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("--plot", metavar="PNG", help="also draw the races against peers")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"  # Before torch loads.
-    print("| Work | Measured | Target | | Microseconds a call |\n|---|---|---|---|---|")
+    print("| Work | Measured | Target | | Microseconds a call |\n|---|---|---|---|---|", flush=True)
+    results: list[Result] = []
     for name in arguments.workloads or WORKLOADS:
-        for result in importlib.import_module(f"benchmarks.{name}").run():
-            print(line(result), flush=True)
+        # A process each, so that none inherits the heap that another has left.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            results += process.submit(run, name).result()
+    if arguments.plot:
+        importlib.import_module("benchmarks.plot").draw(results, arguments.plot)
 
 
 if __name__ == "__main__":

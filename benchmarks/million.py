@@ -6,10 +6,17 @@ python -m benchmarks.million [DATASET]
 import sys
 from pathlib import Path
 
+from ale_py.vector_env import AtariVectorEnv
+
 import gymreplay as gr
-from gymreplay.wrappers import RecordVector, make_atari
+from gymreplay.wrappers import RecordVector
 
 STEPS, ENVS = 1_000_000, 4
+PROTOCOL = {
+    "repeat_action_probability": 0.25,
+    "reward_clipping": False,
+    "autoreset_mode": "SameStep",
+}
 
 
 def megabytes(field: str) -> float:
@@ -19,7 +26,7 @@ def megabytes(field: str) -> float:
 
 def main(path: str | None = None) -> None:
     buffer = gr.ReplayBuffer(STEPS, path=path)
-    envs = RecordVector(make_atari("ALE/Pong-v5", num_envs=ENVS, autoreset_mode="SameStep"), buffer)
+    envs = RecordVector(AtariVectorEnv("pong", ENVS, num_threads=1, **PROTOCOL), buffer)
     envs.reset(seed=0)
     envs.action_space.seed(0)
     for turn in range(STEPS // ENVS):

@@ -96,8 +96,8 @@ class Sampler:
         probability, importance = priorities.weigh(keys, self.beta, reader.real)
         batch = view._read(reader, keys)
         batch.probability = reader.tensor(probability)
-        importance = reader.tensor(importance)
-        batch.weight = batch.weight * importance if WEIGHT in reader.loose.columns else importance
+        weight = reader.tensor(importance)
+        batch.weight = batch.weight * weight if WEIGHT in reader.loose.columns else weight
         return batch
 
     def update_priorities(self, key: Any, priority: Any) -> None:

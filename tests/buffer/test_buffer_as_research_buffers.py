@@ -224,4 +224,4 @@ def test_memory_stops_growing_once_the_buffer_is_full(arguments):
         buffer.add_episode(frames, np.zeros(50, int), np.ones(50), terminated=True, extras=extras)
         sizes.append(buffer.stats.nbytes)
     assert len(buffer) == 200
-    assert sizes[-1] <= 1.1 * sizes[40]
+    assert max(sizes[100:]) <= max(sizes[:100])  # Blocks come and go, every 64 episodes alike.

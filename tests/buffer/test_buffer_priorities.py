@@ -44,8 +44,13 @@ def assert_drawn_in_proportion(buffer, masses, draws=40_000):
 
 @pytest.mark.parametrize(
     "view",
-    [gr.Transitions(3), gr.Sequences(4), gr.Sequences(3, boundary="within", stride=2)]
-    + [gr.Episodes(2), gr.Unrolls(2, 2)],
+    [
+        gr.Transitions(3),
+        gr.Sequences(4),
+        gr.Sequences(3, boundary="within", stride=2),
+        gr.Episodes(2),
+        gr.Unrolls(2, 2),
+    ],
     ids=repr,
 )
 def test_every_view_is_drawn_by_priority_after_wrapping_around(view):

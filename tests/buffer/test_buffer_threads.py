@@ -62,8 +62,11 @@ def _eager_switches():
 @pytest.mark.usefixtures("_eager_switches")
 @pytest.mark.parametrize(
     "arguments",
-    [{"capacity": 300}, {"capacity": None, "compress": False}]
-    + [{"capacity": 300, "priority": gr.Prioritized(), "compress": True}],
+    [
+        {"capacity": 300},
+        {"capacity": None, "compress": False},
+        {"capacity": 300, "priority": gr.Prioritized(), "compress": True},
+    ],
     ids=repr,
 )
 def test_two_recorders_and_a_stream_never_show_a_torn_row(arguments):
