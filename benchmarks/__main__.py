@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.timing import Result
 
-WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling")
+WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling", "disk")
 
 
 def line(result: Result) -> str:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
+from gymreplay._store.ragged import is_same
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import value_at, with_value
 
@@ -43,5 +44,6 @@ def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Mask:
     for leaf in tree.leaves:
         old, new = value_at(before, leaf.path), value_at(after, leaf.path)
         for index in range(num_envs):
-            changed[index] |= np.asarray(old[index]).tobytes() != np.asarray(new[index]).tobytes()
+            rows = [side[index] for side in (old, new)]
+            changed[index] |= not is_same(*(map(np.asarray, rows) if leaf.fixed else rows))
     return changed

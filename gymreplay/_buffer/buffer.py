@@ -5,6 +5,7 @@ import functools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
 
 import numpy as np
@@ -49,7 +50,8 @@ class ReplayBuffer:
         max_episodes: Also keep no more than this many finished episodes.
         compress: Lossless compression of images in RAM. "auto" compresses where that costs no
             speed; True also uses zstd, for frames under a moving camera.
-        storage: "ram", or "device" to keep observations and actions on `device`.
+        storage: "ram"; "device", to keep observations and actions on `device`; or "disk", for
+            more than fits in RAM, in memory-mapped files under TMPDIR or /var/tmp.
         path: Also stream everything recorded to this dataset folder, carrying on from what it
             holds.
         seed: Of the draws and the noise.
@@ -70,7 +72,7 @@ class ReplayBuffer:
         priority: Prioritized | None = None,
         max_episodes: int | None = None,
         compress: bool | Literal["auto"] = "auto",
-        storage: Literal["ram", "device"] = "ram",
+        storage: Literal["ram", "device", "disk"] = "ram",
         path: str | os.PathLike[str] | None = None,
         seed: int | None = None,
         flush_seconds: float = 5.0,
@@ -323,6 +325,9 @@ class ReplayBuffer:
         place = self._store.storage
         machine = {"device": place.device, "storage": place.kind, "compress": place.compress}
         with self._store.lock:
+            if place.kind == "disk" and get_spawning_popen() is not None:
+                self._store.commit()  # The new process maps the same files, and copies no rows.
+                return {"shared": vars(self) | {"_stream": None, "_intake": None}}
             return {
                 "arguments": self._settings() | machine,
                 "description": (self._store.layout, self._found, self._provenance),
@@ -331,6 +336,10 @@ class ReplayBuffer:
             }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
+        if "shared" in pickled:
+            vars(self).update(pickled["shared"])
+            self._intake = Intake(self._sampler, self._describe)
+            return
         ReplayBuffer.__init__(self, **pickled["arguments"])
         layout, found, self._provenance = pickled["description"]
         if layout is not None:

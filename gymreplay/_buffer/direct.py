@@ -10,6 +10,7 @@ from gymreplay._buffer.lanes import Lanes
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import rows_of
 from gymreplay._store.layout import Layout
+from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import (
     EXTRAS,
     FIRST,
@@ -77,8 +78,7 @@ def _same(one: Packed, other: Packed) -> bool:
     if not isinstance(one, tuple):
         return bool(one == other)
     return one[0] == other[0] and all(
-        repr(values.tolist()) == repr(other[1][name].values.tolist())
-        for name, (_, values) in one[1].items()
+        is_same(values[0], other[1][name].values[0]) for name, (_, values) in one[1].items()
     )
 
 

@@ -51,6 +51,9 @@ class Sampler:
         self._worker_seed: int | None = None
         self.set_found(())
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_readers": {}}
+
     def set_found(self, found: Transforms) -> None:
         self.found = found
         self._readers.clear()

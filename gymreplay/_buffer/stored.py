@@ -124,6 +124,7 @@ def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
         flat = _flatten(column, given, keys.shape)
         present, values = extra_values(column, flat, keys.size, wanted=targets >= 0)
         loose[column] = Loose(targets[present], values)
+    store.note_change()
     for column, (targets, values) in store.loose.admit(loose).items():
         store.loose.columns[column].write(targets, values)
 

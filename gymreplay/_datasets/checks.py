@@ -8,7 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, START, Rows
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, START, Loose, Rows
+from gymreplay._store.values import fit
 
 
 def check_group(rows: Rows, layout: Layout) -> None:
@@ -26,9 +27,11 @@ def check_group(rows: Rows, layout: Layout) -> None:
         covered = opens.copy() if leaf in layout.action.leaves else np.zeros(len(rows), bool)
         if name in rows.loose:
             index, values = rows.loose[name]
-            covered[index] = [isinstance(value, str) for value in values]
+            # Also gives graphs their class back, which plain data lacks.
+            rows.loose[name] = Loose(index, fit(leaf, values, len(values)))
+            covered[index] = True
         if not covered.all():
-            raise ValueError(f"column {name!r} has a row without text")
+            raise ValueError(f"column {name!r} has a row without a value")
     if RESETS in rows.loose:
         for calls in rows.loose[RESETS].values:
             if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):

@@ -38,6 +38,14 @@ def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
         return {"type": "Dict", "spaces": pairs}
     if isinstance(space, spaces.Tuple):
         return {"type": "Tuple", "spaces": [space_to_data(child) for child in space.spaces]}
+    if isinstance(space, spaces.OneOf):
+        return {"type": "OneOf", "spaces": [space_to_data(child) for child in space.spaces]}
+    if isinstance(space, spaces.Sequence):
+        feature = space_to_data(space.feature_space)
+        return {"type": "Sequence", "space": feature, "stack": bool(space.stack)}
+    if isinstance(space, spaces.Graph):
+        edges = None if space.edge_space is None else space_to_data(space.edge_space)
+        return {"type": "Graph", "nodes": space_to_data(space.node_space), "edges": edges}
     if isinstance(space, spaces.Text):
         lengths = {"min_length": space.min_length, "max_length": space.max_length}
         return {"type": "Text", **lengths, "charset": "".join(space.character_list)}
@@ -69,6 +77,13 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
             return spaces.Dict([(key, space_from_data(child)) for key, child in data["spaces"]])
         case "Tuple":
             return spaces.Tuple([space_from_data(child) for child in data["spaces"]])
+        case "OneOf":
+            return spaces.OneOf([space_from_data(child) for child in data["spaces"]])
+        case "Sequence":
+            return spaces.Sequence(space_from_data(data["space"]), stack=bool(data["stack"]))
+        case "Graph":
+            edges = None if data["edges"] is None else space_from_data(data["edges"])
+            return spaces.Graph(space_from_data(data["nodes"]), edges)
         case "Text":
             longest, shortest = counted(data["max_length"]), counted(data["min_length"])
             return spaces.Text(longest, min_length=shortest, charset=data["charset"])

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,12 +47,12 @@ class ArrayColumn:
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         recycler: Recycler,
-        region: Region | None = None,
+        region: Region,
         offset: int = 0,
     ) -> None:
         self.shape, self.dtype = shape, dtype
         self.width = math.prod(shape) * dtype.itemsize
-        self.region = region or Region(self.width)
+        self.region = region
         self.offset = offset
         self._recycler = recycler
 
@@ -91,11 +92,17 @@ class ArrayColumn:
 class SparseColumn:
     """Numbers that only some rows have. Absent ones are gathered as zeros."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], recycler: Recycler) -> None:
+    def __init__(
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        recycler: Recycler,
+        make_region: Callable[[int], Region],
+    ) -> None:
         self.shape, self.dtype = shape, dtype
-        self._values = ArrayColumn(shape, dtype, recycler)
-        self._present = ArrayColumn((), np.dtype(bool), recycler)
-        self._recycler = recycler
+        width = math.prod(shape) * dtype.itemsize
+        self._values = ArrayColumn(shape, dtype, recycler, make_region(width))
+        self._present = ArrayColumn((), np.dtype(bool), recycler, make_region(1))
 
     def grow(self, rows: int) -> None:
         self._values.grow(rows)

@@ -1,12 +1,12 @@
 """The columns of extras, which appear when a name is first recorded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.columns import ObjectColumn, SparseColumn
-from gymreplay._store.memory import Recycler
+from gymreplay._store.memory import Recycler, Region
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Loose, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly
@@ -21,12 +21,14 @@ PRIORITY = EXTRAS + "priority"
 class LooseColumns:
     """One column for each name in `Rows.loose`."""
 
-    def __init__(self, pool: Pool, recycler: Recycler) -> None:
+    def __init__(
+        self, pool: Pool, recycler: Recycler, make_region: Callable[[int], Region]
+    ) -> None:
         self.columns: dict[str, LooseColumn] = {}
         self.of_steps: dict[str, LooseColumn] = {}
         self.of_observations: dict[str, LooseColumn] = {}
         self._pool = pool
-        self._recycler = recycler
+        self._recycler, self._make_region = recycler, make_region
 
     def fits(self, loose: Mapping[str, Loose]) -> bool:
         """Whether the values can be written as they are."""
@@ -112,7 +114,7 @@ class LooseColumns:
         return column, cast
 
     def _sparse(self, shape: tuple[int, ...], dtype: np.dtype) -> SparseColumn:
-        column = SparseColumn(shape, dtype, self._recycler)
+        column = SparseColumn(shape, dtype, self._recycler, self._make_region)
         column.grow(self._pool.room)
         return column
 

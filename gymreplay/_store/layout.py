@@ -98,7 +98,7 @@ class Layout:
                 return f"the buffer holds {', '.join(ours)}, but this has {', '.join(theirs)}"
             if held != given:
                 return f"the buffer holds {held}, but this has {given}"
-            if self.declared and other.declared and held.fixed and held.space != given.space:
+            if self.declared and other.declared and not _is_alike(held.space, given.space):
                 return f"the buffer's {name} is {held.space}, but this one is {given.space}"
         if list(ours) != list(theirs):
             return f"the buffer's keys are in the order {', '.join(ours)}, not {', '.join(theirs)}"
@@ -108,6 +108,24 @@ class Layout:
 def is_text(space: Space) -> bool:
     """Text, and other packages' spaces of strings, such as MiniGrid's missions."""
     return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind == "U")
+
+
+def _inner_spaces(space: Any) -> list[Space]:
+    """What a Sequence, Graph or OneOf is made of."""
+    if isinstance(space, spaces.Sequence):
+        return [space.feature_space]
+    if isinstance(space, spaces.Graph):
+        return [inner for inner in (space.node_space, space.edge_space) if inner is not None]
+    return list(space.spaces)
+
+
+def _is_alike(one: Space, other: Space) -> bool:
+    """Equal, but for spaces of text: a dataset does not keep their classes."""
+    if is_text(one) or is_text(other):
+        return is_text(one) and is_text(other)
+    if isinstance(one, spaces.OneOf) and isinstance(other, spaces.OneOf):
+        return len(one) == len(other) and all(map(_is_alike, one.spaces, other.spaces))
+    return bool(one == other)
 
 
 def _children(name: str, space: Space) -> Iterator[tuple[Any, str, Space]]:
@@ -126,10 +144,14 @@ def _leaves(name: str, path: Path, space: Space) -> Iterator[Leaf]:
         yield Leaf(name, path, shape, np.dtype(space.dtype), space)
     elif isinstance(space, spaces.Space) and is_text(space):
         yield Leaf(name, path, (), np.dtype(object), space)
+    elif isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf):
+        for inner in _inner_spaces(space):
+            Tree(name, inner)  # Refuses what cannot be stored.
+        yield Leaf(name, path, (), np.dtype(object), space)
     else:
         raise InvalidInput(
-            f"{name} has the space {space!r}, which cannot be stored; drop it or turn it into "
-            "a Box, Discrete, MultiDiscrete, MultiBinary or Text with a wrapper"
+            f"{name} has the space {space!r}, which cannot be stored; drop it, or turn it into "
+            "one of Gymnasium's own spaces with a wrapper"
         )
 
 

@@ -83,6 +83,9 @@ class Recycler:
         self._lock = threading.Lock()
         self._unused = _references([np.empty(0)], 0)
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Recycler, ()
+
     def take(self, size: int) -> Array:
         if size < _RECYCLE_FROM:
             return np.empty(size, np.uint8)

@@ -1,6 +1,7 @@
 """The pool of blocks, with the lanes and the books that point into it, and how they grow."""
 
 import os
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from gymreplay._store.rows import HEADER, HEADER_SIZE, Array, Ints
 
 _HEADER = np.dtype(HEADER)
 # Kernels are compiled for headers that lie apart, so even these do.
-_NO_ROWS = np.zeros((2, HEADER_SIZE + 1), np.uint8)
+NARROWEST_ROW = HEADER_SIZE + 1
+_NO_ROWS = np.zeros((2, NARROWEST_ROW), np.uint8)
 _FIRST_RING = 2
 _FIRST_SLOTS = 4
 
@@ -53,6 +55,7 @@ class Pool:
         self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
         self._table_used = 0
         self._expected_slots = 0
+        self._growth = 2.0
         self.add_lanes(1)
 
     @property
@@ -70,12 +73,26 @@ class Pool:
         fixed = self.grid.lanes.nbytes + self.ledger.episodes.nbytes + self.ledger.oldest.nbytes
         return self.used_rows * self.region.width + by_slot + fixed
 
-    def set_width(self, width: int, record_size: int) -> None:
-        """Fix the size of a row, before the first one."""
-        self.region = Region(max(width, HEADER_SIZE + 1))
-        # Addresses are free until they are written, and reserving them saves moving pages later.
-        rows = min(1.125 * self.counts["capacity"], _memory_size() / 2 / record_size, 2**24)
-        self._expected_slots = int(rows) // BLOCK if self.counts["capacity"] < NO_LIMIT else 0
+    def set_region(self, region: Region, record_size: int) -> None:
+        """Say where rows go, before the first one."""
+        self.region = region
+        if type(region) is not Region:  # A file takes its room at once, so it grows in small steps.
+            self._growth = 1.125
+        elif self.counts["capacity"] < NO_LIMIT:
+            # Addresses are free until they are written, and reserving saves moving pages later.
+            rows = min(1.125 * self.counts["capacity"], _memory_size() / 2 / record_size, 2**24)
+            self._expected_slots = int(rows) // BLOCK
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"grid": self.grid._replace(headers=_NO_ROWS), "counts": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, counts=state["ledger"].counts[0])
+        self._view_headers()
+
+    def _view_headers(self) -> None:
+        rows = self.region.data if len(self.region.data) else _NO_ROWS
+        self.grid = self.grid._replace(headers=_headers_in(rows))
 
     def append(self, records: Array, keys: Ints, rows: Ints) -> None:
         """Run the ledger over contiguous records, from its cursor on."""
@@ -86,7 +103,8 @@ class Pool:
             if lack == ledger.NEEDS_RING:
                 self.grow_ring(int(records["lane"][self.counts["cursor"]]))
             elif lack == ledger.NEEDS_SLOTS:
-                self.add_slots(max(2 * len(self.grid.block_keys), self._expected_slots))
+                grown = int(self._growth * len(self.grid.block_keys)) + _FIRST_SLOTS
+                self.add_slots(max(grown, self._expected_slots))
             else:
                 self._grow_episodes()
 
@@ -121,8 +139,7 @@ class Pool:
         try:
             self.region.grow(count * BLOCK)
         finally:
-            rows = self.region.data if len(self.region.data) else _NO_ROWS
-            self.grid = self.grid._replace(headers=_headers_in(rows))
+            self._view_headers()
         books = self.ledger
         self.ledger = books._replace(
             free=padded(books.free, count),

@@ -9,18 +9,19 @@ from gymreplay._extras import require
 from gymreplay._store.columns import ArrayColumn, Column
 from gymreplay._store.compressed import CompressedColumn
 from gymreplay._store.device import DeviceColumn
+from gymreplay._store.disk import FileRegion
 from gymreplay._store.layout import Layout, Leaf
-from gymreplay._store.memory import Recycler
+from gymreplay._store.memory import Recycler, Region
 
 
 @dataclass(frozen=True)
 class Storage:
-    kind: Literal["ram", "device"] = "ram"
+    kind: Literal["ram", "device", "disk"] = "ram"
     compress: bool | Literal["auto"] = "auto"
     device: Any = "cpu"
 
     def __post_init__(self) -> None:
-        choice("storage", self.kind, ("ram", "device"))
+        choice("storage", self.kind, ("ram", "device", "disk"))
         if not isinstance(self.compress, str):
             settle(self, compress=flag("compress", self.compress))
         elif self.compress != "auto":
@@ -37,6 +38,9 @@ class Storage:
     def make_column(self, leaf: Leaf, capacity: int | None, recycler: Recycler) -> Column:
         if self.kind == "device":
             return DeviceColumn(leaf.shape, leaf.dtype, self.device, capacity)
-        if self.compress and len(leaf.shape) >= 2:
+        if self.kind == "ram" and self.compress and len(leaf.shape) >= 2:
             return CompressedColumn(leaf.shape, leaf.dtype, recycler, self.compress is True)
-        return ArrayColumn(leaf.shape, leaf.dtype, recycler)
+        return ArrayColumn(leaf.shape, leaf.dtype, recycler, self.make_region(leaf.nbytes))
+
+    def make_region(self, width: int) -> Region:
+        return FileRegion(width) if self.kind == "disk" else Region(width)

@@ -2,17 +2,19 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput
+from gymreplay._store import forking
 from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
+from gymreplay._store.disk import SharedFilesLock
 from gymreplay._store.extras import LooseColumns
 from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.memory import Recycler
-from gymreplay._store.pool import Pool
+from gymreplay._store.pool import NARROWEST_ROW, Pool
 from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
@@ -46,11 +48,11 @@ class Store:
 
     def __init__(self, capacity: int | None, max_episodes: int | None, storage: Storage) -> None:
         self.capacity, self.storage = capacity, storage
-        self.lock = threading.RLock()
+        self.lock = SharedFilesLock() if storage.kind == "disk" else threading.RLock()
         self.layout: Layout | None = None
         self.pool = Pool(capacity, max_episodes)
         self.recycler = Recycler()
-        self.loose = LooseColumns(self.pool, self.recycler)
+        self.loose = LooseColumns(self.pool, self.recycler, storage.make_region)
         self.columns: dict[str, Column] = {}
         self.followers: list[Follower] = []
         self.sink: Callable[[Rows], None] | None = None
@@ -59,12 +61,23 @@ class Store:
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
         self.unfinished: _Commit | None = None
         self._unsent: list[Rows] = []
+        forking.guard(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a store on disk, on its way to a spawned process."""
+        return vars(self) | {"sink": None, "_unsent": []}
+
+    def note_change(self) -> None:
+        """Call before writing to the rows or the columns."""
+        if isinstance(self.lock, SharedFilesLock):
+            self.lock.note_change()
 
     def set_layout(self, layout: Layout) -> None:
         """Make the leaves' columns, once."""
         apart = self.storage.apart(layout)
         packed = layout.record.itemsize - sum(leaf.nbytes for leaf in apart)
-        self.pool.set_width(packed, layout.record.itemsize)
+        region = self.storage.make_region(max(packed, NARROWEST_ROW))
+        self.pool.set_region(region, layout.record.itemsize)
         for leaf in layout.leaves:
             column: Column
             if not leaf.fixed:
@@ -155,6 +168,7 @@ class Store:
         return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
 
     def _begin(self, rows: Rows, staged_count: int) -> _Commit:
+        self.note_change()
         commit = _Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
         # Python runs signal handlers only at calls and loops, so these three happen as one.
         self.pool.counts["cursor"] = 0

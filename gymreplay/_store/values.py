@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.ragged import checked_copy
 from gymreplay._store.rows import Array, Bools, objects
 
 NUMERIC_KINDS = "biuf"
@@ -84,14 +85,11 @@ def _round(leaf: Leaf, array: Array) -> Array | None:
 
 
 def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
-    is_batch = isinstance(value, list | tuple | np.ndarray) and np.ndim(value) == 1
+    is_batch = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
     if count is not None and (not is_batch or len(value) != count):
         raise InvalidInput(f"{leaf.name} must be a list of {count} values, not {value!r:.80}")
-    texts = [value] if count is None else value
-    for text in texts:
-        if not isinstance(text, str):
-            raise InvalidInput(f"{leaf.name} must be a str, not {text!r:.80}")
-    return objects([str(text) for text in texts])
+    members = [value] if count is None else value
+    return objects([checked_copy(leaf.name, leaf.space, member, fit) for member in members])
 
 
 def plain(name: str, value: Any, depth: int = 0) -> Any:
@@ -156,6 +154,8 @@ def guess_space(name: str, value: Any, batched: bool = False) -> Space:
     if isinstance(value, Mapping):
         members = {key: guess_space(f"{name}/{key}", value[key], batched) for key in value}
         return spaces.Dict(members)  # Sorts the keys, as the spaces of most envs do.
+    if isinstance(value, spaces.GraphInstance):
+        raise InvalidInput(f"{name} is a graph; give the buffer observation_space and action_space")
     if isinstance(value, tuple):
         return spaces.Tuple(
             guess_space(f"{name}/{place}", member, batched) for place, member in enumerate(value)

@@ -29,6 +29,7 @@ VARIANTS = {
     "raw images": (True, {"compress": False}),
     "zstd": (True, {"compress": True}),
     "device": (True, {"storage": "device"}),
+    "disk": (True, {"storage": "disk"}),
 }
 EXAMPLES = int(os.environ.get("GYMREPLAY_MODEL_EXAMPLES", "28"))
 AXES, PADDINGS = ("first", "last", "channels"), ("reset", "zero")

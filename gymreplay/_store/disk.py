@@ -1,0 +1,106 @@
+"""Regions in files, which the system pages in and out, so that a buffer can outgrow RAM."""
+
+import mmap
+import os
+import tempfile
+import threading
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+
+from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._store.memory import Region
+
+
+def scratch_folder() -> str:
+    """TMPDIR if it is set. Otherwise not /tmp, which is often in RAM."""
+    is_usual = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    return "/var/tmp" if is_usual else tempfile.gettempdir()
+
+
+class FileRegion(Region):
+    """The file has no name, so it is gone with the process, however that ends."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width)
+        self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def _remap(self, size: int) -> mmap.mmap:
+        descriptor = self._file.fileno()
+        held = os.fstat(descriptor).st_size
+        try:
+            # Take the space now: a mapped page that finds the disk full kills the process.
+            if size > held and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, held, size - held)
+            elif size > held:
+                self._file.truncate(size)
+        except OSError as error:
+            raise DatasetError(
+                f"storage='disk' cannot take {(size - held) / 1e6:,.0f} MB more in "
+                f"{scratch_folder()} ({error.strerror}); free some, or set TMPDIR to a larger disk"
+            ) from error
+        pages = mmap.mmap(descriptor, size)
+        if hasattr(mmap, "MADV_RANDOM"):
+            pages.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch thirty pages for each.
+        return pages
+
+    def __getstate__(self) -> tuple[Any, int, int]:
+        """For a process that is being spawned, which gets the open file."""
+        return reduction.DupFd(self._file.fileno()), self.width, len(self.data)
+
+    def __setstate__(self, state: tuple[Any, int, int]) -> None:
+        descriptor, width, rows = state
+        Region.__init__(self, width)
+        self._file = os.fdopen(descriptor.detach(), "r+b")
+        self.grow(rows)
+
+
+class SharedFilesLock:
+    """The lock of a store on disk.
+
+    Another process's copy shares the files but not the books, so it may only read, and only while
+    the owner changes nothing. A count of changes, in a file too, shows when that stops holding.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._owner = os.getpid()
+        self._changes = FileRegion(8)
+        self._changes.grow(1)
+        self._known = 0
+
+    def __enter__(self) -> None:
+        self._check()
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+        self._check()
+
+    def note_change(self) -> None:
+        """Call before writing to the files."""
+        if os.getpid() != self._owner:
+            raise InvalidInput(
+                "a buffer with storage='disk' can only be read in another process; "
+                "record in the one that made it"
+            )
+        self._known += 1
+        self._changes.data.view(np.int64)[0, 0] = self._known
+
+    def _check(self) -> None:
+        if os.getpid() != self._owner and self._changes.data.view(np.int64)[0, 0] != self._known:
+            raise InvalidInput(
+                "the buffer on disk has changed since this worker started; make a new iterator "
+                "of the DataLoader after recording, without persistent_workers"
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.RLock())
