@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gymreplay import __version__
+from gymreplay._cli.filter import filter_episodes
 from gymreplay._cli.info import info
 from gymreplay._cli.record import record
 from gymreplay._cli.terminal import complain
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(record)
 app.command()(info)
+app.command("filter")(filter_episodes)
 
 
 def _show_version(wanted: bool) -> None:

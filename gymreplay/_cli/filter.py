@@ -1,0 +1,89 @@
+"""`gymreplay filter`: new datasets from the chosen episodes of others."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gymreplay._cli.terminal import counted, say
+from gymreplay._errors import InvalidInput
+
+if TYPE_CHECKING:
+    from gymreplay._runs.filtering import Kept, Outcome
+
+
+def _option(metavar: str, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text)
+
+
+def filter_episodes(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="SOURCE...", help="Datasets; several are merged.")
+    ],
+    targets: Annotated[
+        list[Path], _option("TARGET", "A new folder; one for each share.", "--output", "-o")
+    ],
+    min_return: Annotated[float | None, _option("R", "Keep returns of R or more.")] = None,
+    max_return: Annotated[float | None, _option("R", "Keep returns of R or less.")] = None,
+    min_length: Annotated[int | None, _option("N", "Keep episodes of N steps or more.")] = None,
+    max_length: Annotated[int | None, _option("N", "Keep episodes of N steps or fewer.")] = None,
+    best: Annotated[int | None, _option("K", "Of those, the K highest returns.")] = None,
+    first: Annotated[int | None, _option("K", "Of those, the K oldest.")] = None,
+    last: Annotated[int | None, _option("K", "Of those, the K newest.")] = None,
+    random: Annotated[int | None, _option("K", "Of those, K at random.")] = None,
+    split: Annotated[
+        str | None, _option("SHARES", "Deal the episodes out to the targets, as in 90,10.")
+    ] = None,
+    seed: Annotated[int, _option("N", "Of --random and --split.")] = 0,
+) -> None:
+    """Choose episodes by return, length or count; merge and split datasets."""
+    from gymreplay._runs.choosing import Choice
+    from gymreplay._runs.filtering import filter_datasets
+
+    bounds = min_return, max_return, min_length, max_length
+    choice = Choice(*bounds, best, first, last, random, _shares(split, len(targets)), seed)
+    outcome = filter_datasets(sources, targets, choice)
+
+    say(f"Read {counted(outcome.episodes, 'episode')} and {counted(outcome.steps, 'step')}.")
+    for target, kept in zip(targets, outcome.targets, strict=True):
+        _report(target, kept)
+    total = sum(len(kept.lengths) for kept in outcome.targets)
+    if choice.count is not None and total < choice.count:
+        say(f"That is all there were, of the {choice.count:,} asked for.")
+    _remark(outcome, choice.judges)
+
+
+def _shares(split: str | None, targets: int) -> tuple[float, ...]:
+    if split is None and targets > 1:
+        raise InvalidInput(f"{targets} targets need --split with a share for each, as in 90,10")
+    try:
+        shares = (1.0,) if split is None else tuple(map(float, split.split(",")))
+    except ValueError:
+        raise InvalidInput(f"--split takes numbers, as in 90,10, not {split!r}") from None
+    if len(shares) != targets:
+        raise InvalidInput(
+            f"--split has {counted(len(shares), 'share')} for {counted(targets, 'target')}; "
+            "give one -o for each share"
+        )
+    return shares
+
+
+def _report(target: Path, kept: "Kept") -> None:
+    lengths, returns = kept.lengths, kept.returns
+    say(
+        f"Kept {counted(len(lengths), 'episode')} and {counted(int(lengths.sum()), 'step')} "
+        f"in {target}: returns {returns.min():g} to {returns.max():g}, "
+        f"lengths {lengths.min():,} to {lengths.max():,}."
+    )
+
+
+def _remark(outcome: "Outcome", judged: bool) -> None:
+    unknown = ": the whole return and length are unknown"
+    if outcome.evicted:
+        episodes = counted(outcome.evicted, "partly evicted episode")
+        say(f"Left out {episodes}{unknown}." if judged else f"Kept what is left of {episodes}.")
+    if outcome.running:
+        episodes = counted(outcome.running, "running episode")
+        say(f"Left out {episodes}{unknown}." if judged else f"Cut {episodes}: now truncated.")
+    if outcome.settings_from is not None:
+        say(f"The sources' buffer settings differ; those of {outcome.settings_from} were kept.")
