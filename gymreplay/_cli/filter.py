@@ -18,7 +18,7 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 def filter_episodes(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE...", help="Datasets; several are merged.")
+        list[Path], typer.Argument(metavar="SOURCE", help="Datasets; several are merged.")
     ],
     targets: Annotated[
         list[Path], _option("TARGET", "A new folder; one for each share.", "--output", "-o")

@@ -8,7 +8,7 @@ import numpy as np
 from gymreplay._datasets import Dataset
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Rows
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Rows
 
 _FIX = "filter them into separate datasets"
 _LARGEST_EXACT = 2**53  # Beyond this, float64 rounds integers.
@@ -59,11 +59,16 @@ class ExtrasCheck:
                 )
             dtype = np.promote_types(self._dtypes.get(name, values.dtype), values.dtype)
             self._dtypes[name] = dtype
-            if values.dtype.kind in "iu" and values.size:
-                if max(int(values.max()), -int(values.min())) > _LARGEST_EXACT:
-                    self._huge.add(name)
+            if _has_huge_integers(values):
+                self._huge.add(name)
             if name in self._huge and dtype.kind in "fc" and origin is not dataset:
                 raise InvalidInput(
                     f"no dtype holds the extra {name!r} of both {origin.path} and "
                     f"{dataset.path} exactly; {_FIX}"
                 )
+
+
+def _has_huge_integers(values: Array) -> bool:
+    if values.dtype.kind not in "iu":
+        return False
+    return max(int(values.max(initial=0)), -int(values.min(initial=0))) > _LARGEST_EXACT
