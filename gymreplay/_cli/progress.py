@@ -31,7 +31,9 @@ def status(steps: int, episodes: int, rate: float, goal: int, unit: str) -> str:
 
 
 @contextmanager
-def progress_report(goal: int, unit: str) -> Iterator[Callable[[int, int], None]]:
+def progress_report(
+    goal: int, unit: str, earlier_steps: int = 0
+) -> Iterator[Callable[[int, int], None]]:
     """Gives a function to call with the steps and episodes so far; it is cheap to call often."""
     console = Console(stderr=True)
     live = console.is_terminal and not console.is_dumb_terminal
@@ -42,7 +44,7 @@ def progress_report(goal: int, unit: str) -> Iterator[Callable[[int, int], None]
     start = time.monotonic()
     due = start + interval
     latest = (0, 0)
-    shown = deque([(start, 0)], maxlen=round(_RATE_SECONDS / interval) + 1)
+    shown = deque([(start, earlier_steps)], maxlen=round(_RATE_SECONDS / interval) + 1)
 
     def show() -> None:
         steps, episodes = latest

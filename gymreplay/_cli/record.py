@@ -7,11 +7,12 @@ import typer
 
 from gymreplay._cli.interrupts import stop_requests
 from gymreplay._cli.terminal import complain, counted, say, table
-from gymreplay._errors import InvalidInput, NotEnoughData
+from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
     from gymreplay._runs.config import Config
+    from gymreplay._runs.loop import Tally
 
 _BATCH_SIZE = 4  # small, since one item can be a whole episode of frames
 
@@ -29,6 +30,10 @@ def record(
         list[str] | None,
         typer.Argument(metavar="KEY=VALUE", help="Changes to it, such as run.steps=1000."),
     ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Carry on the output, up to the run's total."),
+    ] = False,
 ) -> None:
     """Record an environment as a config says, then sample a batch.
 
@@ -38,24 +43,38 @@ def record(
         from gymreplay._runs.config import read_config
 
         checked = read_config(config, overrides or ())
-        buffer = _run(checked)
-        _show_batch(buffer, checked.settings.buffer.kind)
+        buffer = _run(checked, resume)
+        if buffer is not None:
+            _show_batch(buffer, checked.settings.buffer.kind)
+    except DatasetError as error:
+        if not isinstance(error, OSError):
+            raise
+        complain(
+            f"error: could not write {checked.output} ({error.__cause__}). It is sound up to its "
+            "last flush; once it can be written, carry on with --resume"
+        )
+        raise typer.Exit(1) from None
     except KeyboardInterrupt:
         raise typer.Exit(1) from None
 
 
-def _run(config: "Config") -> "ReplayBuffer":
+def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
+    """The buffer, or None if there was nothing to record."""
     from gymreplay._cli.progress import progress_report
-    from gymreplay._runs.loop import Tally
     from gymreplay._runs.recording import open_recording
 
     run, output = config.settings.run, config.output
     goal, unit = (run.steps, "steps") if run.steps else (run.episodes or 0, "episodes")
-    tally = Tally()
-    with stop_requests() as stop, open_recording(config) as recording:
+    with stop_requests() as stop, open_recording(config, resume=resume) as recording:
+        tally = earlier = recording.earlier
+        if getattr(earlier, unit) >= goal:
+            say(f"{output} already has {_amount(earlier)}; nothing to record.")
+            return None
+        if earlier.steps:
+            complain(f"Resuming after {_amount(earlier)}.")
         if output is None:
             complain("Nothing will be written to disk; add output=PATH to keep the recording.")
-        with progress_report(goal, unit) as report:
+        with progress_report(goal, unit, earlier.steps) as report:
             try:
                 for tally in recording.progress:
                     report(tally.steps, tally.episodes)
@@ -67,12 +86,15 @@ def _run(config: "Config") -> "ReplayBuffer":
                     raise
 
     complete = goal == getattr(tally, unit)
-    amount = f"{counted(tally.steps, 'step')} and {counted(tally.episodes, 'complete episode')}"
     where = f" in {output}" if output and tally.steps else ""
-    say(f"{'Recorded' if complete else 'Stopped early, with'} {amount}{where}.")
+    say(f"{'Recorded' if complete else 'Stopped early, with'} {_amount(tally)}{where}.")
     if not complete:
         raise typer.Exit(1)
     return recording.buffer
+
+
+def _amount(tally: "Tally") -> str:
+    return f"{counted(tally.steps, 'step')} and {counted(tally.episodes, 'complete episode')}"
 
 
 def _show_batch(buffer: "ReplayBuffer", kind: str) -> None:

@@ -10,9 +10,10 @@ from gymreplay._datasets.description import (
     PART_NAME,
     Description,
     holds_dataset,
+    read_description,
 )
 from gymreplay._datasets.folder import UNFINISHED, remove
-from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME
+from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, read_index
 from gymreplay._datasets.lock import LOCK_FILE, Lock
 from gymreplay._datasets.state import STATE_FILE
 from gymreplay._errors import DatasetError
@@ -35,6 +36,19 @@ def claim(folder: Path) -> Lock:
             )
     folder.mkdir(parents=True, exist_ok=True)
     return Lock(folder)
+
+
+def discard_if_empty(folder: Path) -> None:
+    """Deletes the files of a dataset that has no rows, unless another writer has it."""
+    with contextlib.suppress(OSError, DatasetError):
+        lock = Lock(folder)
+        try:
+            if any(read_index(folder / part) for part in read_description(folder).parts):
+                return
+            remove_unlisted_parts(folder, Description("stream"))
+            remove(folder / DESCRIPTION_FILE)
+        finally:
+            lock.release(delete=not holds_dataset(folder))
 
 
 def remove_unlisted_parts(folder: Path, description: Description) -> None:

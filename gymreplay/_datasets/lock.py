@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import sys
@@ -23,10 +24,13 @@ class Lock:
 
     def __init__(self, folder: Path) -> None:
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        self._descriptor = os.open(folder / LOCK_FILE, flags, 0o666)
+        self._file = folder / LOCK_FILE
+        self._descriptor = os.open(self._file, flags, 0o666)
         _held.add(self)
         try:
             _take(self._descriptor)
+            if not os.path.samestat(os.fstat(self._descriptor), self._file.stat()):
+                raise FileExistsError("its last holder deleted the file, and there is a new one")
         except OSError as error:
             # Some cluster file systems have no locks; refusing them would help nobody.
             if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
@@ -36,11 +40,20 @@ class Lock:
                 f"{folder} is being written by another buffer; close that one, or give another path"
             ) from error
 
-    def release(self) -> None:
+    def release(self, *, delete: bool = False) -> None:
         if self not in _held:
             return
         _held.remove(self)
+        # Windows deletes no open file. Elsewhere only its holder may.
+        if delete and sys.platform != "win32":
+            self._delete()
         os.close(self._descriptor)
+        if delete and sys.platform == "win32":
+            self._delete()
+
+    def _delete(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.unlink()
 
 
 def _take(descriptor: int) -> None:

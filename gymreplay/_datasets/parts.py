@@ -9,7 +9,7 @@ from pathlib import Path
 from gymreplay._datasets.columns import Column
 from gymreplay._datasets.folder import UNFINISHED, Missing, remove
 from gymreplay._datasets.groups import grouped, sliced
-from gymreplay._datasets.index import SEGMENT_NAME, Segment, read_index, write_index
+from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, Segment, read_index, write_index
 from gymreplay._datasets.segments import Draft, read_groups, read_loose_columns, widened
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
@@ -27,6 +27,7 @@ class PartWriter:
     def __init__(self, part: Path) -> None:
         self._part = part
         self._segments = read_index(part)
+        self._index = (part / INDEX_FILE).read_bytes()
         self._draft: Draft | None = None
         self._loose: tuple[Column, ...] | None = None
         self._merging: Iterator[None] | None = None
@@ -42,6 +43,10 @@ class PartWriter:
         part.mkdir()
         write_index(part, [])
         return cls(part)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._segments
 
     def write(self, layout: Layout, group: Rows) -> None:
         """Adds one group. It is on disk after `seal`, or sooner."""
@@ -62,7 +67,7 @@ class PartWriter:
     def seal(self) -> None:
         """Puts all that was written on disk."""
         if self._draft is not None:
-            self._list([*self._segments, self._draft.put(self._part)])
+            self._list([*self._segments, self._put(self._draft)])
             self._draft = None
 
     def compact(self, layout: Layout) -> bool:
@@ -85,7 +90,7 @@ class PartWriter:
             draft.add(group)
             if draft.stop < small[-1].stop:
                 yield
-        merged = draft.put(self._part)
+        merged = self._put(draft)
         at = self._segments.index(small[0])
         self._list([*self._segments[:at], merged, *self._segments[at + len(small) :]])
         for segment in small:
@@ -98,9 +103,20 @@ class PartWriter:
                 self._loose = read_loose_columns(self._part, self._segments[-1], layout)
         return self._loose
 
+    def _put(self, draft: Draft) -> Segment:
+        self._require_own_index()
+        return draft.put(self._part)
+
     def _list(self, segments: Sequence[Segment]) -> None:
+        self._require_own_index()
         write_index(self._part, segments)
         self._segments = tuple(segments)
+        self._index = (self._part / INDEX_FILE).read_bytes()
+
+    def _require_own_index(self) -> None:
+        """A lock file can be deleted, and some file systems have no locks."""
+        if (self._part / INDEX_FILE).read_bytes() != self._index:
+            raise FileExistsError("another writer has added to it")
 
 
 def mergeable(segments: Sequence[Segment]) -> Sequence[Segment]:

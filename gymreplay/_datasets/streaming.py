@@ -80,6 +80,8 @@ class Streamer:
                 part = next_part(folder)
                 writer = PartWriter.create(folder / part)
                 self._description = dataclasses.replace(description, parts=(part,))
+        # A save, or a stream with rows, stays as it is until a step is added to it.
+        self._untouched = description.kind == "save" or not writer.is_empty
         self.describe(self._description)
 
         self._outbox = Outbox(folder, writer, self._on_failure)
@@ -105,8 +107,7 @@ class Streamer:
                 settings=given.settings,
                 provenance=given.provenance,
             )
-            # A save stays as it is until a step is added to it.
-            if not self._closed and self._description.kind == "stream":
+            if not self._closed and not self._untouched:
                 self._write_description()
 
     def flush(self) -> None:
@@ -184,6 +185,7 @@ class Streamer:
             self._outbox.fail(error.__cause__ or error)
             self._outbox.check()
         self._written = self._description
+        self._untouched = False
         remove(self._folder / self._description.parts[-1] / STATE_FILE)
 
     def _on_failure(self) -> None:
@@ -198,9 +200,17 @@ class Streamer:
             elif not self._outbox.failed:
                 # The outbox remembers a failure, and raises it in the recording loop.
                 with contextlib.suppress(WriteFailed):
-                    self._store.commit()
-                    self._outbox.flush()
+                    self._flush_on_time(patience=seconds / 10)
             spent = min(time.monotonic() - began, seconds / 2)
+
+    def _flush_on_time(self, patience: float) -> None:
+        if self._store.lock.acquire(timeout=patience):
+            self._store.lock.release()
+        else:
+            # A long save has the store. The steps before it must not wait for its end.
+            self._outbox.flush()
+        self._store.commit()
+        self._outbox.flush()
 
     def _hold_for_fork(self) -> None:
         # Else the child could inherit the lock from our timer, which does not run there.

@@ -77,6 +77,8 @@ def make_buffer(config: Config) -> gr.ReplayBuffer:
             return gr.ReplayBuffer(view=view, path=config.output, **arguments)
         except OSError as error:
             raise places.error(("output",), f"cannot be written: {error}") from error
+        except gr.DatasetError as error:
+            raise places.error(("output",), f"cannot be used: {error}") from error
 
 
 def _make_priority(config: Config) -> gr.Prioritized | None:

@@ -121,6 +121,8 @@ class EnvMaker:
             wrapped = wrapper(env, **kwargs)
         if not isinstance(wrapped, gym.Env):
             raise self.places.error(path, "must return a Gymnasium env")
+        if type(wrapped) is wrapper:
+            vars(wrapped).setdefault("_saved_kwargs", kwargs)  # for verify --replay
         return wrapped
 
 

@@ -19,9 +19,14 @@ class Tally:
     steps: int = 0
     episodes: int = 0
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.steps + other.steps, self.episodes + other.episodes)
+
 
 def play(env: Any, policy: Policy, run: RunSettings) -> Iterator[Tally]:
     """Step a recording env until exactly `run.steps` or `run.episodes` are recorded."""
+    if 0 in (run.steps, run.episodes):
+        return iter(())
     if isinstance(env, VectorEnv):
         return _play_vector(env, policy, run)
     return _play_single(env, policy, run)
@@ -58,6 +63,8 @@ def _play_vector(env: Any, policy: Policy, run: RunSettings) -> Iterator[Tally]:
         stepping = env.recording & ~resetting
         if run.steps is not None and run.steps - steps < count:
             surplus = np.flatnonzero(stepping)[run.steps - steps :]
+            if len(surplus):
+                env.buffer.flush()  # so that their cuts are implied, and not taken for ends
             env.recording[surplus] = stepping[surplus] = False
         obs, _, terminated, truncated, _ = _step(env, policy, obs)
         resetting = terminated | truncated

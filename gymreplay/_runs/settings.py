@@ -136,7 +136,7 @@ class BufferSettings(Section):
     priority: bool | dict[str, Any] | None = None
     max_episodes: Count | None = None
     compress: bool | Literal["auto"] = "auto"
-    storage: Literal["ram", "device"] = "ram"
+    storage: Literal["ram", "device", "disk"] = "ram"
     seed: Seed | None = None
     flush_seconds: float = 5.0
 

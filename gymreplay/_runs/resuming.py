@@ -1,0 +1,90 @@
+"""Carrying on a run: what its dataset has so far, whether the env is the same, and new seeds."""
+
+import dataclasses
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gymreplay._datasets.description import read_description
+from gymreplay._datasets.index import read_index
+from gymreplay._datasets.parts import read_part
+from gymreplay._datasets.segments import read_headers
+from gymreplay._runs.config import Config
+from gymreplay._runs.loop import Tally
+from gymreplay._store.rows import DONE, SPENT, START
+
+# How many copies of the env there are, and how they are run, may change with the machine.
+_ENV_SETTINGS = (("env", "id"), ("env", "preset"), ("env", "kwargs"), ("wrappers",))
+_FIX = "resume with the same env, or choose another output"
+
+
+def recorded_in(folder: Path) -> Tally:
+    """A dataset's steps, and those of its episodes that the env itself ended."""
+    steps = episodes = 0
+    for name in read_description(folder).parts:
+        for rows in read_part(folder / name, read_index(folder / name), read_headers):
+            flags = rows.records["flags"]
+            step_flags = flags[(flags & (START | SPENT)) == 0]
+            steps += len(step_flags)
+            episodes += int(np.count_nonzero(step_flags & DONE))
+    return Tally(steps, episodes)
+
+
+def rest_of(config: Config, earlier: Tally) -> Config:
+    """The run that brings a dataset from `earlier` to the config's total."""
+    run = config.settings.run
+    changes: dict[str, int] = {}
+    if run.steps is not None:
+        changes["steps"] = max(run.steps - earlier.steps, 0)
+    if run.episodes is not None:
+        changes["episodes"] = max(run.episodes - earlier.episodes, 0)
+    if earlier.steps:
+        # Hashed, since the next seed along may be another run's. 31 bits suit every simulator.
+        sequence = np.random.SeedSequence(run.seed, spawn_key=(2, earlier.steps))
+        changes["seed"] = int(sequence.generate_state(1)[0]) >> 1
+    settings = config.settings.model_copy(update={"run": run.model_copy(update=changes)})
+    return dataclasses.replace(config, settings=settings)
+
+
+def require_same_settings(config: Config, earlier: Mapping[str, Any]) -> None:
+    """Refuses a config that makes another env than the `earlier` one, a resolved config, did."""
+    resolved = config.resolved()
+    for path in _ENV_SETTINGS:
+        now, then = _text_at(resolved, path), _text_at(earlier, path)
+        if now != then:
+            complaint = f"is {now}, but {config.output} was recorded with {then}; {_FIX}"
+            raise config.places.error(path, complaint)
+
+
+def require_same_source(config: Config, sources: Sequence[Mapping[str, Any]]) -> None:
+    """For a dataset that has no config: refuses the newest source if it is like no earlier one."""
+    *earlier, newest = map(_known_facts, sources)
+    differences = [_first_difference(source, newest) for source in earlier]
+    if differences and (fact := differences[-1]) and all(differences):
+        now, then = newest[fact], earlier[-1][fact]
+        complaint = f"has the {fact} {now}, but {config.output} was recorded with {then}; {_FIX}"
+        raise config.places.error(("env",), complaint)
+
+
+def _known_facts(source: Mapping[str, Any]) -> dict[str, str]:
+    facts = {key: _text_at(source, (key,)) for key in ("env_id", "env_class", "kwargs")}
+    if isinstance(wrappers := source.get("wrappers"), list):
+        names = [_text_at(wrapper, ("name",)) for wrapper in wrappers]
+        facts["wrappers"] = f"[{', '.join(names)}]"
+        for name, wrapper in zip(names, wrappers, strict=True):
+            facts[f"arguments for {name}"] = _text_at(wrapper, ("kwargs",))
+    return {fact: text for fact, text in facts.items() if text != "null"}
+
+
+def _first_difference(earlier: Mapping[str, str], newest: Mapping[str, str]) -> str | None:
+    return next((fact for fact, text in earlier.items() if newest.get(fact, text) != text), None)
+
+
+def _text_at(data: Any, path: Sequence[str]) -> str:
+    """As JSON, in which NaN equals itself and the order of keys does not count."""
+    for key in path:
+        data = data.get(key) if isinstance(data, Mapping) else None
+    return json.dumps(data, sort_keys=True, default=repr)
