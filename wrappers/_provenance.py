@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import math
+import re
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+
+from gymreplay.wrappers._exact import to_exact
 
 _ATARI_FRAMES_A_SECOND = 60
 # The attribute in which each kind of wrapper keeps how many inner steps make one of its own.
@@ -35,7 +40,8 @@ def describe(env: Any) -> dict[str, Any]:
     return {
         "env_id": None if spec is None else spec.id,
         "env_class": _import_name(type(core)),
-        "kwargs": {} if spec is None else as_json(spec.kwargs),
+        "entry_point": None if spec is None else _entry_point(spec.entry_point),
+        **_arguments({} if spec is None else spec.kwargs),
         "wrappers": describe_wrappers(wrappers),
         "fps": _steps_a_second(wrappers, core),
     }
@@ -46,10 +52,23 @@ def describe_wrappers(wrappers: Sequence[Any]) -> list[dict[str, Any]]:
         {
             "name": type(wrapper).__name__,
             "entry_point": _import_name(type(wrapper)),
-            "kwargs": as_json(vars(wrapper).get("_saved_kwargs")),
+            **_arguments(vars(wrapper).get("_saved_kwargs")),
         }
         for wrapper in reversed(wrappers)
     ]
+
+
+def identified(source: dict[str, Any]) -> dict[str, Any]:
+    """`source` with an `id`. It is a hash, so it stays true wherever the steps are copied to."""
+    text = json.dumps(source, sort_keys=True)
+    return {"id": hashlib.sha256(text.encode()).hexdigest()[:12], **source}
+
+
+def env_names(source: Mapping[str, Any]) -> list[str]:
+    """What the seeded resets of each of a source's envs call it."""
+    if "sub_envs" in source:
+        return [f"{source['id']}/{place}" for place in range(len(source["sub_envs"]))]
+    return [source["id"]]
 
 
 def as_json(value: Any) -> Any:
@@ -84,8 +103,39 @@ def as_plain(value: Any) -> Any:
     return value if isinstance(value, float | bytes) else as_json(value)
 
 
-def reset_call(seed: Any, options: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {"seed": as_json(seed), "options": as_plain(options) if options else None}
+def names_an_object(value: Any) -> bool:
+    """Whether `as_plain` had to put a name in place of some object."""
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return any(names_an_object(part) for part in value)
+    return isinstance(value, str) and re.fullmatch(r"<[\w.]*:[\w.<>]+>", value) is not None
+
+
+def reset_call(
+    seed: Any, options: Mapping[str, Any] | None, source: str | None = None
+) -> dict[str, Any]:
+    """A replay can start at a seeded reset, so that one also says which env it was."""
+    call = {"seed": as_json(seed), "options": as_plain(options) if options else None}
+    return call if seed is None or source is None else {**call, "source": source}
+
+
+def unrecorded_steps() -> dict[str, Any]:
+    """Stands among the resets for steps that moved the env but were left out."""
+    return {**reset_call(None, None), "unrecorded": True}
+
+
+def _arguments(kwargs: Any) -> dict[str, Any]:
+    """`kwargs` is for reading. `exact_kwargs` is there if a replay needs more than that says."""
+    readable, exact = as_json(kwargs), to_exact(kwargs)
+    return {"kwargs": readable} | ({} if exact == readable else {"exact_kwargs": exact})
+
+
+def _entry_point(creator: Any) -> str | None:
+    if creator is None or isinstance(creator, str):
+        return creator
+    name = _import_name(creator) if hasattr(creator, "__qualname__") else None
+    return None if name is None or "<" in name else name
 
 
 def _import_name(thing: Any) -> str:

@@ -12,7 +12,7 @@ from gymnasium.wrappers import Autoreset
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._discovery import find_layers, with_claim
 from gymreplay.wrappers._infos import checked_keys, pick, refuse_taken_names
-from gymreplay.wrappers._provenance import describe, reset_call, unwrap
+from gymreplay.wrappers._provenance import describe, identified, reset_call, unwrap
 from gymreplay.wrappers._reset_needed import ResetNeeded
 from gymreplay.wrappers._stored_form import attach
 
@@ -53,7 +53,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self.buffer = buffer
         self._info_keys, self._obs_info_keys = checked_keys(info_keys, obs_info_keys)
         layers = with_claim(find_layers(env), env.observation_space, stacked)
-        provenance = {**describe(env), "num_envs": None, "autoreset_mode": None}
+        provenance = identified({**describe(env), "num_envs": None, "autoreset_mode": None})
+        self._source_id = provenance["id"]
         self._stored = attach(buffer, env.observation_space, env.action_space, layers, provenance)
         self._feed = buffer._feed()
         self._is_closed = False
@@ -80,7 +81,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Resets the env. An episode that was still running is cut."""
-        call = reset_call(seed, options)
+        call = reset_call(seed, options, self._source_id)
         if self._is_closed:  # its lane went back to the buffer
             self._feed, self._is_closed = self.buffer._feed(), False
         self._stop("the last reset failed")

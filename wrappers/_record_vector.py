@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from gymreplay.wrappers._batches import changed_rows, with_final_observations
 from gymreplay.wrappers._discovery import with_claim
 from gymreplay.wrappers._infos import checked_keys, columns, columns_at_ends, refuse_taken_names
 from gymreplay.wrappers._nested import copied
-from gymreplay.wrappers._provenance import reset_call
+from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
 from gymreplay.wrappers._reset_needed import ResetNeeded
 from gymreplay.wrappers._stored_form import attach
 from gymreplay.wrappers._vector_source import VectorSource
@@ -61,7 +62,9 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         space = envs.single_observation_space
         layers = with_claim(source.layers, space, stacked)
         actions = envs.single_action_space
-        self._stored = attach(buffer, space, actions, layers, source.provenance, count)
+        provenance = identified(source.provenance)
+        self._names = env_names(provenance)  # one for all, if they are alike
+        self._stored = attach(buffer, space, actions, layers, provenance, count)
         self._tree = Tree("obs", space)
         source.guard_final_observations()
         self._feed = buffer._vector_feed(count)
@@ -109,7 +112,8 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         mask = self._reset_mask(options)
         seeds = self._source.seeds(seed, mask)
         passed_on = {key: value for key, value in (options or {}).items() if key != "reset_mask"}
-        calls = [reset_call(one, passed_on) for one in seeds]
+        names = itertools.cycle(self._names)
+        calls = [reset_call(one, passed_on, next(names)) for one in seeds]
         if self._is_closed:  # its lanes went back to the buffer
             self._feed, self._is_closed = self.buffer._vector_feed(self._count), False
         self._halt(mask)
@@ -176,6 +180,8 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         if np.count_nonzero(self._recording) < self._count:
             self._feed.cut(mask & ~self._recording)
             mask &= self._recording
+            for env in np.flatnonzero(stepped & ~self._recording).tolist():
+                self._resets[env] = [unrecorded_steps()]
         reached = with_final_observations(self._tree, obs, infos, ended) if shows_resets else obs
         if self._stored is not None:
             reached = self._stored(reached, False, mask)
@@ -193,7 +199,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             obs_extras or None,
         )
         if self._resets:
-            self._resets = {env: calls for env, calls in self._resets.items() if not stepped[env]}
+            self._resets = {env: calls for env, calls in self._resets.items() if not mask[env]}
 
         if any_restarted:
             self._begin(restarted, obs, infos, None)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import dataclasses
 import os
 import weakref
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal
 
-from gymreplay._errors import DatasetError
+from gymreplay._checks import choice
+from gymreplay._errors import DatasetError, InvalidInput
 
 if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
@@ -26,22 +28,43 @@ def save(buffer: ReplayBuffer, path: str | os.PathLike[str]) -> None:
         write_save(folder, _describe(buffer, "save"), store.export(), buffer._state())
 
 
-def load(source: str | os.PathLike[str], /, view: Any = None, **arguments: Any) -> ReplayBuffer:
-    """Opens a dataset as a buffer.
+def load(
+    source: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    /,
+    view: Any = None,
+    *,
+    on_damage: Literal["raise", "skip"] = "raise",
+    **arguments: Any,
+) -> ReplayBuffer:
+    """Opens a dataset, or several, as one buffer.
 
     `view` and the other arguments of `ReplayBuffer` default to those of the buffer that wrote it,
     but for `device` and `storage`. A save comes back as it was: its capacity, keys and random
     state. A streamed dataset gets room for all of its steps, and its unfinished episodes are cut.
+
+    Several datasets get room for all their steps, each in lanes of its own, with the settings of
+    the first. A damaged file raises a `DatasetError` that names it; with `on_damage="skip"` the
+    rest is loaded, and a warning says what was lost.
     """
+    from gymreplay._buffer import merging
     from gymreplay._buffer.buffer import ReplayBuffer
     from gymreplay._datasets import Dataset, holds_dataset
     from gymreplay._datasets.folder import as_folder
     from gymreplay._datasets.streaming import close_abandoned
 
     close_abandoned()
-    dataset = Dataset(source)
-    settings: dict[str, Any] = {"capacity": None, **dataset.settings}
-    if dataset.kind == "stream":
+    choice("on_damage", on_damage, ("raise", "skip"))
+    is_several = isinstance(source, Iterable) and not isinstance(source, str | bytes | os.PathLike)
+    paths: Any = source if is_several else [source]
+    inputs = [merging.open_input(path, skip_damage=on_damage == "skip") for path in paths]
+    if not inputs:
+        raise InvalidInput("load got no paths; give it at least one dataset's folder")
+    merging.check_alike(inputs)
+    first = inputs[0]
+    is_as_written = not is_several and not first.damage
+
+    settings: dict[str, Any] = {"capacity": None, **first.description.settings}
+    if is_several or first.description.kind == "stream":
         settings |= {"capacity": None, "max_episodes": None}
     if view is not None:
         settings["view"] = view
@@ -49,16 +72,21 @@ def load(source: str | os.PathLike[str], /, view: Any = None, **arguments: Any) 
 
     if settings.get("path") is not None:
         target = as_folder(settings["path"])
-        if target == dataset.path:
+        if target == first.path and is_as_written:
             return ReplayBuffer(**settings)
         if holds_dataset(target):
             raise DatasetError(
                 f"{target} holds another dataset; give a new folder as path, or load both "
                 "and extend() one with the other"
+                if is_as_written
+                else f"{target} already holds a dataset; give a new folder as path"
             )
     buffer = ReplayBuffer(**settings)
     try:
-        _fill(buffer, dataset, keep_random=settings.get("seed") is None)
+        if is_as_written:
+            _fill(buffer, Dataset(first.path), keep_random=settings.get("seed") is None)
+        else:
+            merging.fill(buffer, inputs)
     except BaseException:
         buffer.close()
         raise

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from gymreplay import __version__
+from gymreplay._cli.convert import convert
 from gymreplay._cli.filter import filter_episodes
 from gymreplay._cli.info import info
 from gymreplay._cli.record import record
 from gymreplay._cli.terminal import complain
+from gymreplay._cli.verify import verify
 from gymreplay._errors import GymReplayError
 
 app = typer.Typer(
@@ -21,6 +23,8 @@ app = typer.Typer(
 )
 app.command()(record)
 app.command()(info)
+app.command()(verify)
+app.command()(convert)
 app.command("filter")(filter_episodes)
 
 

@@ -21,6 +21,8 @@ from gymreplay._datasets.state import STATE_FILE, read_state
 from gymreplay._errors import DatasetError
 from gymreplay._store.rows import RESETS, SPENT, Array, Rows
 
+_Read = Callable[[Path, Segment], Iterator[Rows]]
+
 
 class Dataset:
     """A dataset as it was when it was opened. Its writer may go on meanwhile."""
@@ -60,8 +62,13 @@ class Dataset:
 
     def read(self) -> Iterator[Rows]:
         """Every row, in bounded groups: part by part, and in arrival order within a part."""
+        for groups in self.read_parts():
+            yield from groups
+
+    def read_parts(self) -> Iterator[Iterator[Rows]]:
+        """The groups of each part. No lane is in two parts."""
         if self.layout is not None:
-            yield from self._read(partial(read_groups, layout=self.layout))
+            yield from self._read_parts(partial(read_groups, layout=self.layout))
 
     def state(self) -> dict[str, Array]:
         """What a saved buffer knew beside its rows."""
@@ -98,17 +105,24 @@ class Dataset:
     def _segments(self) -> list[Segment]:
         return [segment for segments in self._parts.values() for segment in segments]
 
-    def _read(self, read: Callable[[Path, Segment], Iterator[Rows]]) -> Iterator[Rows]:
+    def _read(self, read: _Read) -> Iterator[Rows]:
+        for groups in self._read_parts(read):
+            yield from groups
+
+    def _read_parts(self, read: _Read) -> Iterator[Iterator[Rows]]:
         first_lane = 0
         for part, segments in self._parts.items():
-            try:
-                for rows in read_part(part, segments, read):
-                    rows.records["lane"] += first_lane
-                    yield rows
-            except Missing as error:
-                if part.name in read_description(self.path).parts:
-                    raise
-                raise DatasetError(
-                    f"{self.path} was saved over while it was being read; open it again"
-                ) from error
+            yield self._read_part(part, first_lane, read)
             first_lane += max((segment.lanes for segment in segments), default=0)
+
+    def _read_part(self, part: Path, first_lane: int, read: _Read) -> Iterator[Rows]:
+        try:
+            for rows in read_part(part, self._parts[part], read):
+                rows.records["lane"] += first_lane
+                yield rows
+        except Missing as error:
+            if part.name in read_description(self.path).parts:
+                raise
+            raise DatasetError(
+                f"{self.path} was saved over while it was being read; open it again"
+            ) from error

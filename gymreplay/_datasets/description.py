@@ -33,6 +33,7 @@ FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
 TOTALS = ("total_steps", "total_episodes")
 PART_NAME = re.compile(r"part-([0-9]{4,18})")
+_ENDS_IN_SEAL = re.compile(rb'\n "sha256": "[0-9a-f]{64}"\n}\n\Z')
 
 # Packages that decide what an env does, by the module that shows that they are in use.
 _ENV_PACKAGES = {
@@ -105,6 +106,8 @@ def read_description(folder: Path) -> Description:
         document = json.loads(data)
         # Before anything else, since a later version may change everything else.
         if plain.counted(document["version"]) > FORMAT_VERSION:
+            if _ENDS_IN_SEAL.search(data):  # The version may itself be the damaged byte.
+                check_document(data)
             raise DatasetError(
                 f"{file} has format version {document['version']}, and this gymreplay reads up "
                 f"to version {FORMAT_VERSION}; upgrade it: pip install -U gymreplay"

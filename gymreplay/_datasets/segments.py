@@ -118,14 +118,21 @@ class Draft:
         return segment
 
 
-def read_groups(part: Path, segment: Segment, layout: Layout) -> Iterator[Rows]:
-    """A segment's groups, in arrival order, once the whole file has matched its checksum."""
+def read_checked(part: Path, segment: Segment) -> bytes:
+    """The file's bytes, if they are those that were written."""
     file = part / segment.file
     with reading(file):
         _check_size(file, segment)
         data = file.read_bytes()
         if checksum(data) != segment.sha256:
             raise ValueError("its checksum does not match")
+        return data
+
+
+def read_groups(part: Path, segment: Segment, layout: Layout) -> Iterator[Rows]:
+    """A segment's groups, in arrival order, once the whole file has matched its checksum."""
+    data = read_checked(part, segment)
+    with reading(part / segment.file):
         parquet = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
         columns = _columns(parquet)
         fixed = {leaf.name for leaf in layout.leaves if leaf.fixed}

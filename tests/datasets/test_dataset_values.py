@@ -194,7 +194,8 @@ def test_reset_seeds_and_options_are_kept(through_disk, tmp_path):
         play(env, 5, reset=False)
 
     through_disk(fill)
-    expected = [{"seed": 2**70, "options": {"low": np.float32([1, 2])}}]
+    source = Dataset(tmp_path).provenance["sources"][0]["id"]
+    expected = [{"seed": 2**70, "options": {"low": np.float32([1, 2])}, "source": source}]
     assert_same([calls for _, calls in Dataset(tmp_path).resets()], [expected])
 
 

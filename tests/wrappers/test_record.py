@@ -256,9 +256,10 @@ def test_every_reset_that_a_replay_needs_is_kept():
     env.reset(seed=4)
     env.step(0)
     options = {"level": (1, 2), "hook": "<builtins:print>"}
+    source = buffer._provenance["sources"][0]["id"]
     assert stored_resets(buffer) == [
-        [{"seed": 3, "options": None}, {"seed": None, "options": options}],
-        [{"seed": 4, "options": None}],
+        [{"seed": 3, "options": None, "source": source}, {"seed": None, "options": options}],
+        [{"seed": 4, "options": None, "source": source}],
     ]
 
 

@@ -265,8 +265,9 @@ def test_a_false_claim_is_caught_in_any_env(record):
 def test_seeds_and_provenance(record):
     envs, buffer = record(gym.make_vec("CartPole-v1", 2, vectorization_mode="async"))
     play_vector(envs, 2, seed=5)
-    assert stored_resets(buffer) == [[{"seed": seed, "options": None}] for seed in (5, 6)]
     (source,) = buffer._provenance["sources"]
+    calls = [[{"seed": seed, "options": None, "source": source["id"]}] for seed in (5, 6)]
+    assert stored_resets(buffer) == calls
     facts = [source[key] for key in ("env_id", "num_envs", "autoreset_mode", "fps")]
     assert facts == ["CartPole-v1", 2, "NextStep", 50]
     assert source["wrappers"][-1]["kwargs"] == {"max_episode_steps": 500}

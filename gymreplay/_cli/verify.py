@@ -1,0 +1,111 @@
+"""`gymreplay verify`: are the files as they were written, and the steps as the env gives them?"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gymreplay._cli.terminal import complain, counted, say
+
+if TYPE_CHECKING:
+    from gymreplay._runs.replay import Difference
+
+
+def verify(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A dataset's folder.")],
+    replay: Annotated[
+        bool,
+        typer.Option(
+            "--replay",
+            help="Also rerun the actions in a fresh env and compare. This imports and runs code "
+            "that the dataset names, so use it only on a dataset that you trust.",
+        ),
+    ] = False,
+) -> None:
+    """Check every file of a dataset against its checksum.
+
+    Exits with 0 if it is sound, 1 if it is damaged or the replay differs, and 2 if some steps
+    cannot be replayed.
+    """
+    from gymreplay._datasets.folder import as_folder
+    from gymreplay._datasets.survey import survey
+
+    folder = as_folder(path)
+    found = survey(folder)
+    if found.damage:
+        for line in found.damage:
+            say(line)
+        say(f"{path} is damaged, in {counted(len(found.damage), 'file')}.")
+        fix = "Restore from a copy"
+        if found.steps:
+            fix += ', or rescue the rest with gr.load(path, on_damage="skip")'
+        say(f"{fix}.{' Nothing was replayed.' if replay else ''}")
+        raise typer.Exit(1)
+    segments = counted(sum(len(stretch.segments) for stretch in found.stretches), "segment")
+    say(f"{path} is sound: {counted(found.steps, 'step')} in {segments} match their checksums.")
+    if replay:
+        _replay(folder, found.steps)
+
+
+def _replay(folder: Path, steps: int) -> None:
+    from gymreplay._datasets import Dataset
+    from gymreplay._runs.replay import Replay
+
+    dataset = Dataset(folder)
+    replay = Replay(dataset)
+    if replay.modules:
+        say(f"Replaying imports and runs code from: {', '.join(replay.modules)}")
+    with _working_folder_importable(), _progress(steps) as on_steps:
+        outcome = replay.run(on_steps)
+
+    for reason, count in outcome.unchecked.items():
+        complain(f"error: {counted(count, 'step')} cannot be replayed: {reason}")
+    if outcome.difference is not None:
+        _report(outcome.difference, outcome.matched, dataset.provenance.get("versions", {}))
+        raise typer.Exit(1)
+    if outcome.unchecked:
+        if outcome.matched:
+            say(f"The replay matches in the other {counted(outcome.matched, 'step')}.")
+        raise typer.Exit(2)
+    say(f"The replay matches in all {counted(outcome.matched, 'step')}.")
+
+
+def _report(difference: "Difference", matched: int, versions: dict[str, Any]) -> None:
+    place = f"lane {difference.lane}, episode {difference.episode}, step {difference.step}"
+    say(f"The replay differs at {place}, in {difference.field}: {difference.detail}.")
+    say(f"{counted(matched, 'step')} matched before it.")
+    for package, then in versions.items():
+        try:
+            now = metadata.version(package)
+        except (metadata.PackageNotFoundError, ValueError):
+            continue
+        if now != then:
+            say(f"It was recorded with {package} {then}, and replayed with {now}.")
+
+
+@contextmanager
+def _working_folder_importable() -> Iterator[None]:
+    """For the user's own envs, as in `record`. Last, so that it hides no installed package."""
+    before = list(sys.path)
+    sys.path.append(str(Path.cwd()))
+    try:
+        yield
+    finally:
+        sys.path[:] = before
+
+
+@contextmanager
+def _progress(steps: int) -> Iterator[Callable[[int], None]]:
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    is_hidden = not console.is_terminal
+    with Progress(console=console, transient=True, disable=is_hidden, redirect_stdout=False) as bar:
+        task = bar.add_task("replaying", total=steps)
+        stride = max(1, min(steps // 1000, 100))
+        yield lambda done: None if done % stride else bar.update(task, completed=done)
