@@ -119,21 +119,21 @@ def _sampling(dataset: Dataset) -> dict[str, Any]:
 def _write(
     folder: Path, layout: Layout, picks: Sequence[tuple[_Source, Bools]], note: dict[str, Any]
 ) -> None:
-    """Each source becomes a part, so its lanes stay apart from those of the others."""
-    parts, extras = [], ExtrasCheck()
+    """One part, as a recording has, in which each source's lanes follow those of the last."""
+    part, extras, first_lane = next_part(folder), ExtrasCheck(), 0
+    writer = PartWriter.create(folder / part)
     for source, chosen in picks:
         if not chosen.any():
             continue
-        parts.append(next_part(folder))
-        writer = PartWriter.create(folder / parts[-1])
-        for group in grouped(_rows_of(source, chosen)):
+        for group in grouped(_rows_of(source, chosen, first_lane)):
             extras.admit(group, source.dataset)
             writer.write(layout, group)
-        writer.seal()
+        first_lane += int(source.episodes["lane"][chosen].max()) + 1
+    writer.seal()
     first = picks[0][0].dataset
     description = Description(
         "stream",
-        parts=tuple(parts),
+        parts=(part,),
         layout=layout,
         found=first.found,
         settings=first.settings,
@@ -142,7 +142,7 @@ def _write(
     write_description(folder, description)
 
 
-def _rows_of(source: _Source, chosen: Bools) -> Iterator[Rows]:
+def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
     """The rows of the chosen episodes, with a gap before each whose forerunner is left out."""
     episodes = source.episodes
     lanes, firsts, lasts = episodes["lane"], episodes["first_row"], episodes["last_row"]
@@ -160,6 +160,7 @@ def _rows_of(source: _Source, chosen: Bools) -> Iterator[Rows]:
         keep = chosen[own] & inside & (numbers <= lasts[own])
         taken = _taken(rows, keep)
         taken.records["flags"][(after_hole[own] & (numbers == firsts[own]))[keep]] |= GAP
+        taken.records["lane"] += first_lane
         yield taken
         start += len(rows)
         if start >= stop:

@@ -33,6 +33,23 @@ def test_windows_cross_only_between_neighbours(run):
     assert gr.load("out").count(gr.Episodes()) == 6
 
 
+def test_a_merged_dataset_can_be_carried_on(run):
+    write("a", [(1, 0.0)])
+    write("b", [(1, 0.0)], first=2)
+    run("a b -o out")
+    with gr.ReplayBuffer(None, path="out") as buffer:
+        add(buffer, 3, 1, lane=1)
+    assert items(gr.load("out"), gr.Sequences(2)).obs[..., 0].tolist() == [[200, 300]]
+
+
+def test_an_extra_with_another_dtype_in_each_source(run):
+    for name, values in (("a", [7]), ("b", [0.1]), ("c", np.float32([0.5]))):
+        with gr.ReplayBuffer(None, path=name) as buffer:
+            add(buffer, 1, 1, extras={"x": values})
+    run("a b c -o out")
+    assert gr.load("out")["x"].tolist() == [7, 0.1, 0.5]
+
+
 def test_a_split_of_a_vector_recording_has_each_episode_once(run, monkeypatch):
     monkeypatch.setattr(groups, "GROUP_ROWS", 40)  # So that episodes span groups.
     envs = gym.make_vec("CartPole-v1", 3, "sync", wrappers=[lambda env: FrameStack(env, 3)])

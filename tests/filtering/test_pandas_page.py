@@ -9,8 +9,6 @@ import pytest
 from filtering_helpers import add
 
 import gymreplay as gr
-from gymreplay._runs.choosing import Choice
-from gymreplay._runs.filtering import filter_datasets
 from gymreplay.wrappers import Record, RecordVector, make_atari
 
 pytest.importorskip("pandas")
@@ -52,8 +50,11 @@ def record_pong(path):
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     runs = tmp_path_factory.mktemp("runs")
-    log = record_cartpole(runs / "a", 0) + record_cartpole(runs / "b", 10)
-    filter_datasets([runs / "a", runs / "b"], [runs / "cartpole"], Choice())  # For two parts.
+    log = record_cartpole(runs / "cartpole", 0) + record_cartpole(runs / "other", 10)
+    # The format allows several parts, and files that no list names.
+    (runs / "other/part-0000").rename(runs / "cartpole/part-0001")
+    description = runs / "cartpole/dataset.json"
+    description.write_text(description.read_text().replace('-0000"', '-0000", "part-0001"'))
     segment = next(runs.glob("cartpole/part-0000/*.parquet"))
     segment.with_name("rows-000000000000-000000999999.parquet").write_bytes(segment.read_bytes())
     names = {"runs": runs, "log": log, "seen": record_pong(runs / "pong")}
