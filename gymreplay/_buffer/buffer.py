@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import operator
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import Any, Literal
@@ -175,6 +176,7 @@ class ReplayBuffer:
         """
         chain = None if transforms is None else checked_transforms(transforms)
         view = self._view if view is None else _checked_view(view)
+        replace = replace is True or flag("replace", replace)
         return self._sampler.sample(whole("n", n), view, replace, chain)
 
     def get(
@@ -312,7 +314,10 @@ class ReplayBuffer:
             self._intake.cut_all()
         finally:
             if self._stream is not None:
-                self._stream.close()
+                try:
+                    self._stream.close()
+                finally:
+                    self._store.sink = _warn_of_closed_dataset
 
     def __enter__(self) -> "ReplayBuffer":
         return self
@@ -403,3 +408,11 @@ def _checked_view(view: Any) -> View:
     if not isinstance(view, View):
         raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
     return view
+
+
+def _warn_of_closed_dataset(_: Rows) -> None:
+    warnings.warn(
+        "the buffer was closed, so new steps do not reach its dataset; "
+        "make another with the same path to carry on",
+        stacklevel=1,
+    )

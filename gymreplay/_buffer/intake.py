@@ -149,6 +149,7 @@ class Intake:
             self.adopt(
                 source.layout, other.found if source.layout.declared else self._sampler.found
             )
+            store.expect_history(source.history_held)
             state = source.pool.grid.lanes
             their_lanes = np.flatnonzero(state["head"] < state["tail"])
             copy_rows(source.export(), their_lanes, store, self._lanes)

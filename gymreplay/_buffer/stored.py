@@ -67,7 +67,10 @@ def pick(fields: Any, place: int) -> Any:
         return {name: pick(member, place) for name, member in fields.items()}
     if isinstance(fields, tuple):
         return tuple(pick(member, place) for member in fields)
-    return "" if fields[place] is None else fields[place]
+    value = fields[place]
+    if isinstance(value, list):  # Along a time axis.
+        return ["" if member is None else member for member in value]
+    return "" if value is None else value
 
 
 def read_episode(store: Store, number: int) -> dict[str, Any]:
@@ -91,8 +94,12 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
 def checked_ranks(indices: Any, count: int) -> Ints:
     """Indices into `count` things, with negative ones counted from the end."""
     ranks = np.asarray(indices)
-    if ranks.dtype.kind not in "iu" and ranks.size:
-        raise TypeError(f"an index must be an integer, a slice or a column's name, not {indices!r}")
+    if ranks.dtype == bool and ranks.shape == (count,):
+        return np.flatnonzero(ranks)
+    if ranks.ndim > 1 or (ranks.dtype.kind not in "iu" and ranks.size):
+        raise TypeError(
+            f"an index must be integers, a slice, a mask or a name, not {indices!r:.60}"
+        )
     ranks = ranks.astype(np.int64).reshape(-1)
     if len(outside := ranks[(ranks < -count) | (ranks >= count)]):
         raise IndexError(f"index {outside[0]} is out of range: there are {count}")
@@ -120,6 +127,10 @@ def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
     loose = {}
     for name, given in extras.items():
         of_obs = checked_name(name) in store.loose.of_observations
+        is_new = not of_obs and name not in store.loose.of_steps
+        if name == "priority" or (is_new and name in FIELDS and name != "weight"):
+            fix = "use update_priorities" if name == "priority" else "give an extra another name"
+            raise InvalidInput(f"update rewrites extras, and cannot change a step's {name}; {fix}")
         column, targets = (OBS_EXTRAS + name, rows) if of_obs else (EXTRAS + name, led_to)
         flat = _flatten(column, given, keys.shape)
         present, values = extra_values(column, flat, keys.size, wanted=targets >= 0)

@@ -16,7 +16,8 @@ _DAMAGED = "the saved positions and totals are damaged"
 
 def snapshot(store: Store) -> dict[str, Array]:
     pool, counts = store.pool, store.pool.counts
-    totals = [counts["total_steps"], counts["total_episodes"], counts["history"]]
+    history = min(counts["history"], store.history_held)
+    totals = [counts["total_steps"], counts["total_episodes"], history]
     return {
         "starts": export_starts(pool) % (1 << POSITION_BITS),
         "totals": np.array(totals, np.int64),
@@ -33,6 +34,8 @@ def restore(
     totals = _numbers(state, "totals", 0, 2**62)
     if len(totals) != 3:
         raise InvalidInput(_DAMAGED)
+    if starts.any():
+        store.expect_history(int(totals[2]))
     store.add_lanes(len(starts))
     lanes, counts = store.pool.grid.lanes, store.pool.counts
     for name in ("floor", "head", "tail"):

@@ -1,5 +1,6 @@
 """The store: recorders stage rows, a commit writes them, and views read them under the lock."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -61,6 +62,7 @@ class Store:
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
         self.unfinished: _Commit | None = None
         self._unsent: list[Rows] = []
+        self._history_needed, self._history_given = 0, math.inf
         forking.guard(self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -217,15 +219,28 @@ class Store:
 
     def keep_history(self, rows: int) -> None:
         """Make sure that a stack can reach this many rows back from any step."""
-        counts, lanes = self.pool.counts, self.pool.grid.lanes
-        if rows <= counts["history"]:
-            return
-        if (lanes["head"] % (1 << POSITION_BITS) > counts["history"]).any():
+        self._check_history(rows, self.history_held)
+        self.pool.counts["history"] = max(self.pool.counts["history"], rows)
+        self._history_needed = max(self._history_needed, rows)
+
+    @property
+    def history_held(self) -> float:
+        """How far back a stack is sure to find its frames: any distance, until some are evicted."""
+        kept = int(self.pool.counts["history"])
+        has_evicted = (self.pool.grid.lanes["head"] % (1 << POSITION_BITS) > kept).any()
+        return min(kept if has_evicted else math.inf, self._history_given)
+
+    def expect_history(self, rows: float) -> None:
+        """Rows are coming from a store whose `history_held` is this."""
+        self._check_history(self._history_needed, rows)
+        self._history_given = min(self._history_given, rows)
+
+    def _check_history(self, needed: int, held: float) -> None:
+        if needed > held:
             raise InvalidInput(
-                f"a stack of {rows + 1} frames reaches further back than the {counts['history']} "
-                "kept before the oldest step; give the Stack to the buffer's constructor"
+                f"a stack of {needed + 1} frames reaches further back than the {held} kept before "
+                "the oldest step; give the Stack to the constructor of the buffer that records"
             )
-        counts["history"] = rows
 
     def export(self) -> Iterator[Rows]:
         """All that is held, oldest first, in chunks of bounded size. Hold the lock meanwhile."""

@@ -123,7 +123,8 @@ def plain(name: str, value: Any, depth: int = 0) -> Any:
 
 def extra_value(name: str, value: Any) -> Array:
     """A copy of one extra, with a leading axis of 1: numeric if it can be, else an object."""
-    if not isinstance(value, str | bytes | Mapping):
+    is_empty = isinstance(value, list | tuple) and not value  # It may fill with anything later.
+    if not is_empty and not isinstance(value, str | bytes | Mapping):
         try:
             return as_array(name, value)[np.newaxis].copy()
         except InvalidInput:

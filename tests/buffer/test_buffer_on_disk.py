@@ -24,7 +24,8 @@ def fill(buffer, episodes):
     return buffer
 
 def check(buffer):
-    for view in (gr.Transitions(3), gr.Sequences(4), gr.Episodes(4), gr.Unrolls(2, 2, all_obs=True)):
+    unrolls = gr.Unrolls(2, 2, all_obs=True)
+    for view in (gr.Transitions(3), gr.Sequences(4), gr.Episodes(4), unrolls):
         for _ in range(10):
             batch = buffer.sample(8, view).numpy()
             first = batch.obs.reshape(8, -1, 256, 256)[:, 0]
