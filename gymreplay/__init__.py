@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gymreplay import wrappers
+    from gymreplay import formats, wrappers
     from gymreplay._buffer.buffer import ReplayBuffer
     from gymreplay._buffer.persistence import load
     from gymreplay._errors import (
@@ -43,6 +43,7 @@ __all__ = [
     "Stats",
     "Transitions",
     "Unrolls",
+    "formats",
     "from_config",
     "load",
     "wrappers",
@@ -65,7 +66,7 @@ _HOMES = {
     "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
     "_views": ("Batch", "Episodes", "Prioritized", "Sequences", "Transitions", "Unrolls"),
 }
-_SUBPACKAGES = ("wrappers",)
+_SUBPACKAGES = ("formats", "wrappers")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,119 @@
+"""`gymreplay convert`: between our datasets and other tools' formats."""
+
+import warnings
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gymreplay._cli.terminal import complain, counted, say
+from gymreplay._errors import InvalidInput
+
+if TYPE_CHECKING:
+    from gymreplay import ReplayBuffer
+
+_FORMATS = ("gymreplay", "minari", "d4rl", "planet", "transitions")
+
+
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A folder, a file or a local Minari id.")
+    ],
+    target: Annotated[
+        str, typer.Argument(metavar="TARGET", help="Where to write. It must not exist.")
+    ],
+    to: Annotated[
+        str, typer.Option(metavar="FORMAT", help=f"One of {', '.join(_FORMATS)}.")
+    ] = "gymreplay",
+    ends: Annotated[
+        str | None,
+        typer.Option(
+            metavar="KIND", help="How a planet source's episodes ended: terminated or truncated."
+        ),
+    ] = None,
+    absorbing: Annotated[
+        bool | None,
+        typer.Option(
+            "--absorbing/--no-absorbing",
+            help="Whether a transitions source has an absorbing indicator; detected by default.",
+        ),
+    ] = None,
+    add_absorbing: Annotated[
+        bool,
+        typer.Option(
+            "--add-absorbing", help="Wrap for absorbing states, in transitions or gymreplay."
+        ),
+    ] = False,
+    subsample: Annotated[
+        int | None,
+        typer.Option(metavar="M", min=1, help="Keep every M-th step of each episode, as DAC does."),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Of the offsets of --subsample.")
+    ] = 0,
+    storage: Annotated[
+        str,
+        typer.Option(metavar="KIND", help="Where steps wait in between: ram, or disk for more."),
+    ] = "ram",
+) -> None:
+    """Convert a dataset to another format. The source's format is detected.
+
+    Whatever had to be assumed or dropped is printed as a note.
+    """
+    from gymreplay import formats
+    from gymreplay._checks import choice
+    from gymreplay.formats._detect import detect
+    from gymreplay.formats._files import as_path, refuse_existing, whole_target
+    from gymreplay.formats._minari_writer import target_folder
+
+    choice("--to", to, _FORMATS)
+    arguments: dict[str, Any] = {"storage": choice("--storage", storage, ("ram", "disk"))}
+    if add_absorbing and to not in ("transitions", "gymreplay"):
+        raise InvalidInput(f"{to} has no absorbing states; leave out --add-absorbing")
+    path = target_folder(target) if to == "minari" else as_path(target)
+    refuse_existing(path)
+    form = detect(source)
+    options = _source_options(form, ends, absorbing)
+    with warnings.catch_warnings():
+        warnings.simplefilter("always", formats.ConversionWarning)
+        warnings.showwarning = lambda message, *_, **__: complain(f"note: {message}")
+        buffer = _read(form, source, arguments | options)
+        if add_absorbing:
+            buffer = _with_absorbing(buffer, arguments)
+        if subsample is not None:
+            buffer = formats.subsample(buffer, subsample, seed=seed, **arguments)
+        if to == "gymreplay":
+            with whole_target(path) as draft:
+                buffer.save(draft)
+        else:
+            getattr(formats, f"to_{to}")(buffer, path)
+    say(f"Converted {counted(len(buffer), 'step')} from {form} to {to}, in {path}.")
+
+
+def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict[str, Any]:
+    options = {}
+    for name, value, owner in (("ends", ends, "planet"), ("absorbing", absorbing, "transitions")):
+        if value is not None and form != owner:
+            raise InvalidInput(
+                f"--{name} is for a {owner} source, but this is {form}; leave it out"
+            )
+        if value is not None:
+            options[name] = value
+    return options
+
+
+def _read(form: str, source: str, arguments: dict[str, Any]) -> "ReplayBuffer":
+    from gymreplay import formats, load
+
+    read = load if form == "gymreplay" else getattr(formats, f"from_{form}")
+    buffer: ReplayBuffer = read(source, **arguments)
+    return buffer
+
+
+def _with_absorbing(buffer: "ReplayBuffer", arguments: dict[str, Any]) -> "ReplayBuffer":
+    from gymreplay import Absorbing, formats
+    from gymreplay._views.reader import has_absorbing
+
+    own = buffer._sampler.own
+    if has_absorbing((*buffer._found, *own)):
+        return buffer
+    return formats.subsample(buffer, 1, transforms=(*own, Absorbing()), **arguments)

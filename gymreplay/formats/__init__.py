@@ -1,0 +1,27 @@
+"""Experience to and from other tools' formats. docs/converting.md describes each.
+
+A reader gives a `ReplayBuffer` with room for everything, and takes that class's arguments. A writer
+makes its target whole or not at all, and never replaces one. Whatever either had to assume or drop
+comes as a `ConversionWarning`.
+"""
+
+from gymreplay.formats._d4rl import from_d4rl, to_d4rl
+from gymreplay.formats._minari_reader import from_minari
+from gymreplay.formats._minari_writer import to_minari
+from gymreplay.formats._notes import ConversionWarning
+from gymreplay.formats._planet import from_planet, to_planet
+from gymreplay.formats._subsample import subsample
+from gymreplay.formats._transitions import from_transitions, to_transitions
+
+__all__ = [
+    "ConversionWarning",
+    "from_d4rl",
+    "from_minari",
+    "from_planet",
+    "from_transitions",
+    "subsample",
+    "to_d4rl",
+    "to_minari",
+    "to_planet",
+    "to_transitions",
+]

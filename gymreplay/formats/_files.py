@@ -1,0 +1,86 @@
+"""Sources that may be damaged, and targets that appear whole or not at all."""
+
+import contextlib
+import math
+import os
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gymreplay._errors import DatasetError, GymReplayError, InvalidInput
+
+Location = str | os.PathLike[str]
+
+_BEST_RATIO = 1100  # Deflate cannot shrink anything more than 1,032 times.
+_HARMLESS_BYTES = 64 << 20
+# What the parsers of HDF5, zip, Arrow and JSON raise for a file that is not as it should be.
+_FAULTS = (
+    *(ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, OSError),
+    *(RuntimeError, TypeError, ValueError, struct.error, zipfile.BadZipFile, zlib.error),
+)
+
+
+def as_path(location: Any) -> Path:
+    if not isinstance(location, str | os.PathLike) or not os.fspath(location):
+        raise InvalidInput(f"give a path, not {location!r:.80}")
+    return Path(location).expanduser()
+
+
+@contextlib.contextmanager
+def reading(path: Path, form: str) -> Iterator[None]:
+    """Turn whatever goes wrong with a source into one error that names it."""
+    if not path.exists():
+        raise DatasetError(f"{path} does not exist; check the path")
+    try:
+        yield
+    except GymReplayError:
+        raise
+    except _FAULTS as error:
+        cause = f"it lacks {error}" if type(error) is KeyError else error
+        raise DatasetError(f"{path} cannot be read as {form}: {cause}") from error
+
+
+def check_size(name: str, shape: tuple[int, ...], itemsize: int, stored: int) -> None:
+    """Refuse an array that declares far more than the file holds, before anything is allocated."""
+    declared = math.prod(max(length, 1) for length in shape) * itemsize
+    if min(shape, default=0) < 0 or declared > max(_HARMLESS_BYTES, stored * _BEST_RATIO):
+        raise ValueError(f"{name} declares the shape {shape}, but holds only {stored:,} bytes")
+
+
+def refuse_existing(target: Path) -> None:
+    if os.path.lexists(target):
+        raise DatasetError(f"{target} already exists; remove it or give another target")
+
+
+@contextlib.contextmanager
+def whole_target(target: Path) -> Iterator[Path]:
+    """A path to write a file or a folder at, which becomes `target` if the block succeeds."""
+    refuse_existing(target)
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".converting-", dir=target.parent)).absolute()
+        try:
+            draft = scratch / target.name
+            yield draft
+            for file in draft.rglob("*") if draft.is_dir() else [draft]:
+                if file.is_file():
+                    with file.open("r+b") as written:
+                        os.fsync(written.fileno())
+            _publish(draft, target)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+    except OSError as error:
+        raise DatasetError(f"{target} could not be written, and is absent: {error}") from error
+
+
+def _publish(draft: Path, target: Path) -> None:
+    try:
+        os.link(draft, target)  # Unlike a rename, this fails if a file has appeared meanwhile.
+    except OSError:  # Folders, and some file systems, have no hard links.
+        refuse_existing(target)
+        draft.rename(target)

@@ -1,0 +1,191 @@
+"""Writing Minari datasets, through Minari's own storage class and without JPEG."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._errors import InvalidInput
+from gymreplay._extras import require
+from gymreplay._store.layout import Tree
+from gymreplay._store.rows import EXTRAS, RESETS, Ints
+from gymreplay.formats import _minari_files as files
+from gymreplay.formats._files import Location, as_path, whole_target
+from gymreplay.formats._filling import ORIGIN
+from gymreplay.formats._held import Held, as_seen, locked
+from gymreplay.formats._infos import mask_name, without_none
+from gymreplay.formats._notes import note, note_count
+
+_MADE_BY_GYMNASIUM = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit"}
+_LARGEST_ATTRIBUTE = 32_000  # HDF5 keeps attributes in an object's header.
+
+
+def to_minari(buffer: ReplayBuffer, target: Location) -> Path:
+    """Write a lossless Minari dataset, with extras as infos, and give its folder.
+
+    A string such as "cartpole/random-v0" is an id, for `minari.load_dataset`, unless its namespace
+    is a folder here. Anything else is a folder. Each run of consecutive steps is an episode.
+    """
+    minari = require("minari", "minari")
+    require("h5py", "minari")
+    storages = require("minari.dataset.minari_storage", "minari")
+    folder = target_folder(target)
+    with locked(buffer), whole_target(folder) as draft:
+        held = as_seen(buffer)
+        spaces = [_checked_space(tree) for tree in (held.layout.obs, held.layout.action)]
+        infos = held.writable_extras()
+        draft.mkdir()
+        storage = storages.MinariStorage.new(draft / "data", *spaces, jpeg_encoding=False)
+        episode_type = require("minari.data_collector", "minari").EpisodeBuffer
+        storage.update_episodes(episode_type(**fields) for fields in _episodes(held, infos))
+        described = draft / "data" / files.METADATA
+        metadata = _description(buffer) | json.loads(described.read_bytes())
+        metadata |= {"dataset_id": _dataset_id(folder), "minari_version": minari.__version__}
+        step_infos = [name.removeprefix(EXTRAS) for name in infos if name.startswith(EXTRAS)]
+        described.write_text(json.dumps(metadata | {files.STEP_INFOS: step_infos}))
+        held.note_late_starts()
+        note_count(
+            (held.ends_run & ~held.done).sum(),
+            "step",
+            "marked {} as truncated, at gaps and unfinished ends: Minari holds whole episodes",
+        )
+    return folder
+
+
+def target_folder(target: Location) -> Path:
+    path = as_path(target)
+    is_id = isinstance(target, str) and files.DATASET_ID.fullmatch(target)
+    if is_id and (len(path.parts) == 1 or not path.parent.is_dir()):
+        return files.datasets_root() / path
+    return path
+
+
+def _dataset_id(folder: Path) -> str:
+    """Minari finds a dataset under its root only if the id is its path from there."""
+    root, whole = files.datasets_root().resolve(), folder.resolve()
+    name = whole.relative_to(root).as_posix() if whole.is_relative_to(root) else whole.name
+    return name if files.DATASET_ID.fullmatch(name) else re.sub(r"[^-\w]", "_", whole.name) + "-v0"
+
+
+def _checked_space(tree: Tree) -> gym.Space[Any]:
+    serialize = require("minari.serialization", "minari").serialize_space
+    for leaf in tree.leaves:
+        try:
+            serialize(leaf.space)
+        except (NotImplementedError, TypeError):
+            if leaf.dtype.hasobject and leaf.space.dtype is not None:
+                note(f"Minari has no space like that of {leaf.name}, so it is declared as Text")
+            else:
+                raise InvalidInput(
+                    f"Minari cannot hold {leaf.name}, a {leaf.space}; use the gymreplay format"
+                ) from None
+    any_text = gym.spaces.Text(2**31 - 1, min_length=0)
+    return tree.with_spaces(
+        lambda leaf: leaf.space if leaf.fixed or type(leaf.space) is gym.spaces.Text else any_text
+    )
+
+
+def _episodes(held: Held, infos: list[str]) -> Iterator[dict[str, Any]]:
+    """In the order in which they ended."""
+    stops = np.flatnonzero(held.ends_run) + 1
+    starts = np.append(0, stops[:-1])
+    order = np.argsort(held.store.pool.grid.headers["serial"][held.led_to[stops - 1]])
+    masked = {name for name in infos if not _is_everywhere(held, name)}
+    lost_resets = 0
+    for start, stop in zip(starts[order], stops[order], strict=True):
+        rows = np.append(held.rows[start], held.led_to[start:stop])
+        truncations = held.truncated[start:stop].copy()
+        truncations[-1] |= not held.done[stop - 1]
+        reset, is_whole = _reset(held, rows[:1])
+        lost_resets += not is_whole
+        yield reset | {
+            "observations": _values(held, held.layout.obs, rows),
+            "actions": _values(held, held.layout.action, rows[1:]),
+            "rewards": held.reward[start:stop],
+            "terminations": held.terminated[start:stop],
+            "truncations": truncations,
+            "infos": dict(_infos(held, infos, masked, rows)),
+        }
+    note_count(lost_resets, "episode", "Minari cannot hold all the reset seeds and options of {}")
+
+
+def _values(held: Held, tree: Tree, rows: Ints) -> Any:
+    leaves = held.leaves(tree, rows)
+    return tree.unflatten([leaf.tolist() if leaf.dtype.hasobject else leaf for leaf in leaves])
+
+
+def _is_everywhere(held: Held, name: str) -> bool:
+    present = held.extras[name].present
+    return bool(
+        present(held.led_to).all() and (name.startswith(EXTRAS) or present(held.rows).all())
+    )
+
+
+def _infos(held: Held, names: list[str], masked: set[str], rows: Ints) -> Iterator[tuple[str, Any]]:
+    """T+1 entries each, as Minari's collector writes them: the first is the reset's."""
+    for name in names:
+        column, short = held.extras[name], name.partition("/")[2]
+        own_rows = np.append(-1, rows[1:]) if name.startswith(EXTRAS) else rows
+        values = without_none(column.gather(own_rows))
+        yield short, values.tolist() if values.dtype.hasobject else values
+        if name in masked:
+            yield mask_name(short), column.present(own_rows)
+
+
+def _reset(held: Held, row: Ints) -> tuple[dict[str, Any], bool]:
+    """The seed and options that Minari can hold, and whether those are all that there were."""
+    found = held.loose(RESETS, row).values if RESETS in held.store.loose.columns else []
+    if not len(found):
+        return {}, True
+    *earlier, call = found[0]
+    seed, options = call.get("seed"), call.get("options")
+    kept = {
+        "seed": seed if isinstance(seed, int) and 0 <= seed < 2**64 else None,
+        "options": options if options and _fits_attributes(options) else None,
+    }
+    return kept, not earlier and kept["seed"] is seed and kept["options"] is (options or None)
+
+
+def _fits_attributes(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return all(map(_fits_attributes, value.values()))
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return False
+    is_plain = isinstance(value, str) or array.dtype.kind in "biuf"
+    return is_plain and array.nbytes <= _LARGEST_ATTRIBUTE
+
+
+def _description(buffer: ReplayBuffer) -> dict[str, Any]:
+    """What a Minari source said of itself, or else the spec of the env that was recorded."""
+    sources = buffer._provenance.get("sources", [])
+    origin = buffer._provenance.get(ORIGIN, {})
+    if origin.get("format") == "minari" and not sources:
+        return dict(origin.get("metadata", {}))
+    specs = {_env_spec(source) for source in sources}
+    if len(specs) == 1 and None not in specs:
+        return {"env_spec": specs.pop()}
+    if sources:
+        note("no env_spec is written: only one registered env with no wrappers can be described")
+    return {}
+
+
+def _env_spec(source: Mapping[str, Any]) -> str | None:
+    spec = gym.registry.get(source.get("env_id", ""))
+    wrappers = {wrapper["name"]: wrapper["kwargs"] or {} for wrapper in source.get("wrappers", [])}
+    kwargs = source.get("kwargs", {})
+    has_objects = '"<' in json.dumps(kwargs)  # Provenance keeps only their names.
+    if spec is None or has_objects or not wrappers or wrappers.keys() - _MADE_BY_GYMNASIUM:
+        return None
+    limit = wrappers.get("TimeLimit", {}).get("max_episode_steps")
+    try:
+        return dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit).to_json()
+    except (TypeError, ValueError):
+        return None

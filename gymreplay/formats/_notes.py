@@ -1,0 +1,28 @@
+"""How a conversion says what it assumed or dropped."""
+
+import inspect
+import warnings
+from collections.abc import Iterable
+
+
+class ConversionWarning(UserWarning):
+    """A conversion assumed something that a format leaves open, or dropped what it cannot hold."""
+
+
+def note(message: str) -> None:
+    """Warn, from the line that called into this package."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("gymreplay.formats"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ConversionWarning, stacklevel=level)
+
+
+def note_count(count: float, noun: str, message: str) -> None:
+    """Warn unless `count` is 0. The counted noun takes the place of {} in the message."""
+    if count:
+        note(message.format(f"{int(count):,} {noun}{'' if count == 1 else 's'}"))
+
+
+def note_dropped(names: Iterable[str], reason: str) -> None:
+    if listed := ", ".join(sorted(names)):
+        note(f"dropped {listed}: {reason}")

@@ -1,0 +1,141 @@
+"""PlaNet's replay memory as an npz file: a ring of frames at a reduced bit depth."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._checks import choice
+from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import Array
+from gymreplay._transforms import Dequantize, Levels
+from gymreplay.formats import _table
+from gymreplay.formats._files import Location, as_path, reading, whole_target
+from gymreplay.formats._filling import ORIGIN, filling
+from gymreplay.formats._held import Held, locked, note_unapplied
+from gymreplay.formats._notes import note, note_count, note_dropped
+from gymreplay.formats._npz import Chunked, open_npz, write_npz
+
+_FRAME = (3, 64, 64)
+
+
+class _Ring:
+    """The rows of a column that have been written, oldest first."""
+
+    def __init__(self, column: Any, idx: int, full: bool) -> None:
+        self._column, self._size = column, column.shape[0]
+        self._oldest = idx if full else 0
+        self.shape, self.dtype = (self._size if full else idx, *column.shape[1:]), column.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop = self._oldest + rows.start, self._oldest + rows.stop
+        if start >= self._size:
+            start, stop = start - self._size, stop - self._size
+        if stop <= self._size:
+            return np.asarray(self._column[start:stop])
+        return np.concatenate([self._column[start:], self._column[: stop - self._size]])
+
+
+def from_planet(
+    source: Location,
+    *,
+    ends: Literal["terminated", "truncated"] | None = None,
+    **buffer_arguments: Any,
+) -> ReplayBuffer:
+    """Read PlaNet's ring. Its frames stay bytes, and batches dequantise them at its `bit_depth`.
+
+    Args:
+        source: The npz file.
+        ends: What `nonterminal` 0 means; "terminated" unless it is given. DeepMind Control's
+            episodes are "truncated".
+        buffer_arguments: For `ReplayBuffer`.
+    """
+    path = as_path(source)
+    terminates = ends is None or choice("ends", ends, ("terminated", "truncated")) == "terminated"
+    with reading(path, "planet"), open_npz(path) as columns:
+        size = _table.row_count(columns, "rewards")
+        idx, full, bits, steps, episodes = (
+            _table.take_whole_number(columns, name)
+            for name in ("idx", "full", "bit_depth", "steps", "episodes")
+        )
+        if idx > size or full > 1 or not 1 <= bits <= 8:
+            raise ValueError(
+                f"idx={idx}, full={full}, bit_depth={bits} suit no ring of {size} rows"
+            )
+        if columns["observations"].dtype != np.uint8:
+            raise ValueError(f"observations must be uint8, not {columns['observations'].dtype}")
+        obs, action, reward, nonterminal = (
+            _Ring(column, idx, bool(full))
+            for column in (
+                _table.take(columns, "observations", size),
+                _table.take(columns, "actions", size),
+                _table.take_scalars(columns, "rewards", size),
+                _table.take_scalars(columns, "nonterminal", size),
+            )
+        )
+        done = ~_table.flags("nonterminal", nonterminal)
+        if ends is None and done.any():
+            note(
+                "planet does not tell timeouts from terminations, so its ends are read as "
+                'terminations; for time limits give ends="truncated" (--ends truncated)'
+            )
+        if full and steps > size:
+            note("the ring has wrapped; its oldest row is taken as an episode's first step")
+        note_dropped(columns, "they are no part of planet")
+        endings = done & terminates, done & (not terminates)
+        table = _table.Table(obs, action, _table.numbers(reward), *endings)
+        origin = {"format": "planet", "name": path.name, "steps": steps, "episodes": episodes}
+        found = (Dequantize(bits),)
+        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
+            _table.fill(filler, table)
+    return filler.buffer
+
+
+def to_planet(buffer: ReplayBuffer, target: Location) -> None:
+    """Write (3, 64, 64) frames as a ring that is exactly full.
+
+    `bit_depth` is that of `BitDepth` or `gr.Dequantize`, and otherwise 8.
+    """
+    with locked(buffer), whole_target(as_path(target)) as draft:
+        found, own = buffer._found, buffer._sampler.own
+        held = Held(buffer, [one for one in found if not isinstance(one, Dequantize | Levels)])
+        tree = held.layout.obs
+        if not tree.is_leaf or tree.leaves[0].shape != _FRAME or tree.leaves[0].dtype != np.uint8:
+            raise InvalidInput(
+                f"planet holds uint8 frames of the shape {_FRAME}, not "
+                f"{', '.join(map(str, tree.leaves))}; record through Pixels(env) with no frame "
+                "stack, or choose another format"
+            )
+        if not held.layout.action.is_leaf:
+            raise InvalidInput("planet holds one array of actions; choose another format")
+        bits = next((one.bits for one in (*found, *own) if isinstance(one, Dequantize)), 8)
+        high_bits = np.uint8(256 - 2 ** (8 - bits))
+        [frames] = held.columns("observations", tree, held.rows).values()
+        ends = held.ends_run.copy()
+        ends[-1] = held.done[-1]  # The newest episode may go on.
+        arrays = {
+            "observations": frames._replace(chunks=(part & high_bits for part in frames.chunks)),
+            **held.columns("actions", held.layout.action, held.led_to),
+            "rewards": Chunked.of(held.reward),
+            "nonterminal": Chunked.of((~ends).astype(np.float32)[:, None]),
+            "idx": Chunked.of(0),
+            "full": Chunked.of(True),
+            "steps": Chunked.of(len(held)),
+            "episodes": Chunked.of(ends.sum()),
+            "bit_depth": Chunked.of(bits),
+        }
+        note_unapplied([one for one in own if not isinstance(one, Dequantize)])
+        _note_losses(held, int((ends & ~held.terminated).sum()))
+        write_npz(draft, arrays)
+
+
+def _note_losses(held: Held, other_ends: int) -> None:
+    held.note_lost((), "planet")
+    held.note_late_starts()
+    note_count(held.ends_run.sum(), "final observation", "dropped {}: planet has no place for them")
+    note_count(
+        other_ends,
+        "step",
+        "wrote nonterminal 0 for {} at timeouts, gaps and unfinished ends, which planet cannot "
+        "tell from terminations",
+    )

@@ -1,0 +1,218 @@
+"""A dict of transitions that need not be consecutive, as imitation learning keeps expert data."""
+
+import contextlib
+import dataclasses
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._checks import flag
+from gymreplay._errors import GymReplayError, InvalidInput
+from gymreplay._store.extras import WEIGHT
+from gymreplay._store.grid import ABSORBED, PADDING
+from gymreplay._store.values import as_array
+from gymreplay._transforms import Absorbing
+from gymreplay._views.reader import has_absorbing
+from gymreplay.formats import _table
+from gymreplay.formats._absorbing import unwrapped
+from gymreplay.formats._files import Location, as_path, check_size, reading, whole_target
+from gymreplay.formats._filling import ORIGIN, filling
+from gymreplay.formats._held import as_seen, locked
+from gymreplay.formats._infos import Info
+from gymreplay.formats._notes import note, note_count, note_dropped
+from gymreplay.formats._npz import Chunked, open_npz, write_npz
+
+_TORCH_SUFFIXES = (".pt", ".pth")
+
+
+def from_transitions(
+    source: Location | Mapping[str, Any], *, absorbing: bool | None = None, **buffer_arguments: Any
+) -> ReplayBuffer:
+    """Read `states`, `actions`, `rewards`, `next_states`, `terminals`, `timeouts` and `weights`.
+
+    Where a state is not the next state of the row before, there is a gap.
+
+    Args:
+        source: A dict of arrays or tensors, an npz file or a .pt file.
+        absorbing: Whether states end in the indicator of `gr.Absorbing`. By default they do if
+            the rows hold absorbing transitions, exactly as that transform makes them.
+        buffer_arguments: For `ReplayBuffer`.
+    """
+    absorbing = None if absorbing is None else flag("absorbing", absorbing)
+    origin: dict[str, Any] = {"format": "transitions"}
+    with _opened(source) as columns:
+        if "num_trajectories" in columns:
+            origin["num_trajectories"] = _table.take_whole_number(columns, "num_trajectories")
+        table = _read_table(columns)
+        plain = None if absorbing is False else unwrapped(table, required=bool(absorbing))
+        found = () if plain is None else (Absorbing(),)
+        table = plain or table
+        origin["steps"] = int(table.is_step.sum())
+        if plain is not None:  # The buffer would otherwise append a second indicator.
+            own = buffer_arguments.get("transforms", ())
+            own = own if isinstance(own, list | tuple) else [own]
+            buffer_arguments["transforms"] = [one for one in own if one != Absorbing()]
+        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
+            _table.fill(filler, table)
+    done = (table.terminated | table.truncated)[table.is_step]
+    marked = int(done[:-1].sum()) + bool(len(done))
+    if origin.get("num_trajectories", marked) != marked:
+        note(
+            f"num_trajectories is {origin['num_trajectories']:,}, but terminals and timeouts "
+            f"mark {marked:,}; episodes end only where they say"
+        )
+    return filler.buffer
+
+
+def _read_table(columns: _table.Columns) -> _table.Table:
+    count = _table.row_count(columns, "rewards")
+    if "timeouts" not in columns:
+        note("there are no timeouts, so only terminals are taken to end an episode")
+        columns["timeouts"] = np.zeros(count, bool)
+    table = _table.Table(
+        obs=_table.take(columns, "states", count),
+        action=_table.take(columns, "actions", count),
+        reward=_table.numbers(_table.take_scalars(columns, "rewards", count)),
+        terminated=_table.take_flags(columns, "terminals", count),
+        truncated=_table.take_flags(columns, "timeouts", count),
+        next_obs=_table.take(columns, "next_states", count),
+    )
+    if "weights" in columns:
+        weights = _table.numbers(_table.take_scalars(columns, "weights", count))
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError("weights must be finite and at least 0")
+        if (weights != 1).any():
+            table = dataclasses.replace(table, extras={WEIGHT: Info(weights)})
+    note_dropped(columns, "they are no part of transitions")
+    return table
+
+
+@contextlib.contextmanager
+def _opened(source: Any) -> Iterator[_table.Columns]:
+    if isinstance(source, Mapping):
+        try:
+            yield dict(_flattened(source))
+        except GymReplayError:
+            raise
+        except ValueError as error:
+            raise InvalidInput(f"the dict cannot be read as transitions: {error}") from error
+        return
+    path = as_path(source)
+    with reading(path, "transitions"):
+        if is_torch_file(path):
+            yield dict(_flattened(_load_tensors(path)))
+        else:
+            with open_npz(path) as columns:
+                yield columns
+
+
+def is_torch_file(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return path.suffix in _TORCH_SUFFIXES
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/data.pkl") for name in archive.namelist())
+
+
+def _load_tensors(path: Path) -> Mapping[str, Any]:
+    import torch
+
+    try:
+        loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError:
+        raise ValueError(
+            "it holds more than tensors and numbers, and loading that could run code; "
+            "save a dict of tensors"
+        ) from None
+    if not isinstance(loaded, Mapping):
+        raise ValueError(f"it holds a {type(loaded).__name__}; save a dict of tensors")
+    return loaded
+
+
+def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        name = prefix + str(key).replace("%", "%25").replace("/", "%2F") if prefix else str(key)
+        if isinstance(value, Mapping | tuple):
+            members = value if isinstance(value, Mapping) else dict(enumerate(value))
+            yield from _flattened(members, f"{name}/")
+            continue
+        if hasattr(value, "untyped_storage"):  # A stride of 0 makes any shape of a few bytes.
+            stored = value.untyped_storage().nbytes()
+            check_size(name, tuple(value.shape), value.element_size(), stored)
+        try:
+            yield name, as_array(name, value)
+        except InvalidInput:  # Refused later, if it is one of the arrays that are needed.
+            yield name, np.array("")
+
+
+@overload
+def to_transitions(buffer: ReplayBuffer, target: None = None) -> dict[str, Any]: ...
+@overload
+def to_transitions(buffer: ReplayBuffer, target: Location) -> None: ...
+def to_transitions(buffer: ReplayBuffer, target: Location | None = None) -> dict[str, Any] | None:
+    """Write an .npz or a .pt file, or with no target give a dict of NumPy arrays.
+
+    With `AbsorbingState` or `gr.Absorbing`, the rows are those of `gr.Transitions`: a terminated
+    episode leads to the absorbing state, and one more row stays there.
+    """
+    with locked(buffer):
+        if target is None:
+            return _in_memory(_arrays(buffer))
+        path = as_path(target)
+        if path.suffix not in (".npz", *_TORCH_SUFFIXES):
+            raise InvalidInput(f"{path} does not say which kind of file; end it in .npz or .pt")
+        with whole_target(path) as draft:
+            if path.suffix == ".npz":
+                write_npz(draft, _arrays(buffer))
+            else:
+                _save_tensors(_in_memory(_arrays(buffer)), draft)
+    return None
+
+
+def _in_memory(arrays: Mapping[str, Chunked]) -> dict[str, Any]:
+    wholes = {name: array.whole() for name, array in arrays.items()}
+    return {name: array if array.ndim else array.item() for name, array in wholes.items()}
+
+
+def _save_tensors(arrays: Mapping[str, Any], path: Path) -> None:
+    import torch
+
+    tensors = {
+        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value
+        for name, value in arrays.items()
+    }
+    with path.open("wb") as file:
+        torch.save(tensors, file)
+
+
+def _arrays(buffer: ReplayBuffer) -> dict[str, Chunked]:
+    own = [one for one in buffer._sampler.own if isinstance(one, Absorbing)]
+    held = as_seen(buffer, also=own)
+    unfinished = held.ends_episode & ~held.done
+    unfinished[-1] = False  # No row follows the last.
+    absorbed = held.terminated & has_absorbing([*buffer._found, *own])
+    steps = np.repeat(np.arange(len(held)), 1 + absorbed)
+    stays = np.diff(steps, prepend=-1) == 0
+    origin = buffer._provenance.get(ORIGIN, {})
+    episodes = int(held.ends_episode.sum())
+    if origin.get("steps") == len(held) == buffer.stats.total_steps:
+        episodes = origin.get("num_trajectories", episodes)
+    obs, action = held.layout.obs, held.layout.action
+    arrays = {
+        **held.columns("states", obs, np.where(stays, ABSORBED, held.rows[steps])),
+        **held.columns("actions", action, np.where(stays, PADDING, held.led_to[steps])),
+        "rewards": Chunked.of(np.where(stays, 0.0, held.reward[steps])),
+        **held.columns("next_states", obs, np.where(absorbed, ABSORBED, held.led_to)[steps]),
+        "terminals": Chunked.of((held.terminated & ~absorbed)[steps]),
+        "timeouts": Chunked.of((held.truncated | unfinished)[steps] & ~stays),
+        "weights": Chunked.of(buffer["weight"][steps]),
+        "num_trajectories": Chunked.of(episodes),
+    }
+    held.note_lost([WEIGHT], "transitions")
+    note_count(unfinished.sum(), "unfinished episode", "marked the last step of {} as a timeout")
+    note_count(absorbed.sum(), "final observation", "the absorbing state takes the place of {}")
+    return arrays
