@@ -140,8 +140,7 @@ def _infos(held: Held, names: list[str], masked: set[str], rows: Ints) -> Iterat
 
 def _reset(held: Held, row: Ints) -> tuple[dict[str, Any], bool]:
     """The seed and options that Minari can hold, and whether those are all that there were."""
-    found = held.loose(RESETS, row).values if RESETS in held.store.loose.columns else []
-    if not len(found):
+    if RESETS not in held.store.loose.columns or not len(found := held.loose(RESETS, row).values):
         return {}, True
     *earlier, call = found[0]
     seed, options = call.get("seed"), call.get("options")
