@@ -146,9 +146,8 @@ class Intake:
                 one = column.gather(np.array([PADDING]))
                 store.check({name: Loose(np.zeros(1, np.int64), one)})
             # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
-            self.adopt(
-                source.layout, other.found if source.layout.declared else self._sampler.found
-            )
+            is_bare = not source.layout.declared and not other.found
+            self.adopt(source.layout, self._sampler.found if is_bare else other.found)
             store.expect_history(source.history_held)
             state = source.pool.grid.lanes
             their_lanes = np.flatnonzero(state["head"] < state["tail"])

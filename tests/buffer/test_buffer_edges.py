@@ -1,5 +1,7 @@
 """Calls at the edge of the interface, which must work or say why not."""
 
+import warnings
+
 import numpy as np
 import pytest
 from torch.utils.data import DataLoader
@@ -69,3 +71,13 @@ def test_a_mask_chooses_steps():
         buffer[[[0, 1]]]
     with pytest.raises(gr.InvalidInput, match="replace"):
         buffer.sample(1, replace="no")
+
+
+def test_extend_keeps_what_an_import_replays():
+    rows = {"states": np.float32([[5, 0], [0, 1]]), "next_states": np.float32([[0, 1], [0, 1]])}
+    rows |= {name: np.zeros(2) for name in ("actions", "rewards", "terminals", "timeouts")}
+    copied = gr.ReplayBuffer(9)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", gr.formats.ConversionWarning)
+        copied.extend(gr.formats.from_transitions(rows, absorbing=True))
+    assert next(copied.batches(9, shuffle=False)).obs.tolist() == [[5, 0], [0, 1]]
