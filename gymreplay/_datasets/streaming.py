@@ -21,6 +21,7 @@ from gymreplay._datasets.outbox import Outbox
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.state import STATE_FILE
 from gymreplay._errors import DatasetError
+from gymreplay._store.disk import SharedFilesLock
 from gymreplay._store.rows import CUT, Rows
 from gymreplay._store.store import Store
 
@@ -62,9 +63,17 @@ class Streamer:
         owner: object,
         flush_seconds: float,
     ) -> None:
+        if len(description.parts) > 1:
+            # The buffer numbers lanes over all parts, and the last part has numbers of its own.
+            raise DatasetError(
+                f"{folder} has several parts, and cannot be added to; carry on in a copy, "
+                "with gr.load(it, path=NEW_FOLDER)"
+            )
         self._folder = folder
         self._lock = lock
         self._store = store
+        # The timer and the fork hooks need the bare lock: it can time out, and never raises.
+        self._mutex = store.lock._lock if isinstance(store.lock, SharedFilesLock) else store.lock
         self._owner = weakref.ref(owner)
         self._written: Description | None = None
         self._description = description
@@ -204,8 +213,8 @@ class Streamer:
             spent = min(time.monotonic() - began, seconds / 2)
 
     def _flush_on_time(self, patience: float) -> None:
-        if self._store.lock.acquire(timeout=patience):
-            self._store.lock.release()
+        if self._mutex.acquire(timeout=patience):
+            self._mutex.release()
         else:
             # A long save has the store. The steps before it must not wait for its end.
             self._outbox.flush()
@@ -214,7 +223,7 @@ class Streamer:
 
     def _hold_for_fork(self) -> None:
         # Else the child could inherit the lock from our timer, which does not run there.
-        self._store.lock.acquire()
+        self._mutex.acquire()
         _forking.held.append(self)
         if not self._outbox.failed:
             told = self._failure_told
@@ -255,7 +264,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     for streamer in _forking.held:
-        streamer._store.lock.release()
+        streamer._mutex.release()
     _forking.held = []
 
 

@@ -158,8 +158,9 @@ def test_a_refused_source_leaves_the_dataset_as_it_was(tmp_path):
     assert (tmp_path / "dataset.json").read_bytes() == before
 
 
-def test_the_timer_flushes_during_a_long_save(tmp_path, monkeypatch):
-    buffer = gr.ReplayBuffer(10, path=tmp_path / "run", flush_seconds=0.05)
+@pytest.mark.parametrize("storage", ["ram", "disk"])
+def test_the_timer_flushes_during_a_long_save(tmp_path, monkeypatch, storage):
+    buffer = gr.ReplayBuffer(10, path=tmp_path / "run", flush_seconds=0.05, storage=storage)
     write_state = saving.write_state
 
     def once_the_stream_has_caught_up(*arguments):
