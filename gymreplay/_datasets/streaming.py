@@ -213,12 +213,13 @@ class Streamer:
             spent = min(time.monotonic() - began, seconds / 2)
 
     def _flush_on_time(self, patience: float) -> None:
-        if self._mutex.acquire(timeout=patience):
-            self._mutex.release()
-        else:
+        while not self._mutex.acquire(timeout=patience):
             # A long save has the store. The steps before it must not wait for its end.
             self._outbox.flush()
-        self._store.commit()
+        try:
+            self._store.commit()
+        finally:
+            self._mutex.release()
         self._outbox.flush()
 
     def _hold_for_fork(self) -> None:
