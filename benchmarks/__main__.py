@@ -6,23 +6,10 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+from benchmarks.table import run
 from benchmarks.timing import Result
 
 WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling", "disk")
-
-
-def line(result: Result) -> str:
-    verdict = {True: "met", False: "**missed**", None: ""}[result.met]
-    times = ", ".join(f"{name} {time:,.1f}" for name, time in result.microseconds.items())
-    return f"| {result.work} | {result.measured} | {result.target} | {verdict} | {times} |"
-
-
-def run(workload: str) -> list[Result]:
-    results = []
-    for result in importlib.import_module(f"benchmarks.{workload}").run():
-        print(line(result), flush=True)
-        results.append(result)
-    return results
 
 
 def main() -> None:
