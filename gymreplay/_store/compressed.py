@@ -17,7 +17,7 @@ from gymreplay._kernels.machine import copy_bytes, zero_bytes
 from gymreplay._kernels.threads import BYTES_A_THREAD, share_out
 from gymreplay._store import patches
 from gymreplay._store.grid import BLOCK, BLOCK_BITS, IN_BLOCK
-from gymreplay._store.memory import Recycler
+from gymreplay._store.memory import Recycler, Slabs
 from gymreplay._store.pool import padded
 from gymreplay._store.rows import Array, Ints
 
@@ -34,7 +34,7 @@ _BLOCK_OVERHEAD = 160  # The array object, its malloc header and its table entri
 
 
 class _Squeezed(NamedTuple):
-    data: bytes
+    data: Array
     ends: tuple[int, ...]  # Where each group of frames ends in `data`, after a leading 0.
 
 
@@ -48,6 +48,7 @@ class CompressedColumn:
         self._table = np.zeros(0, _BLOCK)  # By slot, for the kernels.
         self._blocks: dict[int, Any] = {}  # Owns the memory that the table points to.
         self._spare: Array | None = None
+        self._slabs = Slabs()
 
     def grow(self, rows: int) -> None:
         if rows > len(self._table) * BLOCK:
@@ -78,9 +79,9 @@ class CompressedColumn:
         size = frames.nbytes if patched is None else patched.nbytes
         squeezed = self._squeeze(frames) if size > frames.nbytes * _PATCHES_BEAT_ZSTD else None
         if squeezed is not None and len(squeezed.data) < size * _ZSTD_PAYS:
-            self._hold(slot, _ZSTD, squeezed)
+            self._hold(slot, _ZSTD, squeezed._replace(data=self._slabs.keep(squeezed.data)))
         elif patched is not None:
-            self._hold(slot, _PATCHED, patched)
+            self._hold(slot, _PATCHED, self._slabs.keep(patched))
         else:
             return
         self._spare = frames
@@ -90,7 +91,8 @@ class CompressedColumn:
             return None
         compress = self._zstd.ZstdCompressor(level=3).compress
         groups = [compress(group) for group in frames.reshape(BLOCK // _GROUP, -1)]
-        return _Squeezed(b"".join(groups), tuple(accumulate(map(len, groups), initial=0)))
+        ends = tuple(accumulate(map(len, groups), initial=0))
+        return _Squeezed(np.frombuffer(b"".join(groups), np.uint8), ends)
 
     def _hold(self, slot: int, codec: int, block: Any) -> None:
         entry = 0 if codec == _ZSTD else block.ctypes.data, codec
@@ -124,7 +126,7 @@ class CompressedColumn:
             if row // _GROUP != last:
                 data, ends = self._blocks[row >> BLOCK_BITS]
                 last, group = row // _GROUP, (row & IN_BLOCK) // _GROUP
-                decoded = decompress(memoryview(data)[ends[group] : ends[group + 1]])
+                decoded = decompress(data[ends[group] : ends[group + 1]])
                 frames = np.frombuffer(decoded, np.uint8).reshape(_GROUP, self._width)
             out[place] = frames[row % _GROUP]
 

@@ -12,6 +12,7 @@ from gymreplay._store.rows import Array
 _HUGE_PAGES_FROM = 16 << 20  # Below this, rounding up to 2 MB pages would waste too much.
 _RECYCLE_FROM = 128 << 10  # From here on malloc hands out fresh pages, which fault when touched.
 _MOST_RECYCLED = 16
+_SLAB_BYTES = 1 << 20
 
 
 class Region:
@@ -69,6 +70,26 @@ def _resize(pages: mmap.mmap, size: int) -> bool:
     except (BufferError, OSError):
         return False
     return True
+
+
+class Slabs:
+    """Packs small arrays that live long into pages of their own, freed with their last array.
+
+    On the heap they would lie between large passing arrays, whose room could then never go back to
+    the system: loading a dataset took twice the buffer's memory that way.
+    """
+
+    def __init__(self) -> None:
+        self._room: Array = np.zeros(0, np.uint8)
+
+    def keep(self, data: Array) -> Array:
+        """A copy of these bytes."""
+        size = len(data)
+        if size > len(self._room):
+            self._room = np.frombuffer(_map(max(_SLAB_BYTES, 8 * size)), np.uint8)
+        kept, self._room = self._room[:size], self._room[size + -size % 64 :]
+        kept[:] = data
+        return kept
 
 
 class Recycler:
