@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from gymreplay import formats, wrappers
     from gymreplay._buffer.buffer import ReplayBuffer
+    from gymreplay._buffer.mix import Mix
     from gymreplay._buffer.persistence import load
     from gymreplay._errors import (
         ConfigError,
@@ -15,10 +16,18 @@ if TYPE_CHECKING:
         MissingExtra,
         NotEnoughData,
     )
-    from gymreplay._runs import from_config
+    from gymreplay._runs import from_config, read_config
     from gymreplay._store.stats import Stats
     from gymreplay._transforms import Absorbing, ClipReward, Dequantize, RandomShift, Scale, Stack
-    from gymreplay._views import Batch, Episodes, Prioritized, Sequences, Transitions, Unrolls
+    from gymreplay._views import (
+        Batch,
+        Episodes,
+        Hindsight,
+        Prioritized,
+        Sequences,
+        Transitions,
+        Unrolls,
+    )
 
 __version__ = "0.1.0"
 
@@ -31,8 +40,10 @@ __all__ = [
     "Dequantize",
     "Episodes",
     "GymReplayError",
+    "Hindsight",
     "InvalidInput",
     "MissingExtra",
+    "Mix",
     "NotEnoughData",
     "Prioritized",
     "RandomShift",
@@ -46,12 +57,14 @@ __all__ = [
     "formats",
     "from_config",
     "load",
+    "read_config",
     "wrappers",
 ]
 
 # Names load on first use, so that the command line starts without NumPy and Gymnasium.
 _HOMES = {
     "_buffer.buffer": ("ReplayBuffer",),
+    "_buffer.mix": ("Mix",),
     "_buffer.persistence": ("load",),
     "_errors": (
         "ConfigError",
@@ -61,12 +74,20 @@ _HOMES = {
         "MissingExtra",
         "NotEnoughData",
     ),
-    "_runs": ("from_config",),
+    "_runs": ("from_config", "read_config"),
     "_store.stats": ("Stats",),
     "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
-    "_views": ("Batch", "Episodes", "Prioritized", "Sequences", "Transitions", "Unrolls"),
+    "_views": (
+        "Batch",
+        "Episodes",
+        "Hindsight",
+        "Prioritized",
+        "Sequences",
+        "Transitions",
+        "Unrolls",
+    ),
 }
-_SUBPACKAGES = ("formats", "wrappers")
+_SUBPACKAGES = ("sb3", "formats", "wrappers")
 
 
 def __getattr__(name: str) -> Any:

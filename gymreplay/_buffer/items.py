@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from gymreplay._buffer.stored import pick
 from gymreplay._views import View
+from gymreplay._views.batch import PER_ITEM_FIELDS
 
 if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
-
-_PER_ITEM = ("key", "weight", "step", "length", "start_extras", "start_present")
 
 
 class Items:
@@ -30,7 +29,9 @@ class Items:
         view = self._view
         fields = self._buffer._sampler.at_ranks(indices, view).as_dict()
         if getattr(view, "time_major", False):
-            fields |= {name: _batch_first(v) for name, v in fields.items() if name not in _PER_ITEM}
+            fields |= {
+                name: _batch_first(v) for name, v in fields.items() if name not in PER_ITEM_FIELDS
+            }
         return [pick(fields, place) for place in range(len(indices))]
 
 

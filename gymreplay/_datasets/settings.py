@@ -33,7 +33,7 @@ def settings_to_data(settings: dict[str, Any]) -> dict[str, Any]:
     """The constructor arguments that a dataset keeps."""
     data = {key: settings[key] for key in _KEPT if key in settings}
     if "view" in data:
-        data["view"] = _to_data(data["view"])
+        data["view"] = _to_data(data["view"]._for_datasets())
     if data.get("priority") is not None:
         data["priority"] = _to_data(data["priority"])
     if "transforms" in data:

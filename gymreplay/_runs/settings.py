@@ -236,6 +236,7 @@ class Settings(Section):
     buffer: AnyBuffer = Field(default_factory=dict)  # type: ignore[assignment]
     policy: PolicySettings = Field(default_factory=dict)  # type: ignore[assignment]
     run: RunSettings = Field(default_factory=dict)  # type: ignore[assignment]
+    agent: dict[str, Any] = Field(default_factory=dict)  # The user's own, for `gr.read_config`.
     output: Annotated[str, Field(min_length=1)] | None = None
 
 

@@ -7,6 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+# The fields that have no time axis in any view.
+PER_ITEM_FIELDS = (
+    *("key", "weight", "probability", "source", "step", "length"),
+    *("start_extras", "start_present"),
+)
 _LATE_FIELDS = ("terminated", "truncated", "discount", "absorbing", "key", "weight", "step")
 _FIELDS = ("obs", "action", "reward", "next_obs", *_LATE_FIELDS)  # The order of `as_dict`.
 

@@ -6,7 +6,6 @@ import numpy as np
 
 from gymreplay._checks import flag, settle, whole
 from gymreplay._kernels import kernel
-from gymreplay._kernels.random import random_below
 from gymreplay._store.grid import Grid, header_of, lane_of, prefetch_row, row_of
 from gymreplay._store.rows import Ints
 from gymreplay._views.batch import Batch
@@ -45,9 +44,10 @@ class Episodes(View):
         return "a finished episode that is held from its first step to its last, with no gap"
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
-        offsets, lengths = np.empty((2, len(keys)), np.int64)
-        most = self.max_length or 2**31
-        _choose_stretches(reader.pool.grid, keys, most, reader.seeds.next(), offsets, lengths)
+        lengths, offsets = steps_left(reader.pool.grid, keys), np.zeros(len(keys), np.int64)
+        if self.max_length is not None and lengths.max(initial=0) > self.max_length:
+            spare = np.maximum(lengths - self.max_length, 0)
+            lengths, offsets = lengths - spare, reader.seeds.generator().integers(spare + 1)
         steps = self.max_length or int(lengths.max(initial=1))
         window = lay_out(reader, keys + offsets, steps, time_major=self.time_major)
         batch_axis = int(self.time_major)
@@ -67,24 +67,29 @@ class Episodes(View):
         )
 
 
+def steps_left(grid: Grid, keys: Ints) -> Ints:
+    """How many steps follow on from each key without a break, its own among them."""
+    counts = np.empty(len(keys), np.int64)
+    _count_steps_left(grid, keys, counts)
+    return counts
+
+
 @kernel
-def _choose_stretches(
-    grid: Grid, keys: Ints, most: int, seed: int, offsets: Ints, lengths: Ints
-) -> None:
+def _count_steps_left(grid: Grid, keys: Ints, counts: Ints) -> None:
     for key in keys:
         for ahead in (0, 2, 4, 8, 16, 32, 64):
             prefetch_row(grid, row_of(grid, min(key + ahead, lane_of(grid, key).tail - 1)))
     for item, key in enumerate(keys):
-        # The row k on is in the same episode exactly if its age is k: gallop, then bisect.
-        inside, beyond, limit = 1, 2, lane_of(grid, key).tail - key
-        while beyond < limit and header_of(grid, key + beyond).age == beyond:
+        # The row k on is in the same run exactly if it is k older: gallop, then bisect.
+        age, limit = header_of(grid, key).age, lane_of(grid, key).tail - key
+        inside, beyond = 1, 2
+        while beyond < limit and header_of(grid, key + beyond).age == age + beyond:
             inside, beyond = beyond, 2 * beyond
         beyond = min(beyond, limit)
         while beyond - inside > 1:
             middle = (inside + beyond) // 2
-            if header_of(grid, key + middle).age == middle:
+            if header_of(grid, key + middle).age == age + middle:
                 inside = middle
             else:
                 beyond = middle
-        lengths[item] = min(inside, most)
-        offsets[item] = random_below(seed, item, inside - lengths[item] + 1)
+        counts[item] = inside

@@ -30,7 +30,7 @@ from gymreplay._views.index import Index, Marks, Rule, is_item
 from gymreplay._views.sum_tree import SumTree, descend, make_tree, mend, set_leaf, total
 
 # Far above any error, and low enough that no sum or ratio of masses overflows.
-_HIGHEST_PRIORITY = 1e100
+HIGHEST_PRIORITY = 1e100
 _SEEN = np.dtype([("head", "i8"), ("scanned", "i8")])
 
 
@@ -56,7 +56,7 @@ class Prioritized:
             self,
             alpha=real("alpha", self.alpha, 0, 2),
             beta=real("beta", self.beta, 0, 1),
-            eps=real("eps", self.eps, 0, _HIGHEST_PRIORITY),
+            eps=real("eps", self.eps, 0, HIGHEST_PRIORITY),
         )
 
 
@@ -86,7 +86,7 @@ class Priorities:
             led_to = step_rows(grid, new)[1]
             has_own = given.present(led_to)
             priorities = given.gather(led_to[has_own]).astype(np.float64)
-            self.update(new[has_own], np.minimum(priorities, _HIGHEST_PRIORITY))
+            self.update(new[has_own], np.minimum(priorities, HIGHEST_PRIORITY))
 
     def _unseen_keys(self) -> Ints:
         """The items that the tree has not met yet."""
@@ -139,9 +139,9 @@ class Priorities:
         fault, highest = _update(
             grid, self.index.marks, self._tree, keys, priorities, alpha, eps, rows
         )
-        if fault >= 0 and not 0 <= priorities[fault] <= _HIGHEST_PRIORITY:
+        if fault >= 0 and not 0 <= priorities[fault] <= HIGHEST_PRIORITY:
             raise InvalidInput(
-                f"a priority must be from 0 to {_HIGHEST_PRIORITY:g}, but the one at {fault} is "
+                f"a priority must be from 0 to {HIGHEST_PRIORITY:g}, but the one at {fault} is "
                 f"{priorities[fault]}; pass the error's absolute value, and check the loss for NaN"
             )
         if fault >= 0:
@@ -163,7 +163,7 @@ class Priorities:
         """Take over a save's priorities, for those of its items that are items here too."""
         keys, masses = state["priority_keys"], state["priority_masses"].astype(np.float64)
         alpha, eps, highest = state["priority_settings"].tolist()
-        self._highest = real("the highest saved priority", highest, 0, _HIGHEST_PRIORITY)
+        self._highest = real("the highest saved priority", highest, 0, HIGHEST_PRIORITY)
         if len(keys) != len(masses) or not ((masses >= 0) & (masses < 1e201)).all():
             raise InvalidInput("the saved priorities are damaged")
         if (alpha, eps) != (self.settings.alpha, self.settings.eps):
@@ -171,7 +171,7 @@ class Priorities:
                 priorities = (
                     masses ** (1 / real("the saved alpha", alpha, 0, 2) if alpha else 0) - eps
                 )
-            masses = self._mass(np.clip(np.nan_to_num(priorities), 0, _HIGHEST_PRIORITY))
+            masses = self._mass(np.clip(np.nan_to_num(priorities), 0, HIGHEST_PRIORITY))
         is_ours = self.index.has(keys)
         _set_masses(self._tree, rows_of(self._pool.grid, keys[is_ours]), masses[is_ours])
 
@@ -291,7 +291,7 @@ def _update(
     """Gives the place of the first fault, or -1; and the highest priority that was set."""
     for item, key in enumerate(keys):
         rows[item] = -1
-        if not 0 <= priorities[item] <= _HIGHEST_PRIORITY:
+        if not 0 <= priorities[item] <= HIGHEST_PRIORITY:
             return item, 0.0
         if key < -1 or key >> POSITION_BITS >= len(grid.lanes):
             return item, 0.0

@@ -21,6 +21,10 @@ class View(ABC):
     def _needs(self) -> str:
         """What must be held for there to be an item, in words."""
 
+    def _for_datasets(self) -> "View":
+        """What a dataset notes as its view. It never holds code."""
+        return self
+
     def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
         """The keys of `count` items, chosen uniformly unless the view knows better."""
         return index.draw(count, replace, reader.seeds)

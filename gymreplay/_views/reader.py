@@ -45,6 +45,7 @@ class Reader:
         self.low, self.high = reward_bounds(transforms)
         self.absorbing = has_absorbing(transforms)
         store.keep_history(history_needed(transforms))
+        self.transformed: set[str] = set()
         self._obs_reads = self._chain(transforms)
         self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
         self._packed = self._packed_pair(transforms)
@@ -74,6 +75,7 @@ class Reader:
             if isinstance(transform, ObservationTransform):
                 for leaf in transform.chosen(tree):
                     reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
+                    self.transformed.add(leaf.name)
                 tree = Tree("obs", transform.space(tree.space))
         return list(reads.values())
 

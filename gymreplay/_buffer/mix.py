@@ -1,0 +1,158 @@
+"""Batches that are drawn from several buffers at once."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.prefetch import BatchStream
+from gymreplay._checks import real, whole
+from gymreplay._errors import InvalidInput, NotEnoughData
+from gymreplay._store.grid import POSITION_BITS
+from gymreplay._store.rows import Bools, Ints
+from gymreplay._store.values import as_array
+from gymreplay._transforms import Transform
+from gymreplay._views import Batch, View
+from gymreplay._views.joining import join_batches
+from gymreplay._views.priorities import HIGHEST_PRIORITY
+
+_POSITION = (1 << POSITION_BITS) - 1
+
+
+class Mix:
+    """Samples several buffers in fixed shares, such as an expert's and an agent's.
+
+    A batch has the first buffer's items first, and a field `source`: each item's place in
+    `buffers`. Its keys belong to the mix, whose updates reach the buffer that they came from.
+
+    Args:
+        buffers: Their batches must have the same shapes and device.
+        shares: One for each, in any unit; by default equal. Where a batch does not divide
+            exactly, the odd items go by lot, so that the shares hold on average.
+        seed: Of that lot. Each buffer draws with its own.
+    """
+
+    def __init__(
+        self,
+        buffers: Sequence[ReplayBuffer],
+        shares: Sequence[float] | None = None,
+        *,
+        seed: int | None = None,
+    ) -> None:
+        is_list = isinstance(buffers, list | tuple) and len(buffers) > 0
+        if not is_list or not all(isinstance(buffer, ReplayBuffer) for buffer in buffers):
+            raise InvalidInput(f"Mix takes a list of ReplayBuffers, not {buffers!r:.80}")
+        self.buffers = tuple(buffers)
+        self.shares = [1.0] * len(buffers) if shares is None else shares
+        self._random = np.random.default_rng(None if seed is None else whole("seed", seed, least=0))
+
+    @property
+    def shares(self) -> Sequence[float]:
+        """They add up to 1. Assign to this to change them."""
+        return self._shares
+
+    @shares.setter
+    def shares(self, shares: Sequence[float]) -> None:
+        given = [real("a share", share, 0, 1e100) for share in np.atleast_1d(shares).tolist()]
+        if len(given) != len(self.buffers) or not any(given):
+            raise InvalidInput(f"give {len(self.buffers)} shares, not all 0; these are {given}")
+        self._shares = tuple(share / math.fsum(given) for share in given)
+
+    def __len__(self) -> int:
+        return sum(map(len, self.buffers))
+
+    def sample(
+        self,
+        n: int,
+        view: View | None = None,
+        *,
+        replace: bool = True,
+        transforms: Sequence[Transform] | None = None,
+    ) -> Batch:
+        """`n` items, each buffer's through its own view unless `view` is given."""
+        parts, shares = {}, self._shares
+        views = [view or buffer.view for buffer in self.buffers]
+        if len({(type(one), getattr(one, "time_major", False)) for one in views}) > 1:
+            raise InvalidInput(f"the buffers' views differ ({views}); give `sample` one view")
+        for source, count in enumerate(self._counts(whole("n", n))):
+            try:
+                if count:
+                    buffer = self.buffers[source]
+                    parts[source] = buffer.sample(
+                        count, view, replace=replace, transforms=transforms
+                    )
+            except NotEnoughData as error:
+                raise NotEnoughData(f"in buffer {source} of the mix, {error}") from None
+        has_priorities = any(
+            b._sampler.priority and b.view == v for b, v in zip(self.buffers, views, strict=True)
+        )
+        for source, batch in parts.items():
+            batch.source = batch.key.new_full((len(batch),), source)
+            batch.key = self._mixed(batch.key, source)
+            if hasattr(batch, "keys"):
+                batch.keys = self._mixed(batch.keys, source)
+            if has_priorities:
+                if not hasattr(batch, "probability"):
+                    uniform = 1 / self.buffers[source].count(view)
+                    batch.probability = batch.weight.new_full((len(batch),), uniform)
+                batch.probability = batch.probability * shares[source]
+        return join_batches(list(parts.values()), getattr(views[0], "time_major", False))
+
+    def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
+        """An endless iterator of `sample(n, view)`, as `ReplayBuffer.stream` is."""
+        sample = functools.partial(self.sample, whole("n", n), view)
+        return BatchStream(sample, whole("prefetch", prefetch, least=0, most=1024))
+
+    def update_priorities(self, key: Any, priority: Any) -> None:
+        """Set priorities by the keys of a mixed batch. Buffers that have none are passed over."""
+        if not any(buffer._sampler.priority for buffer in self.buffers):
+            raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
+        keys, values = _as_keys(key).ravel(), as_array("priority", priority)
+        if values.ndim and values.size != keys.size:
+            raise InvalidInput(f"priority has the shape {values.shape}; give {len(keys)} numbers")
+        values = np.broadcast_to(values.ravel(), keys.shape)
+        for extreme in (values.min(initial=0), values.max(initial=0)):  # Before any buffer changes.
+            real("a priority", float(extreme), 0, HIGHEST_PRIORITY)
+        for buffer, is_own, own_keys in self._by_source(keys):
+            if buffer._sampler.priority:
+                buffer.update_priorities(own_keys, values[is_own])
+
+    def update(self, key: Any, extras: Mapping[str, Any]) -> None:
+        """Rewrite numeric extras by the keys of a mixed batch, in one buffer after another."""
+        keys = _as_keys(key)
+        arrays = {name: as_array(name, values) for name, values in extras.items()}
+        for name, array in arrays.items():
+            if array.shape[: keys.ndim] != keys.shape:
+                raise InvalidInput(
+                    f"{name} has the shape {array.shape}; start it with {keys.shape}"
+                )
+        for buffer, is_own, own_keys in self._by_source(keys):
+            buffer.update(own_keys, {name: array[is_own] for name, array in arrays.items()})
+
+    def _counts(self, n: int) -> list[int]:
+        """Systematic sampling: each count is its share of `n`, rounded up or down."""
+        bounds = np.round(np.cumsum([0, *self._shares]) * n, 9) + self._random.random() * 0.999_999
+        counts: list[int] = np.diff(np.floor(bounds).astype(int)).tolist()
+        return counts
+
+    def _mixed(self, keys: Any, source: int) -> Any:
+        """The buffers' lanes take turns, so that no two buffers share a key."""
+        lanes = (keys >> POSITION_BITS) * len(self.buffers) + source
+        return (lanes << POSITION_BITS | keys & _POSITION).where(keys >= 0, keys)
+
+    def _by_source(self, keys: Ints) -> Iterator[tuple[ReplayBuffer, Bools, Ints]]:
+        lanes, sources = np.divmod(keys >> POSITION_BITS, len(self.buffers))
+        own_keys = np.asarray(lanes << POSITION_BITS | keys & _POSITION)
+        for source, buffer in enumerate(self.buffers):
+            if (is_own := (sources == source) & (keys >= 0)).any():
+                yield buffer, is_own, own_keys[is_own]
+
+
+def _as_keys(key: Any) -> Ints:
+    keys = as_array("key", key)
+    if keys.dtype.kind not in "iu" and keys.size:
+        raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
+    return keys.astype(np.int64)

@@ -1,0 +1,210 @@
+"""Stable-Baselines3's replay buffer interface, over a gymreplay buffer."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from stable_baselines3.common import buffers
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+
+import gymreplay as gr
+from gymreplay._buffer.stored import pick
+from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
+from gymreplay._store.rows import Array
+from gymreplay._views.batch import map_arrays
+from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
+
+_OWN_ARGUMENTS = ("compress", "storage", "seed")
+_STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class ReplayBuffer(buffers.ReplayBuffer):
+    """Holds the same transitions as Stable-Baselines3's own buffer, each frame once, compressed.
+
+    For DQN, SAC and TD3, with plain or Dict observations. Frame stacks are found in the data and
+    checked at every step. `buffer` is the `gr.ReplayBuffer` inside.
+
+    Give these in `replay_buffer_kwargs`:
+
+    Args:
+        n_steps: For n-step returns. The algorithm's own `n_steps` does not reach a custom buffer.
+        gamma: Their discount; give the algorithm's.
+        handle_timeout_termination: As in the stock buffer.
+        arguments: `compress`, `storage` and `seed`, as in `gr.ReplayBuffer`.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        **arguments: Any,
+    ) -> None:
+        if unknown := set(arguments) - set(_OWN_ARGUMENTS):
+            raise gr.InvalidInput(
+                f"replay_buffer_kwargs has {min(unknown)!r}; it takes n_steps, gamma, "
+                f"handle_timeout_termination, {', '.join(_OWN_ARGUMENTS)}"
+            )
+        # Not the parent's constructor, which allocates the whole capacity.
+        buffers.BaseBuffer.__init__(
+            self, buffer_size, observation_space, action_space, device, n_envs
+        )
+        self.buffer_size = max(buffer_size // n_envs, 1)
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        # NumPy's global generator is what the algorithm's seed sets.
+        seed = int(np.random.randint(2**31))  # noqa: NPY002
+        self._arguments: dict[str, Any] = {"seed": seed} | arguments
+        self.reset()
+
+    @property
+    def dones(self) -> Array:  # type: ignore[override]
+        """A second `learn` marks the last step here. This buffer sees that break for itself."""
+        return np.empty((self.buffer_size, 1), bool)
+
+    def reset(self) -> None:
+        """Forget every transition."""
+        super().reset()
+        self._start_over({})
+
+    def _start_over(self, stacks: Stacks) -> None:
+        self._stacks = stacks
+        self._expected: list[list[bytes] | None] = [None] * self.n_envs
+        self.buffer = gr.ReplayBuffer(
+            self.buffer_size * self.n_envs,
+            gr.Transitions(self.n_steps, self.gamma),
+            dtype=None,
+            transforms=list(stacks.values()),
+            **self._arguments,
+        )
+
+    def add(
+        self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]
+    ) -> None:
+        """Store one step of each env."""
+        before, after = self._by_env(obs), self._by_env(next_obs)
+        dtype = self._maybe_cast_dtype(self.action_space.dtype)
+        actions = np.asarray(action, dtype).reshape(self.n_envs, self.action_dim)
+        rewards = np.asarray(reward, np.float32).reshape(self.n_envs).tolist()
+        if not self.size() and (stacks := find_stacks(before[0], after[0])):
+            self._start_over(stacks)
+        for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
+            timed_out = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated")
+            ends = bool(is_done and not timed_out), bool(is_done and timed_out)
+            self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
+        self.pos = (self.pos + 1) % self.buffer_size
+        self.full = self.full or self.pos == 0
+
+    def _add_step(
+        self, env: int, obs: Parts, action: Array, reward: float, next_obs: Parts, ends: Any
+    ) -> None:
+        step, stacks = None, self._stacks
+        if stacks:
+            # A second `learn` resets the envs without a word, so only the data can tell.
+            is_start = [obs[key].tobytes() for key in obs] != self._expected[env]
+            if not fits(stacks, obs, next_obs, is_start):
+                self._store_whole()
+                return self._add_step(env, obs, action, reward, next_obs, ends)
+            self._expected[env] = None if any(ends) else [next_obs[key].tobytes() for key in obs]
+            obs, next_obs = newest_frames(stacks, obs), newest_frames(stacks, next_obs)
+            step = 0 if is_start else None
+        before, after = obs.get(None, obs), next_obs.get(None, next_obs)
+        return self.buffer.add(before, action, reward, after, *ends, step=step, lane=env)
+
+    def _store_whole(self) -> None:
+        warnings.warn(
+            "the observations no longer form frame stacks, so gymreplay now stores them whole",
+            stacklevel=4,
+        )
+        old = self.buffer
+        self._start_over({})
+        keys, grid = old["key"], old._store.pool.grid
+        keys = keys[np.argsort(grid.headers["serial"][rows_of(grid, keys + 1)])]  # Oldest first.
+        for start in range(0, len(keys), 256):
+            steps = old.get(keys[start : start + 256], gr.Transitions()).numpy().as_dict()
+            for place in range(len(steps["key"])):
+                step = pick(steps, place)
+                values = (step[name] for name in _STEP_FIELDS)
+                self.buffer.add(*values, lane=int(step["key"] >> POSITION_BITS))
+
+    def _by_env(self, obs: Any) -> list[Parts]:
+        space: Any = self.observation_space
+        arrays: dict[Any, tuple[Any, ...]]
+        if isinstance(space, spaces.Dict):
+            shapes: Any = self.obs_shape
+            arrays = {key: (obs[key], space[key].dtype, shapes[key]) for key in space}
+        else:
+            arrays = {None: (obs, space.dtype, self.obs_shape)}
+        batches = {
+            key: np.asarray(values, dtype).reshape(self.n_envs, *shape)
+            for key, (values, dtype, shape) in arrays.items()
+        }
+        return [{key: batch[env] for key, batch in batches.items()} for env in range(self.n_envs)]
+
+    def sample(self, batch_size: int, env: Any = None) -> Any:
+        """A uniform batch, normalised by `env` if that is a `VecNormalize`."""
+        return self._as_samples(self.buffer.sample(batch_size), env)
+
+    def _as_samples(self, batch: gr.Batch, env: Any) -> Any:
+        obs, next_obs = batch.obs, batch.next_obs
+        if env is not None:
+            obs, next_obs = (
+                map_arrays(torch.as_tensor, env.normalize_obs(map_arrays(np.asarray, one)))
+                for one in (obs, next_obs)
+            )
+        rewards, discounts = batch.reward.float(), None
+        if self.n_steps > 1 or env is not None:
+            rewards, discounts = self._returns(np.asarray(batch.key), env)
+        fields = obs, batch.action, next_obs, batch.terminated.float()[:, None], rewards[:, None]
+        kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
+        return kind(*map_arrays(lambda tensor: tensor.to(self.device), (*fields, discounts)))
+
+    def _returns(self, keys: Array, env: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """`VecNormalize` clips each reward before the sum, by a bound that keeps changing."""
+        store, ahead = self.buffer._store, np.arange(self.n_steps)
+        with store.lock:
+            rows = step_rows(store.pool.grid, keys[:, None] + ahead)[1]
+            rewards = store.pool.grid.headers["reward"][rows].astype(np.float32)
+        is_taken = np.logical_and.accumulate(rows >= 0, axis=1)
+        rewards = np.where(is_taken, self._normalize_reward(rewards, env), 0)
+        returns = torch.from_numpy(rewards @ self.gamma**ahead).float()
+        discounts = torch.from_numpy(self.gamma ** is_taken.sum(axis=1, keepdims=True)).float()
+        return returns, discounts if self.n_steps > 1 else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """`save_replay_buffer` pickles this. The steps go as a dataset's files, which are small."""
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name, "saved")
+            self.buffer.save(folder)
+            files = {
+                path.relative_to(folder).as_posix(): path.read_bytes()
+                for path in folder.rglob("*")
+                if path.is_file()
+            }
+        return vars(self) | {
+            "buffer": files,
+            "_stacks": list(self._stacks),
+            "device": str(self.device),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, device=torch.device(state["device"]))
+        place = {name: value for name, value in self._arguments.items() if name != "seed"}
+        with tempfile.TemporaryDirectory() as name:
+            for file, content in state["buffer"].items():
+                Path(name, file).parent.mkdir(parents=True, exist_ok=True)
+                Path(name, file).write_bytes(content)
+            self.buffer = gr.load(name, **place)
+        stacks: Any = self.buffer._sampler.own
+        self._stacks = dict(zip(state["_stacks"], stacks, strict=True))
