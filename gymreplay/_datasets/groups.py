@@ -11,7 +11,7 @@ import numpy as np
 
 from gymreplay._store.rows import CUT, DONE, START, TRUNCATED, Array, Loose, Rows
 
-GROUP_BYTES = 16 << 20
+GROUP_BYTES = 8 << 20
 GROUP_ROWS = 1 << 16
 
 
