@@ -58,11 +58,11 @@ def test_dqn_trains_on_pong(run):
     batch = buffer.sample(32, gr.Transitions())
     assert 0.3 < batch.obs.mean() < batch.obs.max() <= 1
     assert torch.equal(batch.obs[:, 1:], batch.next_obs[:, :-1])
-    assert buffer.stats.episodes == 2
+    assert np.flatnonzero(buffer["truncated"]).tolist() == [49, 99, 119]  # close() cuts the last.
 
 
 def test_cloning_reaches_the_recorded_policy(run):
-    share, _ = run("cloning", "run.steps=3000", "agent.epochs=8", "agent.test_episodes=3")
+    share, _ = run("cloning", "agent.test_episodes=3")
     assert share >= 0.9
 
 
