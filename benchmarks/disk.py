@@ -75,7 +75,8 @@ def _loading(folder: Path) -> Iterator[Result]:
         ) as buffer:
             for episode in atari_episodes("Pong", int(path.name)):
                 buffer.add_episode(episode.obs, episode.action, episode.reward, terminated=True)
-    small, large = (_load(paths[0], path) for path in paths[1:])
+    small = sorted(_load(paths[0], paths[1]) for _ in range(3))[1]  # The first may compile.
+    large = _load(paths[0], paths[2])
     ratio = large[0] / small[0]
     measured = f"{ratio:.1f}x the time ({large[0]:.1f} s)"
     yield Result("Load 1M Pong steps, beside 100,000", measured, "10x", ratio <= 10)
