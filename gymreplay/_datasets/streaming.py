@@ -73,7 +73,7 @@ class Streamer:
         self._lock = lock
         self._store = store
         # The timer and the fork hooks need the bare lock: it can time out, and never raises.
-        self._mutex = store.lock._lock if isinstance(store.lock, SharedFilesLock) else store.lock
+        self._mutex = store.lock.threads if isinstance(store.lock, SharedFilesLock) else store.lock
         self._owner = weakref.ref(owner)
         self._written: Description | None = None
         self._description = description

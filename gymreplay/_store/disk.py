@@ -68,7 +68,7 @@ class SharedFilesLock:
     """
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.threads = threading.RLock()
         self._owner = os.getpid()
         self._changes = FileRegion(8)
         self._changes.grow(1)
@@ -76,10 +76,10 @@ class SharedFilesLock:
 
     def __enter__(self) -> None:
         self._check()
-        self._lock.acquire()
+        self.threads.acquire()
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self.threads.release()
         self._check()
 
     def note_change(self) -> None:
@@ -100,7 +100,7 @@ class SharedFilesLock:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_lock": None}
+        return vars(self) | {"threads": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.RLock())
+        vars(self).update(state, threads=threading.RLock())
