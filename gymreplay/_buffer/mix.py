@@ -9,6 +9,7 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.prefetch import BatchStream
+from gymreplay._buffer.stored import as_keys
 from gymreplay._checks import real, whole
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._store.grid import POSITION_BITS
@@ -110,7 +111,7 @@ class Mix:
         """Set priorities by the keys of a mixed batch. Buffers that have none are passed over."""
         if not any(buffer._sampler.priority for buffer in self.buffers):
             raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
-        keys, values = _as_keys(key).ravel(), as_array("priority", priority)
+        keys, values = as_keys(key).ravel(), as_array("priority", priority)
         if values.ndim and values.size != keys.size:
             raise InvalidInput(f"priority has the shape {values.shape}; give {len(keys)} numbers")
         values = np.broadcast_to(values.ravel(), keys.shape)
@@ -122,7 +123,7 @@ class Mix:
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
         """Rewrite numeric extras by the keys of a mixed batch, in one buffer after another."""
-        keys = _as_keys(key)
+        keys = as_keys(key)
         arrays = {name: as_array(name, values) for name, values in extras.items()}
         for name, array in arrays.items():
             if array.shape[: keys.ndim] != keys.shape:
@@ -149,10 +150,3 @@ class Mix:
         for source, buffer in enumerate(self.buffers):
             if (is_own := (sources == source) & (keys >= 0)).any():
                 yield buffer, is_own, own_keys[is_own]
-
-
-def _as_keys(key: Any) -> Ints:
-    keys = as_array("key", key)
-    if keys.dtype.kind not in "iu" and keys.size:
-        raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
-    return keys.astype(np.int64)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.stored import checked_keys, checked_ranks
+from gymreplay._buffer.stored import as_keys, checked_keys, checked_ranks
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.extras import WEIGHT
@@ -108,9 +108,7 @@ class Sampler:
             raise InvalidInput(
                 "this buffer has no priorities; make it with priority=gr.Prioritized()"
             )
-        keys, values = as_array("key", key), as_array("priority", priority)
-        if keys.dtype.kind not in "iu" and keys.size:
-            raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
+        keys, values = as_keys(key), as_array("priority", priority)
         if values.size != keys.size and values.ndim:
             raise InvalidInput(
                 f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
@@ -119,7 +117,7 @@ class Sampler:
         with self.store.lock:
             if self.store.staged or self.store.unfinished:
                 self.store.commit()
-            self.priorities.update(keys.astype(np.int64).ravel(), values.astype(np.float64).ravel())
+            self.priorities.update(keys.ravel(), values.astype(np.float64).ravel())
 
     def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
         with self.store.lock:

@@ -106,12 +106,17 @@ def checked_ranks(indices: Any, count: int) -> Ints:
     return np.where(ranks < 0, ranks + count, ranks)
 
 
-def checked_keys(store: Store, key: Any) -> Ints:
-    """Keys as int64. They may be stale, or -1, but not from the future."""
+def as_keys(key: Any) -> Ints:
+    """A copy as int64."""
     keys = as_array("key", key)
     if keys.dtype.kind not in "iu" and keys.size:
         raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
-    keys = keys.astype(np.int64)
+    return keys.astype(np.int64)
+
+
+def checked_keys(store: Store, key: Any) -> Ints:
+    """Keys as int64. They may be stale, or -1, but not from the future."""
+    keys = as_keys(key)
     tails = store.pool.grid.lanes["tail"]
     unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
     if unknown.any():

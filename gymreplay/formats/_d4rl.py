@@ -13,7 +13,7 @@ from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._hdf5 import arrays_in, open_hdf5
 from gymreplay.formats._held import Held, as_seen, locked
 from gymreplay.formats._infos import Info, mask_name, read_infos, without_none
-from gymreplay.formats._notes import note, note_count, note_dropped
+from gymreplay.formats._notes import note_count, note_dropped
 from gymreplay.formats._npz import Chunked
 
 _INFOS = "infos/"
@@ -37,9 +37,7 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
 def _read_table(columns: _table.Columns) -> _table.Table:
     count = _table.row_count(columns, "rewards")
     has_next = _table.under(columns, "next_observations")
-    if "timeouts" not in columns:
-        note("there are no timeouts, so only terminals are taken to end an episode")
-        columns["timeouts"] = np.zeros(count, bool)
+    _table.assume_no_timeouts(columns, count)
     table = _table.Table(
         obs=_table.take(columns, "observations", count),
         action=_table.take(columns, "actions", count),

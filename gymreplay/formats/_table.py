@@ -18,7 +18,7 @@ from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import NUMERIC_KINDS, fit, guess_space
 from gymreplay.formats._filling import Filler, Steps
 from gymreplay.formats._infos import Info
-from gymreplay.formats._notes import note_count
+from gymreplay.formats._notes import note, note_count
 
 Columns = dict[str, Any]
 
@@ -216,3 +216,10 @@ def _same_rows(one: Array, other: Array) -> Bools:
         np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8) for rows in (one, other)
     )
     return np.asarray((left == right).all(axis=1))
+
+
+def assume_no_timeouts(columns: Columns, count: int) -> None:
+    """Stand in for a missing column of timeouts, and say so."""
+    if "timeouts" not in columns:
+        note("there are no timeouts, so only terminals are taken to end an episode")
+        columns["timeouts"] = np.zeros(count, bool)

@@ -71,9 +71,7 @@ def from_transitions(
 
 def _read_table(columns: _table.Columns) -> _table.Table:
     count = _table.row_count(columns, "rewards")
-    if "timeouts" not in columns:
-        note("there are no timeouts, so only terminals are taken to end an episode")
-        columns["timeouts"] = np.zeros(count, bool)
+    _table.assume_no_timeouts(columns, count)
     table = _table.Table(
         obs=_table.take(columns, "states", count),
         action=_table.take(columns, "actions", count),
