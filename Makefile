@@ -1,11 +1,13 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.15
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 # Some of the pinned versions do not exist for Python 3.10, which gets the newest that do.
 IS_OLD = $(filter 3.10.%,$(shell $(BIN)/python --version))
-INSTALL = $(PIP) install --quiet $(if $(IS_OLD),torch==2.13.0,--constraint constraints.txt)
+INSTALL = $(PIP) install --quiet --no-compile $(if $(IS_OLD),torch==2.13.0,--constraint constraints.txt)
 
-.PHONY: demo test lint opencv bench
+.PHONY: demo test test-cluster test-oldest test-newest dist lint opencv bench bench-cluster
 
 ## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
 demo: .venv/.installed-atari
@@ -17,7 +19,44 @@ demo: .venv/.installed-atari
 ## Run the tests. Choose some with, for example, make test ARGS="tests/runs -k policy".
 test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory opencv
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+## Run the tests that start Ray or an S3 server, cut off from every network. Needs Linux.
+test-cluster: .venv/.installed-dev
+	@$(MAKE) --no-print-directory opencv
+	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+# Tests that need no extra, and between them use every base dependency.
+CORE_TESTS := tests/fixtures "tests/buffer/test_buffer_against_model.py::test_random_calls[images]" \
+	$(patsubst %,tests/buffer/test_buffer_%.py,as_research_buffers bad_input) \
+	$(patsubst %,tests/datasets/test_dataset_%.py,damage saves streams values) \
+	$(patsubst %,tests/runs/test_%.py,command_line config_reading config_schema from_config) \
+	$(patsubst %,tests/viewer/test_%.py,video viewer_server) \
+	$(patsubst %,tests/wrappers/test_%.py,found_transforms observation_wrappers ragged_spaces \
+		record record_vector) \
+	-m "not browser and not gl" -k "not pong and not Atari and not installed_packages"
+
+## Run the core tests on the lower bound of every dependency, or on the newest of each.
+## Each makes an environment of its own, which is several GB with PyTorch's CUDA libraries.
+test-oldest: VERSIONS := --resolution lowest-direct
+test-oldest: INTERPRETER := $(OLDEST_PYTHON)
+# Gymnasium 1.3's own vector RecordEpisodeStatistics miscounts with same-step autoreset.
+test-oldest: CORE_TESTS += --deselect \
+	"tests/wrappers/test_record_vector.py::test_episode_statistics_land_on_last_steps[True-SameStep]"
+test-newest: VERSIONS := --resolution highest
+test-newest: INTERPRETER := $(NEWEST_PYTHON)
+test-oldest test-newest: test-%:
+	$(INTERPRETER) -m venv --clear .venv-$*
+	.venv-$*/bin/python -m pip install --quiet uv
+	.venv-$*/bin/uv pip compile --quiet --python .venv-$* $(VERSIONS) pyproject.toml \
+		--output-file .venv-$*/versions.txt
+	.venv-$*/bin/uv pip install --python .venv-$* --requirement .venv-$*/versions.txt \
+		--editable . hypothesis jsonschema pandas pygame-ce pytest scipy
+	.venv-$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+
+## Build the sdist into dist/, and the wheel from the sdist.
+dist: .venv/.installed-dev
+	$(BIN)/python -m build
 
 ## Check style, formatting and types.
 lint: .venv/.installed-dev
@@ -45,6 +84,10 @@ opencv:
 ## tests use, so they get an environment of their own.
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+## Run the benchmark that starts Ray, cut off from every network. Needs Linux.
+bench-cluster: .venv/.installed-dev
+	tests/cluster/isolated $(BIN)/python -m benchmarks.sharded
 
 .venv-bench/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gymreplay import formats, wrappers
+    from gymreplay import distributed, formats, wrappers
     from gymreplay._buffer.buffer import ReplayBuffer
+    from gymreplay._buffer.loading import load
     from gymreplay._buffer.mix import Mix
-    from gymreplay._buffer.persistence import load
     from gymreplay._errors import (
         ConfigError,
         DatasetError,
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         InvalidInput,
         MissingExtra,
         NotEnoughData,
+        NotEnoughMemory,
     )
     from gymreplay._runs import from_config, read_config
     from gymreplay._store.stats import Stats
@@ -45,6 +46,7 @@ __all__ = [
     "MissingExtra",
     "Mix",
     "NotEnoughData",
+    "NotEnoughMemory",
     "Prioritized",
     "RandomShift",
     "ReplayBuffer",
@@ -54,6 +56,7 @@ __all__ = [
     "Stats",
     "Transitions",
     "Unrolls",
+    "distributed",
     "formats",
     "from_config",
     "load",
@@ -65,7 +68,7 @@ __all__ = [
 _HOMES = {
     "_buffer.buffer": ("ReplayBuffer",),
     "_buffer.mix": ("Mix",),
-    "_buffer.persistence": ("load",),
+    "_buffer.loading": ("load",),
     "_errors": (
         "ConfigError",
         "DatasetError",
@@ -73,6 +76,7 @@ _HOMES = {
         "InvalidInput",
         "MissingExtra",
         "NotEnoughData",
+        "NotEnoughMemory",
     ),
     "_runs": ("from_config", "read_config"),
     "_store.stats": ("Stats",),
@@ -87,7 +91,7 @@ _HOMES = {
         "Unrolls",
     ),
 }
-_SUBPACKAGES = ("sb3", "formats", "wrappers")
+_SUBPACKAGES = ("distributed", "sb3", "formats", "wrappers")
 
 
 def __getattr__(name: str) -> Any:

@@ -13,6 +13,10 @@ class NotEnoughData(GymReplayError, ValueError):
     """The view has too few items to draw from so far."""
 
 
+class NotEnoughMemory(GymReplayError, MemoryError):
+    """The buffer has outgrown the memory that this process may use."""
+
+
 class MissingExtra(GymReplayError, ImportError):
     """An optional package is not installed."""
 

@@ -7,11 +7,26 @@ from gymreplay._errors import MissingExtra
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say which of the project's extras brings it."""
+    """Import `module`, or say how to install the extra that brings it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise MissingExtra(
-            f"{error.name or module} is not installed; in gymreplay's folder, "
-            f'run: pip install ".[{extra}]"'
-        ) from error
+        raise MissingExtra(f"{error.name or module} is not installed; {_advice(extra)}") from error
+
+
+def _advice(extra: str) -> str:
+    """Names the extra's own packages, which is right wherever gymreplay was installed from."""
+    from importlib import metadata
+
+    try:
+        requirements = metadata.requires("gymreplay") or []
+    except metadata.PackageNotFoundError:  # a checkout that is only on the path
+        requirements = []
+    packages = [
+        f'"{requirement.partition(";")[0].strip()}"'
+        for requirement in requirements
+        if requirement.endswith(f'extra == "{extra}"')
+    ]
+    if not packages:
+        return f"install gymreplay with its {extra} extra"
+    return f"for gymreplay's {extra} extra, run: pip install {' '.join(packages)}"

@@ -1,5 +1,6 @@
 """Tests marked `gl` skip where nothing can render, unless GYMREPLAY_REQUIRE_GL is set."""
 
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,8 @@ import pytest
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gl") is None or os.environ.get("GYMREPLAY_REQUIRE_GL"):
         return
+    if importlib.util.find_spec("dm_control") is None:
+        pytest.skip("the dmc extra is not installed")
     from gymreplay import MissingExtra
     from gymreplay.wrappers._gl import choose_backend
 

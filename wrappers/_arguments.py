@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
+
+from gymnasium.vector import VectorEnv
 
 from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
+
+_LONGEST_SIDE = 16_384
 
 
 def frame_size(size: Any) -> tuple[int, int]:
@@ -14,12 +17,15 @@ def frame_size(size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise InvalidInput(f"size must be (height, width) or one number, not {size!r}")
-    return whole("size", sides[0]), whole("size", sides[1])
+    return whole("size", sides[0], most=_LONGEST_SIDE), whole("size", sides[1], most=_LONGEST_SIDE)
 
 
-def names(argument: str, value: str | Iterable[str]) -> tuple[str, ...]:
-    """Distinct names, in order. A lone string is one name, not its letters."""
-    given = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
-    if not all(isinstance(name, str) and name for name in given):
-        raise InvalidInput(f"{argument} must be a name or a list of names, not {value!r}")
-    return tuple(dict.fromkeys(given))
+def one_env(wrapper: object, env: Any) -> Any:
+    """`env`, unless it is a vector env, for which Gymnasium's own error names no fix."""
+    if isinstance(env, VectorEnv):
+        name = type(wrapper).__name__
+        raise InvalidInput(
+            f"{name} takes one env, not a vector env; wrap each sub-environment, as in "
+            f'gymnasium.make_vec(id, n, vectorization_mode="sync", wrappers=[{name}])'
+        )
+    return env

@@ -8,7 +8,7 @@ from typing import Any, Literal, SupportsFloat, overload
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation, TimeLimit
+from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from gymreplay._checks import whole
 from gymreplay._errors import InvalidInput
@@ -53,8 +53,6 @@ def make_atari(
             raise InvalidInput(f"make_atari sets {theirs} itself; pass {ours} instead")
     if kwargs.get("continuous") and noop_max:
         raise InvalidInput("no-op starts need discrete actions; with continuous, pass noop_max=0")
-    if max_episode_steps is not None:
-        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     height, width = frame_size(size)
     preprocessing = {
         "noop_max": whole("noop_max", noop_max, least=0),
@@ -69,9 +67,8 @@ def make_atari(
         preprocessing,
         stack=whole("stack", stack),
         terminal_on_life_loss=terminal_on_life_loss,
-        max_episode_steps=max_episode_steps,
     )
-    return one_or_many(factory, num_envs, vectorization_mode, autoreset_mode)
+    return one_or_many(factory, max_episode_steps, num_envs, vectorization_mode, autoreset_mode)
 
 
 def _make_game(
@@ -81,7 +78,6 @@ def _make_game(
     *,
     stack: int,
     terminal_on_life_loss: bool,
-    max_episode_steps: int | None,
 ) -> gym.Env[Any, Any]:
     require("ale_py", "atari")
     opencv()
@@ -91,9 +87,7 @@ def _make_game(
     env = AtariFrames(env, **preprocessing)
     if terminal_on_life_loss:
         env = LifeLossEnds(env)
-    if stack > 1:
-        env = FrameStackObservation(env, stack)
-    return env if max_episode_steps is None else TimeLimit(env, max_episode_steps)
+    return FrameStackObservation(env, stack) if stack > 1 else env
 
 
 def _require_atari_id(id: str) -> None:
@@ -110,6 +104,7 @@ class AtariFrames(AtariPreprocessing):
     """
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Repeats the action, sums the rewards, and pools the last two screens."""
         score = 0.0
         screens = []
         for _ in range(self.frame_skip):
@@ -137,6 +132,7 @@ class LifeLossEnds(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorA
         self._resume_from: tuple[Any, dict[str, Any]] | None = None
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        """Steps the game, and terminates if that cost a life."""
         obs, reward, terminated, truncated, info = self.env.step(action)
         # Some games show 0 lives for a few frames before they are over: that is one end, not two.
         lost_life = 0 < info["lives"] < self._lives
@@ -148,6 +144,7 @@ class LifeLossEnds(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorA
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Carries on after a lost life; with a seed, or at any other time, starts a new game."""
         resume_from, self._resume_from = self._resume_from, None
         if resume_from is not None and seed is None:
             return resume_from

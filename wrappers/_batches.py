@@ -5,18 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._store.ragged import is_same
+from gymreplay._store.rows import Bools
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import value_at, with_value
 
-Mask = NDArray[np.bool_]
 
-
-def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Mask) -> Any:
+def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> Any:
     """For SAME_STEP: a copy of the batch in which envs that `ended` show their last one."""
     finals = column(infos, "final_obs", len(ended))
     if finals is None or not finals[1][ended].all():
@@ -39,7 +37,7 @@ def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Mask) -> An
     return obs
 
 
-def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Mask:
+def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Bools:
     changed = np.zeros(num_envs, np.bool_)
     for leaf in tree.leaves:
         old, new = value_at(before, leaf.path), value_at(after, leaf.path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium as gym
@@ -14,10 +15,13 @@ from gymreplay._errors import InvalidInput
 
 def one_or_many(
     factory: Callable[[], gym.Env[Any, Any]],
+    max_episode_steps: int | None,
     num_envs: int | None,
     vectorization_mode: str,
     autoreset_mode: AutoresetMode | str,
 ) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+    if max_episode_steps is not None:
+        factory = partial(_time_limited, factory, whole("max_episode_steps", max_episode_steps))
     choice("vectorization_mode", vectorization_mode, ("sync", "async"))
     try:
         mode = AutoresetMode(autoreset_mode)
@@ -33,3 +37,7 @@ def one_or_many(
         return SyncVectorEnv(factories, autoreset_mode=mode)
     # OpenGL drivers and thread pools do not survive a fork.
     return AsyncVectorEnv(factories, context="spawn", autoreset_mode=mode)
+
+
+def _time_limited(factory: Callable[[], gym.Env[Any, Any]], steps: int) -> gym.Env[Any, Any]:
+    return gym.wrappers.TimeLimit(factory(), steps)

@@ -56,8 +56,6 @@ def make_dmc(
     domain = task.partition("-")[0]
     if action_repeat is None:
         action_repeat = _ACTION_REPEATS.get(domain, _OTHER_ACTION_REPEAT)
-    if max_episode_steps is not None:
-        max_episode_steps = whole("max_episode_steps", max_episode_steps)
     height, width = frame_size(size)
     if pixels:
         kwargs.setdefault("render_mode", "rgb_array")
@@ -71,9 +69,8 @@ def make_dmc(
         kwargs,
         size=(height, width) if pixels else None,
         action_repeat=whole("action_repeat", action_repeat),
-        max_episode_steps=max_episode_steps,
     )
-    return one_or_many(factory, num_envs, vectorization_mode, autoreset_mode)
+    return one_or_many(factory, max_episode_steps, num_envs, vectorization_mode, autoreset_mode)
 
 
 def _make_task(
@@ -82,7 +79,6 @@ def _make_task(
     *,
     size: tuple[int, int] | None,
     action_repeat: int,
-    max_episode_steps: int | None,
 ) -> gym.Env[Any, Any]:
     if importlib.util.find_spec("dm_control") is not None:
         choose_backend(needed=kwargs.get("render_mode") is not None)
@@ -91,8 +87,7 @@ def _make_task(
     env: gym.Env[Any, Any] = ControlTask(gym.make(_registered_id(task), **kwargs))
     env = gym.wrappers.RepeatAction(env, action_repeat)
     env.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / action_repeat}
-    env = gym.wrappers.FlattenObservation(env) if size is None else Pixels(env, size)
-    return env if max_episode_steps is None else gym.wrappers.TimeLimit(env, max_episode_steps)
+    return gym.wrappers.FlattenObservation(env) if size is None else Pixels(env, size)
 
 
 def _registered_id(task: str) -> str:
@@ -124,11 +119,13 @@ class ControlTask(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorAr
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
+        """Resets the task, unless it would have to render in a forked process."""
         if self.render_mode is not None:
             refuse_inherited_driver()
         return self.env.reset(seed=seed, options=options)
 
     def close(self) -> None:
+        """Closes the task, once."""
         if not self._closed:
             self._closed = True
             self.env.close()

@@ -10,6 +10,7 @@ import numpy as np
 from gymreplay._store.layout import Tree
 from gymreplay._transforms import Stack
 from gymreplay._transforms.protocol import Keys, checked_keys
+from gymreplay.wrappers._arguments import one_env
 from gymreplay.wrappers._nested import value_at, with_value
 
 
@@ -37,7 +38,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         gym.utils.RecordConstructorArgs.__init__(
             self, size=size, axis=axis, padding=padding, keys=keys
         )
-        gym.ObservationWrapper.__init__(self, env)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Stack(size, axis=axis, padding=padding, keys=keys)
         self._leaves = self._transform.chosen(Tree("obs", env.observation_space))
         size = self._transform.size

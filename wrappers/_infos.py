@@ -2,38 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._arguments import names
+from gymreplay._store.rows import Bools
 
-Mask = NDArray[np.bool_]
 # One value for each env, and which envs have one.
-Column = tuple[Any, Mask]
-
-
-def checked_keys(
-    info_keys: str | Iterable[str], obs_info_keys: str | Iterable[str]
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    of_steps = names("info_keys", info_keys)
-    of_observations = names("obs_info_keys", obs_info_keys)
-    for name in of_steps:
-        if name in of_observations:
-            raise InvalidInput(f"{name!r} is in both info_keys and obs_info_keys; keep it in one")
-    return of_steps, of_observations
-
-
-def refuse_taken_names(annotations: Iterable[str], taken: Sequence[str]) -> None:
-    for name in annotations:
-        if name in taken:
-            raise InvalidInput(
-                f"annotate({name}=...) would hide the info entry of that name, which is recorded "
-                "too; choose another name"
-            )
+Column = tuple[Any, Bools]
 
 
 def pick(info: Any, keys: Sequence[str]) -> dict[str, Any]:
@@ -47,21 +25,16 @@ def pick(info: Any, keys: Sequence[str]) -> dict[str, Any]:
 
 
 def _entry(info: Any, key: str) -> Any:
-    place = _locate(info, key)
-    return None if place is None else place[0][place[1]]
-
-
-def _locate(info: Any, key: str) -> tuple[Mapping[str, Any], str] | None:
-    """The dict that holds `key`, and its name there. A name may itself hold slashes."""
+    """Slashes reach into dicts, but a name may itself hold them."""
     if not isinstance(info, Mapping):
         return None
     if key in info:
-        return info, key
+        return info[key]
     slash = key.find("/")
     while slash >= 0:
-        place = _locate(info.get(key[:slash]), key[slash + 1 :])
-        if place is not None:
-            return place
+        value = _entry(info.get(key[:slash]), key[slash + 1 :])
+        if value is not None:
+            return value
         slash = key.find("/", slash + 1)
     return None
 
@@ -74,7 +47,7 @@ def column(infos: Any, key: str, num_envs: int) -> Column | None:
     return _batched_column(infos, key, everyone)
 
 
-def _batched_column(infos: Any, key: str, present: Mask) -> Column | None:
+def _batched_column(infos: Any, key: str, present: Bools) -> Column | None:
     """An entry counts where its own mask and those of the dicts around it are all true."""
     if not isinstance(infos, Mapping):
         return None
@@ -88,12 +61,12 @@ def _batched_column(infos: Any, key: str, present: Mask) -> Column | None:
     return None
 
 
-def _masked(infos: Mapping[str, Any], name: str, present: Mask) -> Mask:
+def _masked(infos: Mapping[str, Any], name: str, present: Bools) -> Bools:
     mask = infos.get(f"_{name}")  # ale-py gives no masks
     return present if mask is None else present & np.asarray(mask, np.bool_)
 
 
-def _unbatched(infos: Mapping[str, Any], name: str, present: Mask) -> Column | None:
+def _unbatched(infos: Mapping[str, Any], name: str, present: Bools) -> Column | None:
     values = infos[name]
     present = _masked(infos, name, present)
     if isinstance(values, Mapping):
@@ -109,7 +82,7 @@ def _unbatched(infos: Mapping[str, Any], name: str, present: Mask) -> Column | N
     return (values, present) if present.any() else None
 
 
-def _dicts(batched: Mapping[str, Any], present: Mask) -> list[dict[str, Any] | None]:
+def _dicts(batched: Mapping[str, Any], present: Bools) -> list[dict[str, Any] | None]:
     """A batched dict as the dict that each env gave."""
     dicts: list[dict[str, Any]] = [{} for _ in present]
     for name in batched:
@@ -132,7 +105,7 @@ def columns(infos: Any, keys: Sequence[str], num_envs: int) -> dict[str, Column]
 
 
 def columns_at_ends(
-    infos: Any, keys: Sequence[str], ended: Mask, outer_keys: Sequence[str]
+    infos: Any, keys: Sequence[str], ended: Bools, outer_keys: Sequence[str]
 ) -> dict[str, Column]:
     """The step's own entries under SAME_STEP, where an env that `ended` shows its reset's instead.
 
@@ -148,7 +121,7 @@ def columns_at_ends(
     return merged
 
 
-def _either(choice: Mask, if_true: Column | None, if_false: Column | None) -> Column | None:
+def _either(choice: Bools, if_true: Column | None, if_false: Column | None) -> Column | None:
     values = []
     for index, chosen in enumerate(choice):
         source = if_true if chosen else if_false

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._arguments import frame_size
+from gymreplay.wrappers._arguments import frame_size, one_env
 from gymreplay.wrappers._opencv import opencv
 
 
@@ -33,7 +33,7 @@ class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorA
     ) -> None:
         self._size = frame_size(size)
         gym.utils.RecordConstructorArgs.__init__(self, size=self._size, grayscale=grayscale)
-        gym.ObservationWrapper.__init__(self, env)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
         shape = _image_shape(env.observation_space)
         self._renders = shape is None
         self._channels_first = shape is not None and len(shape) == 3 and shape[2] not in (1, 3)

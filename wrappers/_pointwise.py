@@ -10,7 +10,8 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels
-from gymreplay._transforms.protocol import Keys, checked_keys
+from gymreplay._transforms.protocol import Keys, checked_keys, is_under
+from gymreplay.wrappers._arguments import one_env
 from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
 
 # Keeps BitDepth's noise apart from the env's own random numbers under the same seed.
@@ -31,7 +32,7 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     ) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
-        gym.ObservationWrapper.__init__(self, env)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
         transform = Dequantize(bits, keys=keys)
         self._leaves = transform.chosen(Tree("obs", env.observation_space))
         self._transform = transform if dequantize else None
@@ -79,7 +80,7 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     ) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, low=low, high=high, keys=keys)
-        gym.ObservationWrapper.__init__(self, env)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._leaves = _float_images(env.observation_space, keys)
         paths = [leaf.path for leaf in self._leaves]
         # Named outright: among the stored bytes, these leaves look like any uint8 image.
@@ -110,13 +111,9 @@ def _float_images(space: gym.Space[Any], keys: tuple[str, ...] | None) -> list[L
             )
         return images
     for key in keys:
-        if not any(_is_under(leaf, key) for leaf in floats):
+        if not any(is_under(leaf, key) for leaf in floats):
             raise InvalidInput(f"Quantize: key {key!r} names no float array in {space}")
-    return [leaf for leaf in floats if any(_is_under(leaf, key) for key in keys)]
-
-
-def _is_under(leaf: Leaf, key: str) -> bool:
-    return f"{key_of(leaf.path)}/".startswith(f"{key}/")
+    return [leaf for leaf in floats if any(is_under(leaf, key) for key in keys)]
 
 
 class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -129,7 +126,7 @@ class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordCons
     def __init__(self, env: gym.Env[Any, Any], *, keys: Keys = None) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
-        gym.ObservationWrapper.__init__(self, env)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Absorbing(keys=keys)
         self._leaves = self._transform.chosen(Tree("obs", env.observation_space))
         self.observation_space = self._transform.space(env.observation_space)

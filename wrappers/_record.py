@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import gymnasium as gym
@@ -11,13 +10,15 @@ from gymnasium.wrappers import Autoreset
 
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._discovery import find_layers, with_claim
-from gymreplay.wrappers._infos import checked_keys, pick, refuse_taken_names
+from gymreplay.wrappers._extra_names import ExtraNames, Names
+from gymreplay.wrappers._infos import pick
 from gymreplay.wrappers._provenance import describe, identified, reset_call, unwrap
 from gymreplay.wrappers._reset_needed import ResetNeeded
 from gymreplay.wrappers._stored_form import attach
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer, Stack
+    from gymreplay.distributed import ShardedBuffer
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -26,9 +27,10 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     """Records every step into `buffer`, and changes nothing that the env returns. Goes outermost.
 
     `info_keys` name entries of each step's info to keep ("episode/r" reaches into a dict), and
-    `obs_info_keys` those that describe an observation, which are kept at resets too. `stacked` (a
-    size or a `Stack`) tells of frame stacking that the recorder cannot see; False stores stacks
-    whole.
+    `obs_info_keys` those that describe an observation, which are kept at resets too. `ragged_keys`
+    name those of them, or of the annotations, whose length changes; they are lists in a batch.
+    `stacked` (a size or a `Stack`) tells of frame stacking that the recorder cannot see; False
+    stores stacks whole.
 
     >>> import gymreplay as gr
     >>> env = Record(gym.make("CartPole-v1"), gr.ReplayBuffer(1000))
@@ -41,27 +43,30 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        buffer: ReplayBuffer,
+        buffer: ReplayBuffer | ShardedBuffer,
         *,
-        info_keys: str | Iterable[str] = (),
-        obs_info_keys: str | Iterable[str] = (),
+        info_keys: Names = (),
+        obs_info_keys: Names = (),
+        ragged_keys: Names = (),
         stacked: int | Stack | None = None,
     ) -> None:
         if isinstance(env, gym.vector.VectorEnv):
             raise InvalidInput("Record takes one env; use RecordVector for a vector env")
         super().__init__(env)
         self.buffer = buffer
-        self._info_keys, self._obs_info_keys = checked_keys(info_keys, obs_info_keys)
+        self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         layers = with_claim(find_layers(env), env.observation_space, stacked)
         provenance = identified({**describe(env), "num_envs": None, "autoreset_mode": None})
         self._source_id = provenance["id"]
-        self._stored = attach(buffer, env.observation_space, env.action_space, layers, provenance)
+        self._stored = attach(
+            env, buffer, env.observation_space, env.action_space, layers, provenance
+        )
         self._feed = buffer._feed()
         self._is_closed = False
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, Any] = {}
         self._resets: list[dict[str, Any]] = []
-        self._is_plain = not (self._info_keys or self._obs_info_keys)
+        self._is_plain = not (self._extras.of_steps or self._extras.of_observations)
         self._why_no_episode: str | None = "the env has not been reset"
         # True while a step has nothing to do but be stored.
         self._is_routine = False
@@ -73,8 +78,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
 
     def annotate(self, **extras: Any) -> None:
         """Attaches named values to the next step. They are checked and copied now."""
-        refuse_taken_names(extras, self._info_keys + self._obs_info_keys)
-        self._annotations.update(self._feed.check_extras(extras))
+        self._extras.refuse_taken(extras)
+        self._annotations.update(self._feed.check_extras(self._extras.marked(extras)))
         self._is_routine = False
 
     def reset(
@@ -116,7 +121,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             self.env.close()
 
     def _step_in_full(self, action: Any) -> Step:
-        feed = self._feed
+        feed, names = self._feed, self._extras
         if not feed.running:
             return self._step_outside_an_episode(action)
         packed = feed.pack_action(action)
@@ -126,10 +131,9 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             obs, reward, terminated, truncated, info = result
             if self._stored is not None:
                 obs = self._stored(obs, False)
-            if self._info_keys:
-                extras.update(pick(info, self._info_keys))
-            obs_extras = pick(info, self._obs_info_keys) if self._obs_info_keys else None
-            feed.append(packed, obs, reward, terminated, truncated, extras or None, obs_extras)
+            extras = names.marked(extras | pick(info, names.of_steps))
+            obs_extras = names.marked(pick(info, names.of_observations))
+            feed.append(packed, obs, reward, terminated, truncated, extras, obs_extras)
         except BaseException:
             self._stop("the last step could not be recorded")
             raise
@@ -152,8 +156,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._resets = [*self._resets, call]
         is_usual = self._resets == [reset_call(None, None)]
         stored = obs if self._stored is None else self._stored(obs, True)
-        obs_extras = pick(info, self._obs_info_keys)
-        self._feed.begin(stored, obs_extras or None, None if is_usual else self._resets)
+        obs_extras = self._extras.marked(pick(info, self._extras.of_observations))
+        self._feed.begin(stored, obs_extras, None if is_usual else self._resets)
         self._why_no_episode = None
 
     def _stop(self, reason: str) -> None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
+from gymreplay._store.rows import Bools
 from gymreplay._store.values import as_array
 from gymreplay.wrappers._batches import changed_rows, with_final_observations
 from gymreplay.wrappers._discovery import with_claim
-from gymreplay.wrappers._infos import checked_keys, columns, columns_at_ends, refuse_taken_names
+from gymreplay.wrappers._extra_names import ExtraNames, Names
+from gymreplay.wrappers._infos import columns, columns_at_ends
 from gymreplay.wrappers._nested import copied
 from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
 from gymreplay.wrappers._reset_needed import ResetNeeded
@@ -24,12 +25,14 @@ from gymreplay.wrappers._vector_source import VectorSource
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer, Stack
+    from gymreplay.distributed import ShardedBuffer
 
-Mask = NDArray[np.bool_]
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
+_UNSEEDED = reset_call(None, None)
 
-class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
+
+class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasium 1.4.
     """`Record` for any vector env, in any autoreset mode. An autoreset is never a step.
 
     >>> import gymnasium as gym, gymreplay as gr
@@ -43,10 +46,11 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
     def __init__(
         self,
         envs: VectorEnv[Any, Any, Any],
-        buffer: ReplayBuffer,
+        buffer: ReplayBuffer | ShardedBuffer,
         *,
-        info_keys: str | Iterable[str] = (),
-        obs_info_keys: str | Iterable[str] = (),
+        info_keys: Names = (),
+        obs_info_keys: Names = (),
+        ragged_keys: Names = (),
         stacked: int | Stack | None = None,
     ) -> None:
         if not isinstance(envs, VectorEnv):
@@ -57,14 +61,14 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         super().__init__(envs)
         self.buffer = buffer
         self._count = count = envs.num_envs
-        self._info_keys, self._obs_info_keys = checked_keys(info_keys, obs_info_keys)
+        self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         self._source = source = VectorSource(envs)
         space = envs.single_observation_space
         layers = with_claim(source.layers, space, stacked)
         actions = envs.single_action_space
         provenance = identified(source.provenance)
         self._names = env_names(provenance)  # one for all, if they are alike
-        self._stored = attach(buffer, space, actions, layers, provenance, count)
+        self._stored = attach(envs, buffer, space, actions, layers, provenance, count)
         self._tree = Tree("obs", space)
         source.guard_final_observations()
         self._feed = buffer._vector_feed(count)
@@ -82,7 +86,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         self._last_obs: Any = None
 
     @property
-    def recording(self) -> Mask:
+    def recording(self) -> Bools:
         """Which envs are recorded: bool (num_envs,), to be changed in place or assigned.
 
         A step where it is false is left out, and cuts that env's episode. Recording resumes with
@@ -92,6 +96,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
 
     @recording.setter
     def recording(self, value: ArrayLike) -> None:
+        """Takes one bool for all envs, or one for each."""
         flags = np.asarray(value)
         if flags.dtype != np.bool_ or flags.shape not in ((), (self._count,)):
             raise InvalidInput(f"recording must be one bool or {self._count}, not {value!r}")
@@ -102,8 +107,9 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
 
         They are checked and copied now. Rows that fall on an autoreset are dropped.
         """
-        refuse_taken_names(extras, self._info_keys + self._obs_info_keys)
-        self._annotations.update(self._feed.check_extras(extras))
+        self._extras.refuse_taken(extras)
+        marked = {name: self._extras.marked_rows(name, rows) for name, rows in extras.items()}
+        self._annotations.update(self._feed.check_extras(marked))
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -127,6 +133,9 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         if self._source.may_reset_twice:
             self._doubtful |= self._restarting & mask
         self._restarting &= ~mask
+        if (pending := self._source.pending_autoresets()) is not None:
+            self._restarting = pending
+            self._feed.cut(pending)
         self._halted &= ~mask
         self._last_obs = copied(obs) if self._watches_rows else None
         return obs, infos
@@ -145,11 +154,13 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             result: Step = self.env.step(actions)
             if steps_before is not None:
                 self._restarting = self._source.steps_taken() == steps_before
+                self._feed.cut(self._restarting)
                 self._doubtful[:] = False
             self._record(packed, *result)
         except BaseException:
-            # Some envs may have moved and others not, so no episode can be trusted to go on.
-            self._halt(np.ones(self._count, np.bool_))
+            # Some envs may have moved and others not, so no episode can be trusted to go on. The
+            # cuts wait for reset or close: after a flush, a dataset can tell them from true ends.
+            self._halted = np.ones(self._count, np.bool_)
             raise
         finally:
             self._annotations = {}
@@ -167,37 +178,26 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
     def _record(
         self, packed: Any, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
     ) -> None:
-        mode = self._source.mode
+        mode, names = self._source.mode, self._extras
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         restarted = ended if mode is AutoresetMode.SAME_STEP else self._restarting
         any_restarted = np.count_nonzero(restarted) > 0
         if any_restarted:
             self._source.confirm_restarts(infos, restarted)
-        shows_resets = any_restarted and mode is AutoresetMode.SAME_STEP
+        # The envs for which `obs` and `infos` are those of a reset, and not of their step.
+        hidden = ended if any_restarted and mode is AutoresetMode.SAME_STEP else None
 
-        stepped = ~self._restarting
-        mask = self._feed.running & stepped
         if np.count_nonzero(self._recording) < self._count:
-            self._feed.cut(mask & ~self._recording)
-            mask &= self._recording
-            for env in np.flatnonzero(stepped & ~self._recording).tolist():
-                self._resets[env] = [unrecorded_steps()]
-        reached = with_final_observations(self._tree, obs, infos, ended) if shows_resets else obs
+            self._leave_out(~(self._recording | self._restarting))
+        mask = self._feed.running  # an env that is restarting has ended, and is not among them
+        reached = obs if hidden is None else with_final_observations(self._tree, obs, infos, hidden)
         if self._stored is not None:
             reached = self._stored(reached, False, mask)
-        extras = self._entries(infos, self._info_keys, ended if shows_resets else None)
-        extras.update(self._annotations)
-        obs_extras = self._entries(infos, self._obs_info_keys, ended if shows_resets else None)
-        self._feed.append(
-            mask,
-            packed,
-            reached,
-            rewards,
-            terminated,
-            truncated,
-            extras or None,
-            obs_extras or None,
-        )
+        extras = self._entries(infos, names.of_steps, hidden)
+        if self._annotations:
+            extras.update(self._marked(self._annotations))
+        obs_extras = self._entries(infos, names.of_observations, hidden)
+        self._feed.append(mask, packed, reached, rewards, terminated, truncated, extras, obs_extras)
         if self._resets:
             self._resets = {env: calls for env, calls in self._resets.items() if not mask[env]}
 
@@ -210,31 +210,39 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         if self._watches_rows:
             self._last_obs = copied(obs)
 
-    def _entries(self, infos: Any, keys: tuple[str, ...], ended: Mask | None) -> dict[str, Any]:
+    def _leave_out(self, mask: Bools) -> None:
+        self._feed.cut(mask)
+        for env in np.flatnonzero(mask).tolist():
+            self._resets[env] = [unrecorded_steps()]
+
+    def _entries(self, infos: Any, keys: tuple[str, ...], hidden: Bools | None) -> dict[str, Any]:
         if not keys:
             return {}
-        if ended is None:
-            return columns(infos, keys, self._count)
-        return columns_at_ends(infos, keys, ended, self._source.outer_info_keys)
+        if hidden is None:
+            return self._marked(columns(infos, keys, self._count))
+        return self._marked(columns_at_ends(infos, keys, hidden, self._source.outer_info_keys))
 
-    def _begin(self, mask: Mask, obs: Any, infos: Any, calls: list[dict[str, Any]] | None) -> None:
+    def _marked(self, extras: dict[str, Any]) -> dict[str, Any]:
+        mark = self._extras.marked_rows
+        return {name: (mark(name, rows), present) for name, (rows, present) in extras.items()}
+
+    def _begin(self, mask: Bools, obs: Any, infos: Any, calls: list[dict[str, Any]] | None) -> None:
         """`calls` are those of a reset by hand; None for an autoreset."""
-        unseeded = reset_call(None, None)
         resets: list[Any] = [None] * self._count
-        for env in np.flatnonzero(mask).tolist():
-            history = [*self._resets.get(env, ()), unseeded if calls is None else calls[env]]
+        for env in mask.nonzero()[0].tolist():
+            history = [*self._resets.get(env, ()), _UNSEEDED if calls is None else calls[env]]
             self._resets[env] = history
-            if history != [unseeded]:
+            if history != [_UNSEEDED]:
                 resets[env] = history
         stored = obs if self._stored is None else self._stored(obs, True, mask)
-        obs_extras = self._entries(infos, self._obs_info_keys, None)
-        self._feed.begin(mask, stored, obs_extras or None, resets if any(resets) else None)
+        obs_extras = self._entries(infos, self._extras.of_observations, None)
+        self._feed.begin(mask, stored, obs_extras, resets if any(resets) else None)
 
-    def _halt(self, mask: Mask) -> None:
+    def _halt(self, mask: Bools) -> None:
         self._halted = self._halted | mask
         self._feed.cut(mask)
 
-    def _reset_mask(self, options: dict[str, Any] | None) -> Mask:
+    def _reset_mask(self, options: dict[str, Any] | None) -> Bools:
         if options is None or "reset_mask" not in options:
             return np.ones(self._count, np.bool_)
         mask = options["reset_mask"]
@@ -244,7 +252,7 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
             )
         return mask.copy()
 
-    def _really_reset(self, mask: Mask, obs: Any) -> Mask:
+    def _really_reset(self, mask: Bools, obs: Any) -> Bools:
         """The envs that start anew, judged by the data: a partial reset may touch others too."""
         if self._last_obs is None:
             return mask
@@ -252,4 +260,4 @@ class RecordVector(VectorWrapper[Any, Any, Any, Any, Any]):
         if others.any() and not self._source.honours_reset_mask:
             return np.ones(self._count, np.bool_)  # as Gymnasium's native CartPole does
         # A vector wrapper showed these anew, and the agent will act on what it showed.
-        return mask | (others & self._feed.running)
+        return mask | (others & self._feed.running & ~self._halted)

@@ -9,9 +9,8 @@ from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf
+from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
-
-Mask = NDArray[np.bool_]
 
 _STACK_FIXES = (
     "If an env beneath FrameStackObservation reuses its array, use gymreplay's FrameStack. "
@@ -35,7 +34,7 @@ class StackCheck:
         is_older = np.arange(nbytes) // self._shift % stack.size < stack.size - 1
         self._is_older = is_older[: -self._shift]
 
-    def newest(self, stacked: NDArray[Any], first: bool, mask: Mask | None) -> NDArray[Any]:
+    def newest(self, stacked: NDArray[Any], first: bool, mask: Bools | None) -> NDArray[Any]:
         """The newest frame, once the others have proved to be known already."""
         exact = stacked if stacked.dtype == self._leaf.dtype else stacked.astype(self._leaf.dtype)
         if first:
@@ -57,7 +56,7 @@ class StackCheck:
             raise self._not_continued()
         self._tail = memoryview(data)[self._shift :]
 
-    def _check_padding(self, stacked: NDArray[Any], mask: Mask | None) -> None:
+    def _check_padding(self, stacked: NDArray[Any], mask: Bools | None) -> None:
         frames = self._stack.split(stacked[None] if mask is None else stacked[mask], 1)
         older, newest = frames[:, :-1], frames[:, -1:]
         if self._stack.padding == "zero":
@@ -72,7 +71,7 @@ class StackCheck:
             )
         self._remember(self._bytes(stacked), mask)
 
-    def _check_overlap(self, stacked: NDArray[Any], mask: Mask | None) -> None:
+    def _check_overlap(self, stacked: NDArray[Any], mask: Bools | None) -> None:
         current = self._bytes(stacked)
         differs = current[:, : -self._shift] != self._previous[:, self._shift :]
         if self._interleaved:
@@ -84,7 +83,7 @@ class StackCheck:
     def _bytes(self, stacked: NDArray[Any]) -> NDArray[np.uint8]:
         return np.ascontiguousarray(stacked).reshape(len(self._previous), -1).view(np.uint8)
 
-    def _remember(self, current: NDArray[np.uint8], mask: Mask | None) -> None:
+    def _remember(self, current: NDArray[np.uint8], mask: Bools | None) -> None:
         if mask is None or mask.all():
             self._previous[:] = current
         else:

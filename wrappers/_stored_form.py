@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -11,19 +12,21 @@ from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
 from gymreplay.wrappers._discovery import Layer, Redoable
 from gymreplay.wrappers._nested import value_at, with_value
+from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
-
-Mask = NDArray[np.bool_]
+    from gymreplay.distributed import ShardedBuffer
 
 
 def attach(
-    buffer: ReplayBuffer,
+    env: Any,
+    buffer: ReplayBuffer | ShardedBuffer,
     seen_space: gym.Space[Any],
     action_space: gym.Space[Any],
     layers: Sequence[Layer],
@@ -33,6 +36,9 @@ def attach(
     """Joins a recorder to the buffer. None if observations are stored as they are seen."""
     if not hasattr(buffer, "_attach"):
         raise InvalidInput(f"buffer must be a gymreplay.ReplayBuffer, not {type(buffer).__name__}")
+    if any(vars(inner).get("buffer") is buffer for inner in unwrap(env)[0]):
+        twice = "this env already records into this buffer, so each step will be stored twice"
+        warnings.warn(f"{twice}; from_config's env needs no Record of yours", stacklevel=3)
     stored_space = layers[-1].inner_space if layers else seen_space
     found = tuple(layer.transform for layer in reversed(layers))
     to_undo = buffer._attach(seen_space, stored_space, action_space, found, provenance)
@@ -67,7 +73,7 @@ class StoredForm:
         self._only_check = check if is_one_array and is_first_axis else None
         self._shape, self._dtype = leaf.shape, leaf.dtype
 
-    def __call__(self, obs: Any, first: bool, mask: Mask | None = None) -> Any:
+    def __call__(self, obs: Any, first: bool, mask: Bools | None = None) -> Any:
         """`first`: the observation opens an episode. `mask`: the rows of a batch that count."""
         only_check = self._only_check
         is_usual = not first and type(obs) is np.ndarray

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
 from gymreplay.wrappers import _sub_envs
 from gymreplay.wrappers._discovery import (
@@ -22,8 +23,6 @@ from gymreplay.wrappers._discovery import (
 )
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._provenance import describe, describe_wrappers, unwrap
-
-Mask = NDArray[np.bool_]
 
 _NO_LIFE_LOSS_INFO = (
     "ale-py's life_loss_info=True ends episodes without a reset, and cannot be recorded; use "
@@ -79,7 +78,16 @@ class VectorSource:
         if self.mode is AutoresetMode.SAME_STEP:
             _sub_envs.visit(self._core, _sub_envs.tap)
 
+    def pending_autoresets(self) -> Bools | None:
+        """The envs that the next step will reset, where Gymnasium's native envs show it.
+
+        Those written in JAX do not forget an episode's end when they are reset by hand.
+        """
+        core = self._core
+        return np.array(core.prev_done, np.bool_) if _is_gymnasiums_native(core) else None
+
     def steps_taken(self) -> NDArray[np.int64]:
+        """How often each sub-environment has stepped since it was first asked."""
         counts = _sub_envs.steps_taken(self._core)
         if counts is None:
             raise InvalidInput(
@@ -88,7 +96,7 @@ class VectorSource:
             )
         return counts
 
-    def seeds(self, seed: Any, mask: Mask) -> list[Any]:
+    def seeds(self, seed: Any, mask: Bools) -> list[Any]:
         """The seed that a reset gives to each env."""
         seeds: list[Any] = [None] * self._num_envs
         if seed is None:
@@ -104,7 +112,7 @@ class VectorSource:
             seeds[place] = one
         return seeds
 
-    def confirm_restarts(self, infos: Any, restarted: Mask, *, by_hand: bool = False) -> None:
+    def confirm_restarts(self, infos: Any, restarted: Bools, *, by_hand: bool = False) -> None:
         """Catches life_loss_info, which an AtariVectorEnv does not show, at its first lost life."""
         if not self.is_ale:
             return
@@ -123,6 +131,12 @@ def _survey(env: gym.Env[Any, Any]) -> tuple[list[Layer], dict[str, Any]]:
     return find_layers(env), describe(env)
 
 
+def _is_gymnasiums_native(core: Any) -> bool:
+    """These keep the envs that have just ended in `prev_done`, and reset them at the next step."""
+    modules = (kind.__module__ for kind in type(core).__mro__)
+    return hasattr(core, "prev_done") and any(one.startswith("gymnasium.envs.") for one in modules)
+
+
 def _refuse_ale_options(core: Any) -> None:
     if core.batch_size != core.num_envs:
         raise InvalidInput(
@@ -138,6 +152,8 @@ def _autoreset_mode(envs: VectorEnv[Any, Any, Any], core: Any) -> AutoresetMode:
     mode = getattr(core, "autoreset_mode", None)
     if mode is None and envs.metadata is not VectorEnv.metadata:
         mode = envs.metadata.get("autoreset_mode")
+    if mode is None and _is_gymnasiums_native(core):  # phys2d/Pendulum-v0 does not say
+        return AutoresetMode.NEXT_STEP
     try:
         return AutoresetMode(mode)
     except ValueError:

@@ -1,21 +1,19 @@
 """ReplayBuffer: the public face of a store, its intake and its sampler."""
 
 import dataclasses
-import functools
 import operator
-import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from gymreplay._buffer import persistence, stored
+from gymreplay._buffer import notebook, persistence, stored
 from gymreplay._buffer.feeds import Feed
 from gymreplay._buffer.intake import Intake
 from gymreplay._buffer.items import Items
-from gymreplay._buffer.prefetch import BatchStream
+from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.sampler import Sampler, Transforms
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._checks import flag, real, whole
@@ -32,6 +30,10 @@ from gymreplay._views import Batch, Prioritized, Transitions, View
 from gymreplay._views.delivery import checked_device, checked_dtype
 from gymreplay._views.index import STEPS, Rule
 from gymreplay._views.reader import checked_transforms, transformed_space
+
+if TYPE_CHECKING:
+    from gymreplay._datasets.streaming import Streamer
+    from gymreplay._locations.locations import LocationLike
 
 _TRANSITIONS = Transitions()
 
@@ -53,8 +55,8 @@ class ReplayBuffer:
             speed; True also uses zstd, for frames under a moving camera.
         storage: "ram"; "device", to keep observations and actions on `device`; or "disk", for
             more than fits in RAM, in memory-mapped files under TMPDIR or /var/tmp.
-        path: Also stream everything recorded to this dataset folder, carrying on from what it
-            holds.
+        path: Also stream everything recorded to this dataset, a folder or a URI, carrying on
+            from what it holds.
         seed: Of the draws and the noise.
         flush_seconds: How long a recorded step may wait before it is written to `path`.
         observation_space: With `action_space`, what `add` will be given. By default the first
@@ -74,7 +76,7 @@ class ReplayBuffer:
         max_episodes: int | None = None,
         compress: bool | Literal["auto"] = "auto",
         storage: Literal["ram", "device", "disk"] = "ram",
-        path: str | os.PathLike[str] | None = None,
+        path: "LocationLike | None" = None,
         seed: int | None = None,
         flush_seconds: float = 5.0,
         observation_space: Space | None = None,
@@ -82,7 +84,7 @@ class ReplayBuffer:
     ) -> None:
         self._capacity = None if capacity is None else whole("capacity", capacity)
         self._max_episodes = None if max_episodes is None else whole("max_episodes", max_episodes)
-        self._view = _checked_view(view)
+        self._view = checked_view(view)
         flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
         seeds = Seeds(None if seed is None else whole("seed", seed, least=0, most=2**128))
         if not isinstance(priority, Prioritized | None):
@@ -92,7 +94,7 @@ class ReplayBuffer:
         own = checked_transforms(transforms)
         self._sampler = Sampler(self._store, view, own, priority, checked_dtype(dtype), seeds)
         self._provenance: dict[str, Any] = {"sources": []}
-        self._stream: persistence.Stream | None = None
+        self._stream: persistence.Stream | Streamer | None = None
         self._intake = Intake(self._sampler, self._describe)
         if observation_space is not None and action_space is not None:
             self._adopt(Layout(observation_space, action_space), ())
@@ -148,16 +150,17 @@ class ReplayBuffer:
         return self._store.stats()
 
     def __len__(self) -> int:
+        """The steps held."""
         with self._store.lock:
             self._store.commit()
             return int(self._store.pool.counts["steps"])
 
     def __repr__(self) -> str:
-        stats, room = self.stats, f" of {self._capacity:,}" if self._capacity else ""
-        return (
-            f"<ReplayBuffer {stats.steps:,}{room} steps, {stats.episodes:,} episodes, "
-            f"{stats.nbytes / 1e6:,.1f} MB, {self._view}>"
-        )
+        return notebook.one_line(self)
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the stats, and a few frames or steps."""
+        return notebook.card(self)
 
     # Batches
 
@@ -175,7 +178,7 @@ class ReplayBuffer:
         no items, or with `replace=False` fewer than `n`.
         """
         chain = None if transforms is None else checked_transforms(transforms)
-        view = self._view if view is None else _checked_view(view)
+        view = self._view if view is None else checked_view(view)
         replace = replace is True or flag("replace", replace)
         return self._sampler.sample(whole("n", n), view, replace, chain)
 
@@ -195,8 +198,7 @@ class ReplayBuffer:
 
         So a batch may lack the newest steps and priorities.
         """
-        sample = functools.partial(self.sample, whole("n", n), self._chosen(view))
-        return BatchStream(sample, whole("prefetch", prefetch, least=0, most=1024))
+        return stream_of(self.sample, n, self._chosen(view), prefetch)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set these items' priorities, usually to their absolute errors. Stale keys are ignored."""
@@ -212,7 +214,7 @@ class ReplayBuffer:
         return Items(self, self._chosen(view))
 
     def _chosen(self, view: View | None) -> View:
-        return self._view if view is None else _checked_view(view)
+        return self._view if view is None else checked_view(view)
 
     # Steps as they are stored
 
@@ -298,7 +300,7 @@ class ReplayBuffer:
 
     # Disk
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
         persistence.save(self, path)
 
@@ -380,7 +382,7 @@ class ReplayBuffer:
         self._describe()
 
     def _describe(self) -> None:
-        if self._stream is not None:
+        if isinstance(self._stream, persistence.Stream):
             self._stream.describe()
 
     def _settings(self) -> dict[str, Any]:
@@ -404,7 +406,7 @@ class ReplayBuffer:
             self._sampler.restore(state, chunks)
 
 
-def _checked_view(view: Any) -> View:
+def checked_view(view: Any) -> View:
     if not isinstance(view, View):
         raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
     return view

@@ -1,11 +1,11 @@
 """Steps that come without a wrapper: one at a time, an episode at a time, or from a buffer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.feeds import Feed, Named, Packed, checked_name
+from gymreplay._buffer.feeds import Feed, Named, Packed, named_values
 from gymreplay._buffer.lanes import Lanes
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import rows_of
@@ -89,8 +89,6 @@ def episode_rows(
     rewards = as_array("reward", reward)
     if rewards.ndim != 1 or not len(rewards):
         raise InvalidInput(f"reward must have the shape (T,), T at least 1, not {rewards.shape}")
-    if not isinstance(extras, Mapping | None):
-        raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
     length = len(rewards)
     records, loose = np.zeros(length + 1, layout.record), {}
     records["reward"][1:] = rewards
@@ -102,8 +100,8 @@ def episode_rows(
                 records[leaf.name][skipped:] = values
             else:
                 loose[leaf.name] = Loose(np.arange(skipped, length + 1), values)
-    for name, rows in (extras or {}).items():
-        present, values = extra_values(EXTRAS + checked_name(name), rows, length)
+    for name, rows in named_values({} if extras is None else extras):
+        present, values = extra_values(EXTRAS + name, rows, length)
         loose[EXTRAS + name] = Loose(np.flatnonzero(present) + 1, values)
     return Rows(records, loose)
 

@@ -1,7 +1,7 @@
 """The ways into a store: a feed writes one env's lane, a vector feed one lane for each env."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -169,12 +169,17 @@ def checked_name(name: Any) -> str:
     return name
 
 
+def named_values(extras: Any) -> Iterable[tuple[str, Any]]:
+    """Anything with `items` will do, such as a TensorDict."""
+    if not hasattr(extras, "items"):
+        raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
+    return [(checked_name(name), value) for name, value in extras.items()]
+
+
 def _loose(prefix: str, named: Named) -> LooseValues:
-    if not isinstance(named, Mapping):
-        raise InvalidInput(f"extras must be a dict of names and values, not {named!r:.80}")
     return {
-        prefix + checked_name(name): Loose(_ONLY_ROW, extra_value(prefix + name, value))
-        for name, value in named.items()
+        prefix + name: Loose(_ONLY_ROW, extra_value(prefix + name, value))
+        for name, value in named_values(named)
         if value is not None
     }
 
@@ -192,7 +197,8 @@ def _join_start(start: LooseValues, step: LooseValues) -> LooseValues:
         shapes = start[name].values.shape[1:], step[name].values.shape[1:]
         if shapes[0] != shapes[1]:
             raise InvalidInput(
-                f"{name} has the shape {shapes[0]} and then {shapes[1]}; keep one for each name"
+                f"{name} has the shape {shapes[0]} and then {shapes[1]};"
+                " keep one for each name, or name it in the recorder's ragged_keys"
             )
     return join_loose([(0, start), (1, step)])
 

@@ -49,6 +49,8 @@ class Intake:
             store.keep_history(history_needed(chain))
             if held is None:
                 store.set_layout(layout)
+                if store.budget is not None:
+                    store.budget.warn_of(store.capacity)
             elif layout.declared:
                 store.layout = layout
             sampler.set_found(found)

@@ -1,6 +1,5 @@
 """Batches that are drawn from several buffers at once."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -8,19 +7,16 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
-from gymreplay._buffer.prefetch import BatchStream
+from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys
+from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.stored import as_keys
 from gymreplay._checks import real, whole
 from gymreplay._errors import InvalidInput, NotEnoughData
-from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.rows import Bools, Ints
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
 from gymreplay._views import Batch, View
 from gymreplay._views.joining import join_batches
-from gymreplay._views.priorities import HIGHEST_PRIORITY
-
-_POSITION = (1 << POSITION_BITS) - 1
 
 
 class Mix:
@@ -30,7 +26,7 @@ class Mix:
     `buffers`. Its keys belong to the mix, whose updates reach the buffer that they came from.
 
     Args:
-        buffers: Their batches must have the same shapes and device.
+        buffers: Their batches must have the same shapes and device. Kept as `buffers`.
         shares: One for each, in any unit; by default equal. Where a batch does not divide
             exactly, the odd items go by lot, so that the shares hold on average.
         seed: Of that lot. Each buffer draws with its own.
@@ -63,6 +59,7 @@ class Mix:
         self._shares = tuple(share / math.fsum(given) for share in given)
 
     def __len__(self) -> int:
+        """The steps that its buffers hold."""
         return sum(map(len, self.buffers))
 
     def sample(
@@ -92,9 +89,7 @@ class Mix:
         )
         for source, batch in parts.items():
             batch.source = batch.key.new_full((len(batch),), source)
-            batch.key = self._mixed(batch.key, source)
-            if hasattr(batch, "keys"):
-                batch.keys = self._mixed(batch.keys, source)
+            pool_keys(batch, source, len(self.buffers))
             if has_priorities:
                 if not hasattr(batch, "probability"):
                     uniform = 1 / self.buffers[source].count(view)
@@ -104,19 +99,13 @@ class Mix:
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
         """An endless iterator of `sample(n, view)`, as `ReplayBuffer.stream` is."""
-        sample = functools.partial(self.sample, whole("n", n), view)
-        return BatchStream(sample, whole("prefetch", prefetch, least=0, most=1024))
+        return stream_of(self.sample, n, view, prefetch)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set priorities by the keys of a mixed batch. Buffers that have none are passed over."""
         if not any(buffer._sampler.priority for buffer in self.buffers):
             raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
-        keys, values = as_keys(key).ravel(), as_array("priority", priority)
-        if values.ndim and values.size != keys.size:
-            raise InvalidInput(f"priority has the shape {values.shape}; give {len(keys)} numbers")
-        values = np.broadcast_to(values.ravel(), keys.shape)
-        for extreme in (values.min(initial=0), values.max(initial=0)):  # Before any buffer changes.
-            real("a priority", float(extreme), 0, HIGHEST_PRIORITY)
+        keys, values = checked_priorities(key, priority)
         for buffer, is_own, own_keys in self._by_source(keys):
             if buffer._sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])
@@ -139,14 +128,7 @@ class Mix:
         counts: list[int] = np.diff(np.floor(bounds).astype(int)).tolist()
         return counts
 
-    def _mixed(self, keys: Any, source: int) -> Any:
-        """The buffers' lanes take turns, so that no two buffers share a key."""
-        lanes = (keys >> POSITION_BITS) * len(self.buffers) + source
-        return (lanes << POSITION_BITS | keys & _POSITION).where(keys >= 0, keys)
-
     def _by_source(self, keys: Ints) -> Iterator[tuple[ReplayBuffer, Bools, Ints]]:
-        lanes, sources = np.divmod(keys >> POSITION_BITS, len(self.buffers))
-        own_keys = np.asarray(lanes << POSITION_BITS | keys & _POSITION)
-        for source, buffer in enumerate(self.buffers):
-            if (is_own := (sources == source) & (keys >= 0)).any():
-                yield buffer, is_own, own_keys[is_own]
+        for source, is_own, own_keys in by_source(keys, len(self.buffers)):
+            if len(own_keys):
+                yield self.buffers[source], is_own, own_keys

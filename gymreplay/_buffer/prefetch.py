@@ -1,10 +1,12 @@
 """Batches that are prepared on a thread while the caller trains on the last one."""
 
+import functools
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from gymreplay._views import Batch
+from gymreplay._checks import whole
+from gymreplay._views import Batch, View
 
 
 class BatchStream:
@@ -50,3 +52,10 @@ class BatchStream:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def stream_of(
+    sample: Callable[..., Batch], n: int, view: View | None, prefetch: int
+) -> BatchStream:
+    draw = functools.partial(sample, whole("n", n), view)
+    return BatchStream(draw, whole("prefetch", prefetch, least=0, most=1024))

@@ -76,7 +76,7 @@ class Sampler:
         with store.lock:
             if store.staged or store.unfinished:
                 store.commit()
-            reader = self._readers.get(transforms) or self._reader(view, transforms)
+            reader = self._readers.get(transforms) or self.reader(view, transforms)
             if self.priorities is not None and (view is self.view or view == self.view):
                 return self._by_priority(self.priorities, reader, count, replace)
             index = self.indexes.get(view._rule(reader.absorbing))
@@ -122,7 +122,7 @@ class Sampler:
     def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
         with self.store.lock:
             self.store.commit()
-            reader = self._reader(view, transforms)
+            reader = self.reader(view, transforms)
             keys = checked_keys(self.store, key).reshape(-1)
             missing = keys[~self.indexes.get(view._rule(reader.absorbing)).has(keys)]
             if len(missing):
@@ -137,7 +137,7 @@ class Sampler:
             self._differ_by_worker()
             index = self.index(view)
             keys = index.keys_at(checked_ranks(indices, index.count))
-            return view._read(self._reader(view, None), keys)
+            return view._read(self.reader(view, None), keys)
 
     def one_pass(self, size: int, view: View, shuffle: bool) -> Iterator[Batch]:
         """The items that there are now. Those evicted before their turn are left out."""
@@ -157,7 +157,7 @@ class Sampler:
                 chosen = chosen[self.index(view).has(chosen)]
                 if not len(chosen):
                     continue
-                batch = view._read(self._reader(view, None), chosen)
+                batch = view._read(self.reader(view, None), chosen)
             yield batch
 
     def state(self) -> dict[str, Array]:
@@ -178,7 +178,7 @@ class Sampler:
         if "random" in state:
             self.seeds.state = int(state["random"][0]) % 2**63
 
-    def _reader(self, view: View, transforms: Transforms | None) -> Reader:
+    def reader(self, view: View, transforms: Transforms | None) -> Reader:
         if self.store.layout is None:
             raise self._too_few(view, 0, 1)
         if transforms not in self._readers:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.feeds import Named, checked_name
+from gymreplay._buffer.feeds import Named, named_values
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
 from gymreplay._store.layout import Tree
@@ -126,12 +126,10 @@ def checked_keys(store: Store, key: Any) -> Ints:
 
 def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
     """Overwrite extras of the steps that are still held, or raise and change nothing."""
-    if not hasattr(extras, "items"):
-        raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
     rows, led_to = step_rows(store.pool.grid, keys.ravel())
     loose = {}
-    for name, given in extras.items():
-        of_obs = checked_name(name) in store.loose.of_observations
+    for name, given in named_values(extras):
+        of_obs = name in store.loose.of_observations
         is_new = not of_obs and name not in store.loose.of_steps
         if name == "priority" or (is_new and name in FIELDS and name != "weight"):
             fix = "use update_priorities" if name == "priority" else "give an extra another name"

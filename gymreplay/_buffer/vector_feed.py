@@ -1,7 +1,7 @@
 """The way into a store for a whole batch of envs at once."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from gymreplay._store.rows import (
     Bools,
     Ints,
     Loose,
-    Rows,
     join_loose,
     objects,
 )
@@ -29,14 +28,18 @@ from gymreplay._store.values import as_array, extra_values, fit, plain
 
 # Each name has one row for each env, and which of those are present (None: all).
 Extras = Mapping[str, tuple[Any, Bools | None]]
+Leaves = dict[str, Array]
 
-
-class _Actions(NamedTuple):
-    leaves: dict[str, Array]
+_START, _STEP = 0, 1
+_TERMINATED, _TRUNCATED = np.array(TERMINATED, np.uint8), np.array(TRUNCATED, np.uint8)
 
 
 class VectorFeed:
-    """A `Feed` for each of several envs, without a Python loop over them."""
+    """A `Feed` for each of several envs, without a Python loop over them.
+
+    With few envs a step costs what its NumPy calls cost, so the usual step makes few of them, and
+    masks are tested with `count_nonzero`, which is several times quicker than `any` and `all`.
+    """
 
     def __init__(self, store: Store, lanes: Sequence[int], on_close: Callable[[], None]) -> None:
         assert store.layout is not None
@@ -45,18 +48,18 @@ class VectorFeed:
         self.lanes = np.array(lanes, np.int64)
         self.running = np.zeros(count, bool)
         self._limit = max(1, staging_limit(self._layout.record.itemsize) // count)
-        # First rows are held back until their first step, so no empty episode is ever stored.
-        self._starts = self._blank_records()
-        self._starts["flags"] = FIRST | GAP
+        # Two records an env. A first row waits for its step, so no empty episode is ever stored.
+        records = np.zeros((count, 2), self._layout.record)
+        records["lane"] = self.lanes[:, np.newaxis]
+        self._starts, self._steps = _fields(records[:, _START]), _fields(records[:, _STEP])
+        self._starts["flags"][:] = FIRST | GAP
+        # NumPy copies opaque records whole, but those with fields one field at a time.
+        self._records = records.view((np.void, records.itemsize))
+        self._chosen = np.zeros((count, 2), bool)
         self._start_loose: dict[int, LooseValues] = {}
         self._is_waiting = np.zeros(count, bool)
-        self._steps = self._blank_records()
+        self._object_names = [leaf.name for leaf in self._layout.leaves if not leaf.fixed]
         self._is_closed = False
-
-    def _blank_records(self) -> Array:
-        records = np.zeros(self._count, self._layout.record)
-        records["lane"] = self.lanes
-        return records
 
     def begin(
         self, mask: Bools, obs: Any, obs_extras: Extras | None = None, resets: Any = None
@@ -64,25 +67,23 @@ class VectorFeed:
         """Start an episode in the chosen envs, and cut those that were running there."""
         self.cut(mask)
         leaves = self._fit(self._layout.obs, obs)
-        loose = self._loose(OBS_EXTRAS, obs_extras or {}, mask)
-        loose |= _objects_of(leaves, mask)
-        envs = np.flatnonzero(mask)
+        loose = self._loose(OBS_EXTRAS, obs_extras or {}, mask) | self._objects(leaves, mask)
         for name, values in leaves.items():
-            if not values.dtype.hasobject:
-                self._starts[name][envs] = values[envs]
+            if name in self._starts:
+                self._starts[name][mask] = values[mask]
         if loose or resets is not None:
-            for env in envs.tolist():
+            for env in np.flatnonzero(mask).tolist():
                 self._start_loose[env] = _of_one_env(loose, env, resets and resets[env])
         self.running, self._is_waiting = self.running | mask, self._is_waiting | mask
 
-    def pack_action(self, actions: Any) -> _Actions:
+    def pack_action(self, actions: Any) -> Leaves:
         leaves = self._fit(self._layout.action, actions)
-        return _Actions({name: values.copy() for name, values in leaves.items()})
+        return {name: values.copy() for name, values in leaves.items()}
 
     def append(
         self,
         mask: Bools,
-        actions: _Actions,
+        actions: Leaves,
         obs: Any,
         rewards: Any,
         terminated: Any,
@@ -91,49 +92,66 @@ class VectorFeed:
         obs_extras: Extras | None = None,
     ) -> None:
         """Stage one step of each chosen env, or raise and stage nothing."""
-        records, mask = self._steps, mask & self.running
-        leaves = actions.leaves | self._fit(self._layout.obs, obs)
+        steps, mask = self._steps, mask & self.running
+        leaves = actions | self._fit(self._layout.obs, obs)
         for name, values in leaves.items():
-            if not values.dtype.hasobject:
-                records[name] = values
-        records["reward"] = self._per_env("rewards", rewards)
-        flags = (self._per_env("terminated", terminated) != 0) * TERMINATED
-        flags |= (self._per_env("truncated", truncated) != 0) * TRUNCATED
-        records["flags"] = flags
-        loose = _objects_of(leaves, mask) | self._loose(EXTRAS, extras or {}, mask)
-        loose |= self._loose(OBS_EXTRAS, obs_extras or {}, mask)
-        starting = mask & self._is_waiting
-        if starting.any() or not mask.all():
-            rows = self._interleave(mask, starting, loose)
-            if len(rows):
-                self._store.stage(rows.records.tobytes(), rows.loose)
-            self._starts["flags"][starting] = FIRST
-            self._is_waiting = self._is_waiting & ~starting
+            if name in steps:
+                steps[name][...] = values
+        steps["reward"][...] = self._per_env("rewards", rewards)
+        ended = self._set_flags(terminated, truncated)
+        loose = self._objects(leaves, mask) if self._object_names else {}
+        if extras:
+            loose |= self._loose(EXTRAS, extras, mask)
+        if obs_extras:
+            loose |= self._loose(OBS_EXTRAS, obs_extras, mask)
+        if np.count_nonzero(self._is_waiting) or np.count_nonzero(mask) < self._count:
+            self._stage_some(mask, loose)
         else:
-            self._store.stage(records.tobytes(), loose)
-        self.running = self.running & ~(mask & (flags != 0))
+            self._store.stage(self._records[:, _STEP].tobytes(), loose)
+        if ended is not None:
+            self.running = self.running & ~(mask & ended)
         if len(self._store.staged) >= self._limit or self._store.sink_failed:
             self._store.commit()
 
-    def _interleave(self, mask: Bools, starting: Bools, loose: LooseValues) -> Rows:
+    def _set_flags(self, terminated: Any, truncated: Any) -> Bools | None:
+        """Gives the envs that ended, or None if none did."""
+        terminated = self._per_env("terminated", terminated).astype(bool, copy=False)
+        truncated = self._per_env("truncated", truncated).astype(bool, copy=False)
+        ended: Bools = terminated | truncated
+        if not np.count_nonzero(ended):
+            self._steps["flags"].fill(0)
+            return None
+        self._steps["flags"][...] = terminated * _TERMINATED | truncated * _TRUNCATED
+        return ended
+
+    def _stage_some(self, mask: Bools, loose: LooseValues) -> None:
         """The chosen envs' steps, each directly after its episode's first row if that waits."""
-        step_places = np.cumsum(mask.astype(np.int64) + starting) - 1
-        # NumPy copies opaque records whole, but those with fields one field at a time.
-        opaque = np.dtype((np.void, self._layout.record.itemsize))
-        records = np.empty(step_places[-1] + 1, opaque)
-        records[step_places[mask]] = self._steps.view(opaque)[mask]
-        records[step_places[starting] - 1] = self._starts.view(opaque)[starting]
-        loose = {name: Loose(step_places[envs], values) for name, (envs, values) in loose.items()}
-        if self._start_loose:
-            envs = [env for env in np.flatnonzero(starting).tolist() if env in self._start_loose]
-            parts = [(step_places[env] - 1, self._start_loose.pop(env)) for env in envs]
-            try:
-                joined = join_loose([(0, loose), *parts])
-            except ValueError:
-                names = ", ".join(name for name in loose if name.startswith(OBS_EXTRAS))
-                raise InvalidInput(f"one of {names} changed its shape; keep one for each") from None
-            loose = {name: _in_order(*values) for name, values in joined.items()}
-        return Rows(records.view(self._layout.record), loose)
+        starting, chosen = mask & self._is_waiting, self._chosen
+        chosen[:, _START], chosen[:, _STEP] = starting, mask
+        if loose or self._start_loose:
+            loose = self._placed(loose, starting)
+        if data := self._records[chosen].tobytes():
+            self._store.stage(data, loose)
+        if np.count_nonzero(starting):
+            self._starts["flags"][starting] = FIRST
+            self._is_waiting = self._is_waiting ^ starting
+
+    def _placed(self, loose: LooseValues, starting: Bools) -> LooseValues:
+        """The loose values of the chosen records, indexed by row instead of by env."""
+        places = self._chosen.cumsum()[_STEP::2] - 1
+        loose = {name: Loose(places[envs], values) for name, (envs, values) in loose.items()}
+        envs = [env for env in self._start_loose if starting[env]]
+        if not envs:
+            return loose
+        parts = [(places[env] - 1, self._start_loose.pop(env)) for env in envs]
+        try:
+            joined = join_loose([(0, loose), *parts])
+        except ValueError:
+            names = ", ".join(name for name in loose if name.startswith(OBS_EXTRAS))
+            raise InvalidInput(
+                f"one of {names} changed its shape; keep one for each, or name it in ragged_keys"
+            ) from None
+        return {name: _in_order(*values) for name, values in joined.items()}
 
     def check_extras(self, extras: Mapping[str, Any]) -> Extras:
         """Copies of values with one row for each env, in the form that `append` accepts."""
@@ -149,7 +167,10 @@ class VectorFeed:
 
     def cut(self, mask: Bools | None = None) -> None:
         mask = np.ones(self._count, bool) if mask is None else mask
-        is_open = mask & self.running & ~self._is_waiting
+        running = mask & self.running
+        if not np.count_nonzero(running):
+            return
+        is_open = running & ~self._is_waiting
         if is_open.any():
             self._store.stage(cut_markers(self._layout, self.lanes[is_open]).tobytes(), {})
         for env in [env for env in self._start_loose if mask[env]]:
@@ -162,7 +183,9 @@ class VectorFeed:
             self.cut()
             self._on_close()
 
-    def _fit(self, tree: Tree, batch: Any) -> dict[str, Array]:
+    def _fit(self, tree: Tree, batch: Any) -> Leaves:
+        if tree.is_leaf:
+            return {tree.root: fit(tree.leaves[0], batch, self._count)}
         parts = zip(tree.leaves, tree.flatten(batch), strict=True)
         return {leaf.name: fit(leaf, values, self._count) for leaf, values in parts}
 
@@ -184,13 +207,14 @@ class VectorFeed:
                 loose[prefix + name] = Loose(np.flatnonzero(given), values)
         return loose
 
+    def _objects(self, leaves: Leaves, mask: Bools) -> LooseValues:
+        names = [name for name in self._object_names if name in leaves]
+        return {name: Loose(np.flatnonzero(mask), leaves[name][mask]) for name in names}
 
-def _objects_of(leaves: Mapping[str, Array], mask: Bools) -> LooseValues:
-    return {
-        name: Loose(np.flatnonzero(mask), values[mask])
-        for name, values in leaves.items()
-        if values.dtype.hasobject
-    }
+
+def _fields(records: Array) -> Leaves:
+    """A view of each field."""
+    return {name: records[name] for name in records.dtype.names or ()}
 
 
 def _of_one_env(loose: LooseValues, env: int, resets: Any) -> LooseValues:

@@ -6,12 +6,17 @@ from typing import Annotated
 import typer
 
 from gymreplay import __version__
+from gymreplay._cli.configs import configs
 from gymreplay._cli.convert import convert
 from gymreplay._cli.filter import filter_episodes
 from gymreplay._cli.info import info
+from gymreplay._cli.init import init
 from gymreplay._cli.record import record
+from gymreplay._cli.schema import schema
 from gymreplay._cli.terminal import complain
 from gymreplay._cli.verify import verify
+from gymreplay._cli.video import video
+from gymreplay._cli.view import view
 from gymreplay._errors import GymReplayError
 
 app = typer.Typer(
@@ -21,8 +26,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(init)
+app.command()(configs)
+app.command()(schema)
 app.command()(record)
 app.command()(info)
+app.command()(view)
+app.command()(video)
 app.command()(verify)
 app.command()(convert)
 app.command("filter")(filter_episodes)

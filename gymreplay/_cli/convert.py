@@ -1,22 +1,25 @@
 """`gymreplay convert`: between our datasets and other tools' formats."""
 
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.terminal import complain, counted, say
-from gymreplay._errors import InvalidInput
+from gymreplay._cli.terminal import complain, say
+from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._wording import counted
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
+    from gymreplay._locations.locations import Location
 
 _FORMATS = ("gymreplay", "minari", "d4rl", "planet", "transitions")
 
 
 def convert(
     source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A folder, a file or a local Minari id.")
+        str, typer.Argument(metavar="SOURCE", help="A folder, file, URI or local Minari id.")
     ],
     target: Annotated[
         str, typer.Argument(metavar="TARGET", help="Where to write. It must not exist.")
@@ -62,15 +65,15 @@ def convert(
     from gymreplay import formats
     from gymreplay._checks import choice
     from gymreplay.formats._detect import detect
-    from gymreplay.formats._files import as_path, refuse_existing, whole_target
-    from gymreplay.formats._minari_writer import target_folder
+    from gymreplay.formats._files import whole_target
 
     choice("--to", to, _FORMATS)
     arguments: dict[str, Any] = {"storage": choice("--storage", storage, ("ram", "disk"))}
     if add_absorbing and to not in ("transitions", "gymreplay"):
         raise InvalidInput(f"{to} has no absorbing states; leave out --add-absorbing")
-    path = target_folder(target) if to == "minari" else as_path(target)
-    refuse_existing(path)
+    path = _new_target(target, to)
+    if to == "gymreplay" and target.endswith((".hdf5", ".h5", ".npz", ".pt")):
+        complain(f"note: {path} will be a gymreplay folder; for another format, give --to")
     form = detect(source)
     options = _source_options(form, ends, absorbing)
     with warnings.catch_warnings():
@@ -81,12 +84,29 @@ def convert(
             buffer = _with_absorbing(buffer, arguments)
         if subsample is not None:
             buffer = formats.subsample(buffer, subsample, seed=seed, **arguments)
-        if to == "gymreplay":
+        if not isinstance(path, Path):
+            buffer.save(target)
+        elif to == "gymreplay":
             with whole_target(path) as draft:
                 buffer.save(draft)
         else:
             getattr(formats, f"to_{to}")(buffer, path)
     say(f"Converted {counted(len(buffer), 'step')} from {form} to {to}, in {path}.")
+
+
+def _new_target(target: str, to: str) -> "Location":
+    from gymreplay._locations.locations import as_location, is_uri
+    from gymreplay.formats._files import as_path, refuse_existing
+    from gymreplay.formats._minari_writer import target_folder
+
+    if to == "gymreplay" and is_uri(target) and not isinstance(remote := as_location(target), Path):
+        remote.require_bucket()
+        if remote.is_file() or any(remote.iterdir()):
+            raise DatasetError(f"{remote} already exists; remove it or give another target")
+        return remote
+    path = target_folder(target) if to == "minari" else as_path(target)
+    refuse_existing(path)
+    return path
 
 
 def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict[str, Any]:

@@ -1,15 +1,15 @@
 """`gymreplay filter`: new datasets from the chosen episodes of others."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.terminal import counted, say
+from gymreplay._cli.terminal import say
 from gymreplay._errors import InvalidInput
+from gymreplay._wording import counted
 
 if TYPE_CHECKING:
-    from gymreplay._runs.filtering import Kept, Outcome
+    from gymreplay._filtering.filtering import Kept, Outcome
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -18,10 +18,10 @@ def _option(metavar: str, text: str, *names: str) -> Any:
 
 def filter_episodes(
     sources: Annotated[
-        list[Path], typer.Argument(metavar="SOURCE", help="Datasets; several are merged.")
+        list[str], typer.Argument(metavar="SOURCE", help="Folders or URIs; several are merged.")
     ],
     targets: Annotated[
-        list[Path], _option("TARGET", "A new folder; one for each share.", "--output", "-o")
+        list[str], _option("TARGET", "A new folder; one for each share.", "--output", "-o")
     ],
     min_return: Annotated[float | None, _option("R", "Keep returns of R or more.")] = None,
     max_return: Annotated[float | None, _option("R", "Keep returns of R or less.")] = None,
@@ -37,8 +37,9 @@ def filter_episodes(
     seed: Annotated[int, _option("N", "Of --random and --split.")] = 0,
 ) -> None:
     """Choose episodes by return, length or count; merge and split datasets."""
-    from gymreplay._runs.choosing import Choice
-    from gymreplay._runs.filtering import filter_datasets
+    from gymreplay._filtering.choosing import Choice
+    from gymreplay._filtering.filtering import filter_datasets
+    from gymreplay._locations.locations import as_typed
 
     bounds = min_return, max_return, min_length, max_length
     choice = Choice(*bounds, best, first, last, random, _shares(split, len(targets)), seed)
@@ -46,7 +47,7 @@ def filter_episodes(
 
     say(f"Read {counted(outcome.episodes, 'episode')} and {counted(outcome.steps, 'step')}.")
     for target, kept in zip(targets, outcome.targets, strict=True):
-        _report(target, kept)
+        _report(as_typed(target), kept)
     total = sum(len(kept.lengths) for kept in outcome.targets)
     if choice.count is not None and total < choice.count:
         say(f"That is all there were, of the {choice.count:,} asked for.")
@@ -68,7 +69,7 @@ def _shares(split: str | None, targets: int) -> tuple[float, ...]:
     return shares
 
 
-def _report(target: Path, kept: "Kept") -> None:
+def _report(target: str, kept: "Kept") -> None:
     lengths, returns = kept.lengths, kept.returns
     say(
         f"Kept {counted(len(lengths), 'episode')} and {counted(int(lengths.sum()), 'step')} "

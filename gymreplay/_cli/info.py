@@ -1,28 +1,30 @@
-"""`gymreplay info`: what a dataset holds, without loading its observations."""
+"""`gymreplay info`: what a dataset holds, and what in it is probably wrong."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from gymreplay._cli.terminal import say, table
+from gymreplay._cli.terminal import complain, say, table
+from gymreplay._wording import one_line
+
+_WIDEST = 160
 
 
 def info(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A dataset's folder.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URI.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Show a dataset's statistics, spaces, size on disk and provenance."""
-    summary = _summarise(path.expanduser())
+    """Show a dataset's statistics, spaces, size on disk and provenance, and warn of odd data."""
+    summary = _summarise(path)
     if as_json:
         print(json.dumps(_finite(summary), indent=2))
         return
     from rich.filesize import decimal
 
-    provenance = summary.pop("provenance")
+    provenance, warnings = summary.pop("provenance"), summary.pop("warnings")
     size = summary["size_on_disk"]
     summary["size_on_disk"] = decimal(size)
     if summary["steps"]:
@@ -31,33 +33,34 @@ def info(
     table([(name, _readable(value)) for name, value in summary.items()])
     if provenance:
         say("provenance")
-        table(list(_flatten(provenance)), indent="  ")
+        lines = [(key, _shortened(text)) for key, text in _flatten(provenance)]
+        table(lines, indent="  ")
+        if any(text.endswith("...") for _, text in lines):
+            say("  (--json has these in full)")
+    for warning in warnings:
+        complain(f"warning: {warning}")
 
 
-def _summarise(path: Path) -> dict[str, Any]:
+def _summarise(path: str) -> dict[str, Any]:
     from gymreplay._datasets import Dataset
+    from gymreplay._doubts.doubts import find_doubts
+    from gymreplay._locations.locations import as_typed
 
     dataset = Dataset(path)
-    stored = seen = action = None
+    seen, stored, action = dataset.seen_space, None, None
     if dataset.layout is not None:
-        stored = seen = dataset.layout.obs.space
-        action = dataset.layout.action.space
-        for transform in dataset.found:
-            seen = transform.space(seen)
+        stored, action = dataset.layout.obs.space, dataset.layout.action.space
     spaces = {"observation_space": seen, "stored_observation_space": stored, "action_space": action}
     return {
-        "path": str(path),
+        "path": as_typed(path),
         "format_version": dataset.format_version,
         **dataset.stats(),
         "size_on_disk": dataset.size_on_disk,
-        **{name: None if space is None else _one_line(space) for name, space in spaces.items()},
+        **{name: None if space is None else one_line(space) for name, space in spaces.items()},
         "transforms": [repr(transform) for transform in dataset.found],
         "provenance": dataset.provenance,
+        "warnings": find_doubts(dataset),
     }
-
-
-def _one_line(space: object) -> str:
-    return " ".join(repr(space).split())
 
 
 def _finite(value: Any) -> Any:
@@ -77,6 +80,10 @@ def _readable(value: object) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def _shortened(text: str) -> str:
+    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."
+
+
 def _flatten(provenance: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """A line for each part of the config and of each source, and one for any other entry."""
     for name, value in provenance.items():
@@ -85,7 +92,7 @@ def _flatten(provenance: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         elif name == "sources" and isinstance(value, list):
             entries = {
                 f"sources.{index}.{key}": inner
-                for index, source in enumerate(value)
+                for index, source in enumerate({json.dumps(each): each for each in value}.values())
                 for key, inner in source.items()
             }
         else:

@@ -9,7 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from gymreplay._cli.terminal import complain, counted
+from gymreplay._cli.terminal import complain
+from gymreplay._wording import counted
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0
@@ -50,7 +51,9 @@ def progress_report(
         steps, episodes = latest
         now, (then, steps_then) = time.monotonic(), shown[0]
         shown.append((now, steps))
-        line = status(steps, episodes, (steps - steps_then) / max(now - then, 1e-9), goal, unit)
+        # The count goes back when a worker dies with steps that it had not written.
+        rate = max(steps - steps_then, 0) / max(now - then, 1e-9)
+        line = status(steps, episodes, rate, goal, unit)
         if live:
             bar.update(task, completed=steps if unit == "steps" else episodes, description=line)
         else:

@@ -1,17 +1,19 @@
 """`gymreplay record`: run a config, then show what a batch of it looks like."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gymreplay._cli.interrupts import stop_requests
-from gymreplay._cli.terminal import complain, counted, say, table
+from gymreplay._cli.terminal import complain, say, table
 from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData
+from gymreplay._wording import counted
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
-    from gymreplay._runs.config import Config
+    from gymreplay._config.config import Config
     from gymreplay._runs.loop import Tally
 
 _BATCH_SIZE = 4  # small, since one item can be a whole episode of frames
@@ -22,8 +24,7 @@ def record(
         str,
         typer.Argument(
             metavar="CONFIG",
-            help="A YAML file, or a shipped config: cartpole, pong, walker, episodes, unrolls, "
-            "absorbing.",
+            help="A YAML file, or a name that `gymreplay configs` lists.",
         ),
     ],
     overrides: Annotated[
@@ -40,7 +41,7 @@ def record(
     Ctrl-C stops after the current step and keeps what was recorded.
     """
     try:
-        from gymreplay._runs.config import read_config
+        from gymreplay._config.config import read_config
 
         checked = read_config(config, overrides or ())
         buffer = _run(checked, resume)
@@ -50,8 +51,8 @@ def record(
         if not isinstance(error, OSError):
             raise
         complain(
-            f"error: could not write {checked.output} ({error.__cause__}). It is sound up to its "
-            "last flush; once it can be written, carry on with --resume"
+            f"error: could not write {checked.output} ({error.__cause__ or error}). It is sound "
+            "up to its last flush; once it can be written, carry on with --resume"
         )
         raise typer.Exit(1) from None
     except KeyboardInterrupt:
@@ -62,12 +63,20 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
     """The buffer, or None if there was nothing to record."""
     from gymreplay._cli.progress import progress_report
     from gymreplay._runs.recording import open_recording
+    from gymreplay._runs.workers.owner import fill_for_a_batch, open_shared_recording
 
     run, output = config.settings.run, config.output
-    goal, unit = (run.steps, "steps") if run.steps else (run.episodes or 0, "episodes")
-    with stop_requests() as stop, open_recording(config, resume=resume) as recording:
+    goal, unit = run.goal, run.unit
+    if run.engine != "ray" and (run.address or run.resources):
+        complain("Recording on this machine; run.address and run.resources need run.engine=ray.")
+    with stop_requests() as stop, ExitStack() as stack:
+        recording = stack.enter_context(
+            open_shared_recording(config, stop, complain, resume=resume)
+            if run.has_workers
+            else open_recording(config, resume=resume)
+        )
         tally = earlier = recording.earlier
-        if getattr(earlier, unit) >= goal:
+        if earlier.of(unit) >= goal:
             say(f"{output} already has {_amount(earlier)}; nothing to record.")
             return None
         if earlier.steps:
@@ -78,18 +87,20 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
             try:
                 for tally in recording.progress:
                     report(tally.steps, tally.episodes)
-                    if stop.is_set():
+                    if stop.is_set() and not run.has_workers:  # those are waited for
                         break
             except (KeyboardInterrupt, EOFError, ConnectionError):
                 # A second Ctrl-C, or workers that the same signal has ended.
                 if not stop.is_set():
                     raise
 
-    complete = goal == getattr(tally, unit)
+    complete = goal == tally.of(unit)
     where = f" in {output}" if output and tally.steps else ""
     say(f"{'Recorded' if complete else 'Stopped early, with'} {_amount(tally)}{where}.")
     if not complete:
         raise typer.Exit(1)
+    if run.has_workers:
+        fill_for_a_batch(recording.buffer, config)
     return recording.buffer
 
 

@@ -21,10 +21,6 @@ def table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
         say(indent + "  ".join(cells).rstrip())
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def _write(line: str, stream: TextIO) -> None:
     visible = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
     encoding = stream.encoding or "utf-8"

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.terminal import complain, counted, say
+from gymreplay._cli.terminal import complain, say
+from gymreplay._wording import counted
 
 if TYPE_CHECKING:
-    from gymreplay._runs.replay import Difference
+    from gymreplay._locations.locations import Location
+    from gymreplay._replaying.replay import Difference
 
 
 def verify(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A dataset's folder.")],
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URI.")],
     replay: Annotated[
         bool,
         typer.Option(
@@ -31,29 +33,29 @@ def verify(
     Exits with 0 if it is sound, 1 if it is damaged or the replay differs, and 2 if some steps
     cannot be replayed.
     """
-    from gymreplay._datasets.folder import as_folder
     from gymreplay._datasets.survey import survey
+    from gymreplay._locations.locations import as_location, as_typed
 
-    folder = as_folder(path)
+    folder, name = as_location(path), as_typed(path)
     found = survey(folder)
     if found.damage:
         for line in found.damage:
             say(line)
-        say(f"{path} is damaged, in {counted(len(found.damage), 'file')}.")
+        say(f"{name} is damaged, in {counted(len(found.damage), 'file')}.")
         fix = "Restore from a copy"
         if found.steps:
             fix += ', or rescue the rest with gr.load(path, on_damage="skip")'
         say(f"{fix}.{' Nothing was replayed.' if replay else ''}")
         raise typer.Exit(1)
     segments = counted(sum(len(stretch.segments) for stretch in found.stretches), "segment")
-    say(f"{path} is sound: {counted(found.steps, 'step')} in {segments} match their checksums.")
+    say(f"{name} is sound: {counted(found.steps, 'step')} in {segments} match their checksums.")
     if replay:
         _replay(folder, found.steps)
 
 
-def _replay(folder: Path, steps: int) -> None:
+def _replay(folder: "Location", steps: int) -> None:
     from gymreplay._datasets import Dataset
-    from gymreplay._runs.replay import Replay
+    from gymreplay._replaying.replay import Replay
 
     dataset = Dataset(folder)
     replay = Replay(dataset)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from pathlib import Path
 
 from gymreplay._datasets.description import (
     DESCRIPTION_FILE,
@@ -17,12 +16,13 @@ from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, read_index
 from gymreplay._datasets.lock import LOCK_FILE, Lock
 from gymreplay._datasets.state import STATE_FILE
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location
 
 # What a writer leaves if it dies before its dataset.json is there.
 _TRACES = {LOCK_FILE, f".{DESCRIPTION_FILE}{UNFINISHED}"}
 
 
-def claim(folder: Path) -> Lock:
+def claim(folder: Location) -> Lock:
     """Locks a folder that is new, empty or a dataset of ours."""
     if folder.exists() and not holds_dataset(folder):
         if not folder.is_dir():
@@ -38,7 +38,7 @@ def claim(folder: Path) -> Lock:
     return Lock(folder)
 
 
-def discard_if_empty(folder: Path) -> None:
+def discard_if_empty(folder: Location) -> None:
     """Deletes the files of a dataset that has no rows, unless another writer has it."""
     with contextlib.suppress(OSError, DatasetError):
         lock = Lock(folder)
@@ -51,14 +51,18 @@ def discard_if_empty(folder: Path) -> None:
             lock.release(delete=not holds_dataset(folder))
 
 
-def remove_unlisted_parts(folder: Path, description: Description) -> None:
+def remove_unlisted_parts(folder: Location, description: Description) -> None:
     """Deletes our files in them. Any that a user put there stay, and so does their folder."""
     for part in folder.iterdir():
         is_part = PART_NAME.fullmatch(part.name) and part.is_dir() and not part.is_symlink()
         if not is_part or part.name in description.parts:
             continue
         for file in part.iterdir():
-            is_ours = SEGMENT_NAME.fullmatch(file.name) or file.name in (INDEX_FILE, STATE_FILE)
+            is_ours = SEGMENT_NAME.fullmatch(file.name) or file.name in (
+                INDEX_FILE,
+                STATE_FILE,
+                LOCK_FILE,
+            )
             if is_ours or file.name.endswith(UNFINISHED):
                 remove(file)
         with contextlib.suppress(OSError):

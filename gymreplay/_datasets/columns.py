@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from gymreplay import _limits as limits
 from gymreplay._datasets import plain
 from gymreplay._store.rows import Array, objects
 
@@ -58,7 +59,17 @@ class Column:
         if encoding in ("text", "json"):
             return cls(name, encoding, np.dtype(object))
         shape = tuple(plain.counted(length) for length in data["shape"])
-        return cls(name, encoding, plain.numeric_dtype(data["dtype"]), shape)
+        column = cls(name, encoding, plain.numeric_dtype(data["dtype"]), shape)
+        column.check_size()
+        is_misshapen = (encoding == "empty") != (0 in shape) or (encoding == "number" and shape)
+        if is_misshapen or not column.dtype.isnative:
+            raise ValueError(f"column {name!r} cannot hold {column.dtype} {shape} as {encoding}")
+        return column
+
+    def check_size(self) -> None:
+        limits.at_most(len(self.shape), limits.AXES, "axes in an array")
+        size = limits.extent(self.shape) * self.dtype.itemsize
+        limits.at_most(size, limits.ROW_BYTES, "bytes in a value")
 
     def to_data(self) -> dict[str, Any]:
         data = {"name": plain.encode(self.name), "encoding": self.encoding}
@@ -75,6 +86,10 @@ class Column:
         return math.prod(self.shape)
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
     def field(self) -> pa.Field:
         return pa.field(self.name.encode("utf-8", "backslashreplace").decode(), self.arrow_type)
 
@@ -86,7 +101,7 @@ class Column:
             case "list":
                 return pa.list_(pa.from_numpy_dtype(self.dtype))
             case "bytes":
-                return pa.binary(self.size * self.dtype.itemsize)
+                return pa.binary(self.nbytes)
             case "empty":
                 return pa.bool_()
         return pa.large_string()
@@ -130,8 +145,6 @@ def encode(column: Column, values: Array, present: Array | None = None) -> pa.Ar
 
 def decode(column: Column, chunks: pa.ChunkedArray) -> tuple[Array, Array]:
     """Which rows have a value, and those values. They may be a read-only view of `chunks`."""
-    if chunks.type != column.arrow_type:
-        raise ValueError(f"column {column.name!r} holds {chunks.type}, not {column.arrow_type}")
     array = chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
     present = np.ones(len(array), bool)
     if array.null_count:

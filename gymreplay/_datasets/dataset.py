@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gymreplay._datasets.columns import Column
 from gymreplay._datasets.description import DESCRIPTION_FILE, FORMAT_VERSION, read_description
 from gymreplay._datasets.episodes import episode_table, finished
-from gymreplay._datasets.folder import Damaged, Missing, as_folder
-from gymreplay._datasets.index import INDEX_FILE, Segment, read_index
-from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.segments import read_groups, read_headers
+from gymreplay._datasets.folder import Damaged, Missing
+from gymreplay._datasets.index import INDEX_FILE, Segment, lanes_in, read_index
+from gymreplay._datasets.order import LaneOrder
+from gymreplay._datasets.parts import Read, read_part
+from gymreplay._datasets.relaning import in_fresh_lanes
+from gymreplay._datasets.segments import read_groups, read_headers, read_loose_columns
 from gymreplay._datasets.state import STATE_FILE, read_state
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location, LocationLike, as_location
+from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.rows import RESETS, SPENT, Array, Rows
-
-_Read = Callable[[Path, Segment], Iterator[Rows]]
+from gymreplay._views.reader import transformed_space
 
 
 class Dataset:
@@ -29,8 +31,8 @@ class Dataset:
 
     format_version = FORMAT_VERSION
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = as_folder(path)
+    def __init__(self, path: LocationLike) -> None:
+        self.path = as_location(path)
         try:
             self._open()
         except Damaged:
@@ -46,38 +48,62 @@ class Dataset:
         self.description = description = read_description(self.path)
         if description.kind == "save" and description.state is None:
             raise DatasetError(f"{self.path} is a save that never finished; save the buffer again")
-        self._parts = {self.path / name: read_index(self.path / name) for name in description.parts}
-        if description.layout is None and any(self._parts.values()):
+        self.parts = {self.path / name: read_index(self.path / name) for name in description.parts}
+        if description.layout is None and any(self.parts.values()):
             raise Damaged(f"{self.path / DESCRIPTION_FILE} has no spaces for the dataset's rows")
 
     @property
     def size_on_disk(self) -> int:
         """The bytes of all the files that count."""
         size = sum(segment.size for segment in self._segments())
-        others = [part / name for part in self._parts for name in (INDEX_FILE, STATE_FILE)]
+        others = [part / name for part in self.parts for name in (INDEX_FILE, STATE_FILE)]
         for file in (self.path / DESCRIPTION_FILE, *others):
             with contextlib.suppress(FileNotFoundError):
                 size += file.stat().st_size
         return size
+
+    @property
+    def seen_space(self) -> Space | None:
+        """The space of the observations that the agent saw."""
+        return None if self.layout is None else transformed_space(self.layout.obs.space, self.found)
 
     def read(self) -> Iterator[Rows]:
         """Every row, in bounded groups: part by part, and in arrival order within a part."""
         for groups in self.read_parts():
             yield from groups
 
+    def read_for_buffer(self) -> Iterator[Rows]:
+        """As `read`, in lanes that a buffer of any capacity can take."""
+        return in_fresh_lanes(self.read(), sum(map(lanes_in, self.parts.values())))
+
     def read_parts(self) -> Iterator[Iterator[Rows]]:
         """The groups of each part. No lane is in two parts."""
         if self.layout is not None:
             yield from self._read_parts(partial(read_groups, layout=self.layout))
 
+    def read_columns(
+        self, leaves: Sequence[Leaf] = (), loose: Collection[str] = ()
+    ) -> Iterator[Rows]:
+        """As `read`, with only lane, step, reward, flags, these leaves and these loose columns."""
+        return self._read(partial(read_headers, loose=loose, leaves=leaves))
+
+    def loose_columns(self, part: Location) -> tuple[Column, ...]:
+        """A part's text leaves and extras. Its last segment has all, each in its widest type."""
+        if self.layout is None or not self.parts[part]:
+            return ()
+        try:
+            return read_loose_columns(part, self.parts[part][-1], self.layout)
+        except Missing:  # A live writer has merged it into another.
+            return read_loose_columns(part, read_index(part)[-1], self.layout)
+
     def state(self) -> dict[str, Array]:
         """What a saved buffer knew beside its rows."""
         assert self.description.state is not None
-        return read_state(next(iter(self._parts)), self.description.state)
+        return read_state(next(iter(self.parts)), self.description.state)
 
     def stats(self) -> dict[str, Any]:
         """The keys of a buffer's `stats`, without reading observations. `nbytes` is an estimate."""
-        table = episode_table(rows.records for rows in self._read(read_headers))
+        table = episode_table(rows.records for rows in self.read_columns())
         ended = finished(table, cut_at_end=self.kind == "stream")
         held = table[ended & ((table["flags"] & SPENT) == 0)]
         steps, lengths, any_held = int(table["length"].sum()), held["length"], len(held) > 0
@@ -97,27 +123,34 @@ class Dataset:
 
     def resets(self) -> Iterator[tuple[int, list[dict[str, Any]]]]:
         """The lane and the `reset` calls of each episode that had a seed, options or several."""
-        for rows in self._read(partial(read_headers, loose=[RESETS])):
+        for rows in self.read_columns(loose=[RESETS]):
             if RESETS in rows.loose:
                 index, calls = rows.loose[RESETS]
                 yield from zip(rows.records["lane"][index].tolist(), calls, strict=True)
 
     def _segments(self) -> list[Segment]:
-        return [segment for segments in self._parts.values() for segment in segments]
+        return [segment for segments in self.parts.values() for segment in segments]
 
-    def _read(self, read: _Read) -> Iterator[Rows]:
+    def _read(self, read: Read) -> Iterator[Rows]:
         for groups in self._read_parts(read):
             yield from groups
 
-    def _read_parts(self, read: _Read) -> Iterator[Iterator[Rows]]:
+    def _read_parts(self, read: Read) -> Iterator[Iterator[Rows]]:
         first_lane = 0
-        for part, segments in self._parts.items():
+        for part, segments in self.parts.items():
             yield self._read_part(part, first_lane, read)
-            first_lane += max((segment.lanes for segment in segments), default=0)
+            first_lane += lanes_in(segments)
 
-    def _read_part(self, part: Path, first_lane: int, read: _Read) -> Iterator[Rows]:
+    def _read_part(self, part: Location, first_lane: int, read: Read) -> Iterator[Rows]:
+        order = LaneOrder()
+
+        def in_order(part: Location, segment: Segment, span: range) -> Iterator[Rows]:
+            for rows in read(part, segment, span=span):
+                order.check(rows.records, part / segment.file)
+                yield rows
+
         try:
-            for rows in read_part(part, self._parts[part], read):
+            for rows in read_part(part, self.parts[part], in_order):
                 rows.records["lane"] += first_lane
                 yield rows
         except Missing as error:

@@ -6,7 +6,6 @@ Replacing this one file is what makes a new save, or a new part, count.
 from __future__ import annotations
 
 import json
-import os
 import platform
 import re
 import sys
@@ -14,20 +13,26 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
+from gymreplay import _limits as limits
 from gymreplay._datasets import plain
-from gymreplay._datasets.folder import check_document, put_document, reading
+from gymreplay._datasets.folder import check_document, get, get_document, put_document, reading
+from gymreplay._datasets.index import INDEX_FILE
+from gymreplay._datasets.provenance import check_provenance
 from gymreplay._datasets.settings import (
+    check_chain,
     found_from_data,
     settings_from_data,
     settings_to_data,
     transforms_to_data,
 )
-from gymreplay._datasets.spaces import space_from_data, space_to_data
+from gymreplay._datasets.spaces import check_sizes, space_from_data, space_to_data
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location, LocationLike, as_location
+from gymreplay._locations.remote import RemotePath, Unreachable
 from gymreplay._store.layout import Layout
+from gymreplay._views.reader import transformed_space
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"
@@ -60,28 +65,44 @@ class Description:
     totals: dict[str, int] = field(default_factory=dict)  # a save's, evicted steps included
 
 
-def holds_dataset(path: str | os.PathLike[str]) -> bool:
+def holds_dataset(path: LocationLike) -> bool:
     """Whether this folder has a dataset of ours, sound or not."""
-    folder = Path(path).expanduser()
+    folder = as_location(path)
+    file = folder / DESCRIPTION_FILE
     try:
-        if not (folder / DESCRIPTION_FILE).is_file():
+        if not file.is_file():
             return False
-        with (folder / DESCRIPTION_FILE).open("rb") as opened:
-            marked = re.search(rb'"format":\s*"gymreplay"', opened.read(256))
-        return marked is not None or any(folder.glob("part-*/index.json"))
+        marked = re.search(rb'"format":\s*"gymreplay"', _beginning(file))
+        return marked is not None or bool(parts_present(folder))
+    except Unreachable:
+        raise
+    except limits.PastLimit:
+        return bool(parts_present(folder))
     except OSError:
         return False
 
 
-def write_description(folder: Path, description: Description) -> None:
+def parts_present(folder: Location) -> list[str]:
+    """The names of the parts that have an index, whether or not the dataset lists them."""
+    try:
+        names = sorted(each.name for each in folder.iterdir() if PART_NAME.fullmatch(each.name))
+        return [name for name in names if (folder / name / INDEX_FILE).exists()]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+
+
+def write_description(folder: Location, description: Description) -> None:
     layout = description.layout
-    spaces = None
+    limits.at_most(len(description.parts), limits.PARTS, "parts")
+    spaces: dict[str, Any] | None = None
     if layout is not None:
         spaces = {
             "declared": layout.declared,
             "observation": space_to_data(layout.obs.space),
             "action": space_to_data(layout.action.space),
         }
+        check_sizes([spaces["observation"], spaces["action"]])
+        check_chain(layout.obs.space, _chain(description.found, description.settings))
     document = {
         "format": "gymreplay",
         "version": FORMAT_VERSION,
@@ -97,12 +118,12 @@ def write_description(folder: Path, description: Description) -> None:
     put_document(folder / DESCRIPTION_FILE, plain.encode(document), indent=1)
 
 
-def read_description(folder: Path) -> Description:
+def read_description(folder: Location) -> Description:
     if not holds_dataset(folder):
         raise DatasetError(_why_no_dataset(folder))
     file = folder / DESCRIPTION_FILE
     with reading(file):
-        data = file.read_bytes()
+        data = get_document(file)
         document = json.loads(data)
         # Before anything else, since a later version may change everything else.
         if plain.counted(document["version"]) > FORMAT_VERSION:
@@ -110,13 +131,13 @@ def read_description(folder: Path) -> Description:
                 check_document(data)
             raise DatasetError(
                 f"{file} has format version {document['version']}, and this gymreplay reads up "
-                f"to version {FORMAT_VERSION}; upgrade it: pip install -U gymreplay"
+                f"to version {FORMAT_VERSION}; upgrade gymreplay to read it"
             )
         check_document(data)
         return _parse(plain.decode(document))
 
 
-def next_part(folder: Path) -> str:
+def next_part(folder: Location) -> str:
     """A name for a new part, after those of all that are in the folder."""
     matches = [PART_NAME.fullmatch(path.name) for path in folder.iterdir()]
     number = max((int(match[1]) for match in matches if match), default=-1) + 1
@@ -136,6 +157,13 @@ def stamped(provenance: dict[str, Any]) -> dict[str, Any]:
     return copy
 
 
+def _beginning(file: Location) -> bytes:
+    if isinstance(file, RemotePath):
+        return get(file, limits.DOCUMENT_BYTES)[:256]  # Unlike `open`, this copes with a writer.
+    with file.open("rb") as opened:
+        return opened.read(256)
+
+
 @cache
 def _version(package: str) -> str | None:
     try:
@@ -148,33 +176,39 @@ def _parse(document: dict[str, Any]) -> Description:
     kind, parts, spaces = document["kind"], document["parts"], document["spaces"]
     if kind not in ("stream", "save"):
         raise ValueError(f"{kind!r} is not a kind of dataset")
+    limits.at_most(len(parts), limits.PARTS, "parts")
     if not all(PART_NAME.fullmatch(part) for part in parts) or len(set(parts)) < len(parts):
         raise ValueError(f"{parts!r} are not the names of parts")
     provenance = document["provenance"]
-    for key, expected in (("sources", list), ("versions", dict)):
-        if not isinstance(provenance.get(key, expected()), expected):
-            raise ValueError(f"provenance.{key} is not a {expected.__name__}")
-    if not all(isinstance(source, dict) for source in provenance.get("sources", [])):
-        raise ValueError("provenance.sources has an entry that is not an object")
+    check_provenance(provenance)
 
-    found = found_from_data(document["found"])
+    found, settings = found_from_data(document["found"]), settings_from_data(document["settings"])
     layout = None
     if spaces is not None:
-        observation, action = (space_from_data(spaces[key]) for key in ("observation", "action"))
+        described = spaces["observation"], spaces["action"]
+        check_sizes(described)
+        observation, action = map(space_from_data, described)
         layout = Layout(observation, action, declared=bool(spaces["declared"]))
-        for transform in found:
-            observation = transform.space(observation)
-    settings = settings_from_data(document["settings"])
+        check_chain(observation, _chain(found, settings))
+        transformed_space(observation, found)
     totals = {key: plain.counted(document["totals"][key]) for key in TOTALS if document["totals"]}
     state = document["state"]
+    if not isinstance(state, str | None):
+        raise ValueError(f"{state!r} is not a checksum")
     if kind == "save" and len(parts) != (state is not None):
         raise ValueError("a save has one part, with its state")
     return Description(kind, tuple(parts), layout, found, settings, provenance, state, totals)
 
 
-def _why_no_dataset(folder: Path) -> str:
+def _chain(found: tuple[Any, ...], settings: dict[str, Any]) -> tuple[Any, ...]:
+    return (*found, *settings.get("transforms", ()))
+
+
+def _why_no_dataset(folder: Location) -> str:
     fix = "give the folder that was passed to save() or path="
     if not folder.exists():
+        if isinstance(folder, RemotePath):
+            folder.require_bucket()
         return f"there is no dataset at {folder}: it does not exist; {fix}"
     if not folder.is_dir():
         return f"{folder} is a file, and a dataset is a folder; {fix}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gymreplay._store.rows import DONE, FIRST, SPENT, START, Array
+from gymreplay._store.rows import DONE, FIRST, SPENT, START, Array, Bools, Ints
 
 EPISODE = np.dtype(
     [
@@ -21,18 +21,27 @@ EPISODE = np.dtype(
 )
 
 
-def episode_table(groups: Iterable[Array]) -> Array:
-    """One `EPISODE` for each, by lane and then by age. Rows are numbered over all of `groups`."""
-    pieces, start = [np.zeros(0, EPISODE)], 0
+def episode_table(groups: Iterable[Array], start: int = 0, earlier: Array | None = None) -> Array:
+    """One `EPISODE` for each, by lane and then by age. Rows are numbered over all of `groups`.
+
+    To extend a table, give it as `earlier`, and the number of the next row as `start`.
+    """
+    pieces = [np.zeros(0, EPISODE) if earlier is None else earlier]
     for headers in groups:
-        is_step = (headers["flags"] & (START | SPENT)) == 0
+        steps = is_step(headers)
         rows = np.zeros(len(headers), EPISODE)
-        rows["lane"], rows["flags"], rows["length"] = headers["lane"], headers["flags"], is_step
+        rows["lane"], rows["flags"], rows["length"] = headers["lane"], headers["flags"], steps
         rows["first_row"] = rows["last_row"] = np.arange(start, start + len(headers))
-        rows["score"] = np.where(is_step, headers["reward"], 0.0)
+        rows["score"] = np.where(steps, headers["reward"], 0.0)
         pieces.append(_joined(rows))
         start += len(headers)
     return _joined(np.concatenate(pieces))
+
+
+def is_step(headers: Array) -> Bools:
+    """Which rows a step that the dataset has led to."""
+    steps: Bools = (headers["flags"] & (START | SPENT)) == 0
+    return steps
 
 
 def finished(table: Array, *, cut_at_end: bool) -> Array:
@@ -40,6 +49,14 @@ def finished(table: Array, *, cut_at_end: bool) -> Array:
     ended: Array = (table["flags"] & DONE) != 0
     ended[:-1] |= table["lane"][:-1] == table["lane"][1:]
     return ended | cut_at_end
+
+
+def finishing_order(table: Array) -> Ints:
+    """How episodes are numbered everywhere. Unfinished and partly evicted ones come last."""
+    is_over, flags = finished(table, cut_at_end=False), table["flags"]
+    # An episode that was cut finishes when its lane's next one opens.
+    ends = np.where(flags & DONE, table["last_row"], np.roll(table["first_row"], -1))
+    return np.lexsort((np.where(is_over, ends, 0), ~is_over, flags & SPENT))
 
 
 def _joined(pieces: Array) -> Array:

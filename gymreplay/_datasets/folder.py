@@ -8,15 +8,22 @@ import hashlib
 import json
 import os
 import re
+import textwrap
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from gymreplay._errors import DatasetError, InvalidInput
+import pyarrow as pa
+
+from gymreplay._errors import DatasetError
+from gymreplay._limits import DOCUMENT_BYTES, FILE_BYTES, PastLimit, at_most
+from gymreplay._locations.locations import Location
+from gymreplay._locations.remote import RemotePath, Unreachable
 
 UNFINISHED = ".unfinished"
 
+_LONGEST_CAUSE = 400  # It may quote the file.
 _SEAL = re.compile(rb'(.*\n) "sha256": "([0-9a-f]{64})"\n}\n', re.DOTALL)
 
 # What parsing raises when a file holds something other than the format says.
@@ -26,11 +33,11 @@ _MALFORMED = (
     AttributeError,
     EOFError,
     LookupError,
-    NotImplementedError,
     OSError,
-    RecursionError,
+    RuntimeError,
     TypeError,
     ValueError,
+    pa.ArrowException,
     zipfile.BadZipFile,
 )
 
@@ -47,17 +54,12 @@ class WriteFailed(DatasetError, OSError):
     """A dataset could not be written."""
 
 
-def as_folder(path: Any) -> Path:
-    """The absolute path, so that a later change of directory does not move the dataset."""
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise InvalidInput(f"a dataset's path must name a folder, not {path!r}")
-    if re.match(r"\w\w+://", os.fspath(path)):
-        raise InvalidInput(f"{path} is a URI; give the path of a local folder")
-    return Path(path).expanduser().resolve()
-
-
-def put(file: Path, data: bytes | memoryview) -> None:
+def put(file: Location, data: bytes | memoryview) -> None:
     """Writes `file` whole or not at all, and durably, before it returns."""
+    at_most(len(data), FILE_BYTES, "bytes in a file")
+    if isinstance(file, RemotePath):
+        _put_remote(file, data)
+        return
     draft = file.with_name(f".{file.name}{UNFINISHED}")
     try:
         # Exclusive creation never writes through a link that a foreign dataset left here.
@@ -73,24 +75,64 @@ def put(file: Path, data: bytes | memoryview) -> None:
     _sync_names(file.parent)
 
 
-def remove(file: Path) -> None:
+def _put_remote(file: RemotePath, data: bytes | memoryview) -> None:
+    if file.is_in_object_store:
+        file.upload(data)
+        return
+    draft = file.parent / f".{file.name}{UNFINISHED}"
+    try:
+        draft.upload(data)
+        draft.replace(file)
+    except BaseException:
+        remove(draft)
+        raise
+
+
+def remove(file: Location) -> None:
     """Deletes what nothing lists any more. What stays behind is harmless, and is retried later."""
     with contextlib.suppress(OSError):
         file.unlink()
 
 
-def put_document(file: Path, document: dict[str, Any], *, indent: int | None = None) -> None:
-    """Writes a JSON object whose last member is the checksum of the lines above it."""
+def put_document(file: Location, document: dict[str, Any], *, indent: int | None = None) -> bytes:
+    """Writes and returns a JSON object whose last member is the checksum of the lines above it."""
     text = json.dumps(document, indent=indent, allow_nan=False)
     body = (text.removesuffix("}").rstrip() + ",\n").encode("ascii")
-    put(file, body + f' "sha256": "{checksum(body)}"\n}}\n'.encode("ascii"))
+    data = body + f' "sha256": "{checksum(body)}"\n}}\n'.encode("ascii")
+    at_most(len(data), DOCUMENT_BYTES, "bytes in a file")
+    put(file, data)
+    return data
+
+
+def get(file: Location, most: int = FILE_BYTES) -> bytes:
+    """A whole file, unless it has more than `most` bytes."""
+    if isinstance(file, RemotePath):
+        return file.read_bytes(most)
+    at_most(file.stat().st_size, most, "bytes in a file")
+    return file.read_bytes()
+
+
+def get_document(file: Location) -> bytes:
+    """The bytes of a file that a writer may replace at any moment.
+
+    At a URI, its length and its bytes are two requests, which may get two versions. So a broken
+    seal counts as damage only when the next read gives the same bytes.
+    """
+    data, earlier = get(file, DOCUMENT_BYTES), None
+    while isinstance(file, RemotePath) and data != earlier and not _is_sealed(data):
+        data, earlier = get(file, DOCUMENT_BYTES), data
+    return data
 
 
 def check_document(data: bytes) -> None:
     """Raises ValueError unless `data` is what `put_document` wrote."""
-    sealed = _SEAL.fullmatch(data)
-    if sealed is None or checksum(sealed[1]) != sealed[2].decode():
+    if not _is_sealed(data):
         raise ValueError("its checksum does not match")
+
+
+def _is_sealed(data: bytes) -> bool:
+    sealed = _SEAL.fullmatch(data)
+    return sealed is not None and checksum(sealed[1]) == sealed[2].decode()
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -98,10 +140,10 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 @contextlib.contextmanager
-def reading(file: Path) -> Iterator[None]:
+def reading(file: Location) -> Iterator[None]:
     """Turns whatever goes wrong while `file` is read and parsed into an error that names it."""
     try:
-        if file.exists() and not file.is_file():
+        if isinstance(file, Path) and file.exists() and not file.is_file():
             raise ValueError("it is not a regular file")
         yield
     except DatasetError:
@@ -110,21 +152,31 @@ def reading(file: Path) -> Iterator[None]:
         raise Missing(f"{file} is missing; restore it from a copy of the dataset") from error
     except PermissionError as error:
         raise DatasetError(f"{file} cannot be read: permission denied") from error
+    except MemoryError as error:
+        raise DatasetError(
+            f"{file} needs more memory than this process can have; read it where there is more"
+        ) from error
     except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        cause = " ".join(cause.split())
+        cause = textwrap.shorten(cause[: 2 * _LONGEST_CAUSE], _LONGEST_CAUSE, placeholder="...")
         raise Damaged(
             f"{file} is damaged ({cause}); restore it from a copy of the dataset"
         ) from error
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Location) -> Iterator[None]:
     """Turns the system's refusal to write into an error that names the dataset."""
     try:
         yield
     except WriteFailed:
         raise
+    except PastLimit as error:
+        raise WriteFailed(
+            f"could not write the dataset {folder}: it would have {error}; record less at once"
+        ) from error
+    except Unreachable as error:
+        raise WriteFailed(f"could not write the dataset {folder}: {error}") from error
     except OSError as error:
         raise WriteFailed(
             f"could not write the dataset {folder} ({error}); free some space or give another path"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._store.rows import CUT, DONE, START, TRUNCATED, Array, Loose, Rows
+from gymreplay._store.rows import CUT, DONE, START, TRUNCATED, Array, Bools, Loose, Rows
 
 GROUP_BYTES = 8 << 20
 GROUP_ROWS = 1 << 16
@@ -119,6 +119,15 @@ def sliced(rows: Rows, start: int, stop: int) -> Rows:
     return Rows(rows.records[start:stop], loose)
 
 
+def selected(rows: Rows, chosen: Bools) -> Rows:
+    """A copy of the chosen rows."""
+    renumbered, loose = chosen.cumsum() - 1, {}
+    for name, (index, values) in rows.loose.items():
+        if (own := chosen[index]).any():
+            loose[name] = Loose(renumbered[index[own]], values[own])
+    return Rows(rows.records[chosen], loose)
+
+
 def size_of(rows: Rows) -> int:
     """About how many bytes `rows` take."""
     size: int = rows.records.nbytes
@@ -144,15 +153,9 @@ def without_cuts(rows: Rows) -> Rows:
     ended = before[is_cut[after] & (lanes[before] == lanes[after])]
     flags[ended[(flags[ended] & DONE) == 0]] |= TRUNCATED
 
-    kept = ~is_cut
-    records = rows.records[kept]
-    records["flags"] = flags[kept]
-    renumbered = kept.cumsum() - 1
-    loose = {}
-    for name, column in rows.loose.items():
-        real = kept[column.index]
-        loose[name] = Loose(renumbered[column.index[real]], column.values[real])
-    return Rows(records, loose)
+    kept = selected(rows, ~is_cut)
+    kept.records["flags"] = flags[~is_cut]
+    return kept
 
 
 def _raw(array: Array) -> memoryview:

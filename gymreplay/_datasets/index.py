@@ -7,10 +7,12 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from gymreplay._datasets.folder import check_document, put_document, reading
+from gymreplay._datasets.folder import check_document, get_document, put_document, reading
 from gymreplay._datasets.plain import counted
+from gymreplay._limits import FILE_BYTES, at_most
+from gymreplay._locations.locations import Location
+from gymreplay._store.grid import MOST_LANES
 
 INDEX_FILE = "index.json"
 SEGMENT_NAME = re.compile(r"rows-[0-9]{12,19}-[0-9]{12,19}\.parquet")
@@ -36,21 +38,28 @@ class Segment:
         return self.stop - self.start
 
 
-def write_index(part: Path, segments: Sequence[Segment]) -> None:
+def lanes_in(segments: Sequence[Segment]) -> int:
+    """How many lane numbers a part takes up."""
+    return max((segment.lanes for segment in segments), default=0)
+
+
+def write_index(part: Location, segments: Sequence[Segment]) -> bytes:
     entries = [{"file": segment.file, **vars(segment)} for segment in segments]
-    put_document(part / INDEX_FILE, {"segments": entries})
+    return put_document(part / INDEX_FILE, {"segments": entries})
 
 
-def read_index(part: Path) -> tuple[Segment, ...]:
+def read_index(part: Location) -> tuple[Segment, ...]:
     file = part / INDEX_FILE
     with reading(file):
-        data = file.read_bytes()
+        data = get_document(file)
         check_document(data)
         numbers = [field.name for field in dataclasses.fields(Segment) if field.name != "sha256"]
         segments: list[Segment] = []
         for entry in json.loads(data)["segments"]:
             counts = {name: counted(entry[name]) for name in numbers}
-            segment = Segment(**counts, sha256=entry["sha256"])
+            segment = Segment(**counts, sha256=str(entry["sha256"]))
+            at_most(segment.lanes, MOST_LANES, "lanes in a part")
+            at_most(segment.size, FILE_BYTES, "bytes in a file")
             expected = segments[-1].stop if segments else 0
             if segment.start != expected or segment.rows < 1 or entry["file"] != segment.file:
                 raise ValueError(f"{entry['file']!r} does not follow on from row {expected}")

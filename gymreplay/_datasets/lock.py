@@ -1,4 +1,7 @@
-"""One writer to a folder. The system frees the lock when its process ends, however it ends."""
+"""One writer to a folder. The system frees the lock when its process ends, however it ends.
+
+A URI has no such lock, so there only the writers of this process are kept out.
+"""
 
 from __future__ import annotations
 
@@ -6,9 +9,10 @@ import contextlib
 import errno
 import os
 import sys
-from pathlib import Path
 
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location
+from gymreplay._locations.remote import RemotePath
 
 LOCK_FILE = ".lock"
 
@@ -22,9 +26,14 @@ class Busy(DatasetError):
 class Lock:
     """The right to write in a folder, from now until `release`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
+        self._file: Location = folder / LOCK_FILE
+        if isinstance(self._file, RemotePath):
+            if any(other._file == self._file for other in list(_held)):
+                raise _busy(folder)
+            _held.add(self)
+            return
         flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0)
-        self._file = folder / LOCK_FILE
         self._descriptor = os.open(self._file, flags, 0o666)
         _held.add(self)
         try:
@@ -36,14 +45,14 @@ class Lock:
             if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 return
             self.release()
-            raise Busy(
-                f"{folder} is being written by another buffer; close that one, or give another path"
-            ) from error
+            raise _busy(folder) from error
 
     def release(self, *, delete: bool = False) -> None:
         if self not in _held:
             return
         _held.remove(self)
+        if isinstance(self._file, RemotePath):
+            return
         # Windows deletes no open file. Elsewhere only its holder may.
         if delete and sys.platform != "win32":
             self._delete()
@@ -54,6 +63,12 @@ class Lock:
     def _delete(self) -> None:
         with contextlib.suppress(OSError):
             self._file.unlink()
+
+
+def _busy(folder: Location) -> Busy:
+    return Busy(
+        f"{folder} is being written by another buffer; close that one, or give another path"
+    )
 
 
 def _take(descriptor: int) -> None:

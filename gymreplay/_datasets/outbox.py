@@ -5,11 +5,11 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 
 from gymreplay._datasets.folder import WriteFailed
 from gymreplay._datasets.groups import GROUP_BYTES, GROUP_ROWS, Pile, grouped, without_cuts
 from gymreplay._datasets.parts import PartWriter
+from gymreplay._locations.locations import Location
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
 
@@ -24,7 +24,9 @@ class Outbox:
     theirs. After a failure nothing more is written: the part stays an exact prefix.
     """
 
-    def __init__(self, folder: Path, writer: PartWriter, on_failure: Callable[[], None]) -> None:
+    def __init__(
+        self, folder: Location, writer: PartWriter, on_failure: Callable[[], None]
+    ) -> None:
         self._folder = folder
         self._writer = writer
         self._on_failure = on_failure

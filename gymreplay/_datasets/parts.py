@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from gymreplay._datasets.columns import Column
-from gymreplay._datasets.folder import UNFINISHED, Missing, remove
-from gymreplay._datasets.groups import grouped, sliced
+from gymreplay._datasets.folder import UNFINISHED, Missing, get_document, reading, remove
+from gymreplay._datasets.groups import grouped
 from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, Segment, read_index, write_index
-from gymreplay._datasets.segments import Draft, read_groups, read_loose_columns, widened
+from gymreplay._datasets.segments import EVERY_ROW, Draft, read_groups, read_loose_columns, widened
+from gymreplay._locations.locations import Location
+from gymreplay._locations.remote import RemotePath
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
 
 SEGMENT_BYTES = 16 << 20
+
+# Takes a part, a segment and the keyword `span`.
+Read = Callable[..., Iterator[Rows]]
 
 _MERGE_COUNT = 8
 _MERGE_RAW_BYTES = 1 << 30
@@ -24,22 +29,23 @@ class PartWriter:
     """Adds segments to a part. A file is written before the index lists it, and is deleted only
     after the index has dropped it, so the part is sound at every moment."""
 
-    def __init__(self, part: Path) -> None:
+    def __init__(self, part: Location) -> None:
         self._part = part
+        # The bytes first: if another writer comes between the two, it is then noticed.
+        with reading(part / INDEX_FILE):
+            self._index = get_document(part / INDEX_FILE)
         self._segments = read_index(part)
-        self._index = (part / INDEX_FILE).read_bytes()
         self._draft: Draft | None = None
         self._loose: tuple[Column, ...] | None = None
         self._merging: Iterator[None] | None = None
-
-        listed = {segment.file for segment in self._segments}
-        for file in part.iterdir():
-            ours = SEGMENT_NAME.fullmatch(file.name) or file.name.endswith(UNFINISHED)
-            if ours and file.name not in listed:
-                remove(file)
+        # Without a lock, an unlisted file may be a live writer's, which is about to list it.
+        # That writer can list nothing more once this one has put the index.
+        self._has_remains = True
+        if not isinstance(part, RemotePath):
+            self._remove_remains()
 
     @classmethod
-    def create(cls, part: Path) -> PartWriter:
+    def create(cls, part: Location) -> PartWriter:
         part.mkdir()
         write_index(part, [])
         return cls(part)
@@ -109,9 +115,18 @@ class PartWriter:
 
     def _list(self, segments: Sequence[Segment]) -> None:
         self._require_own_index()
-        write_index(self._part, segments)
+        self._index = write_index(self._part, segments)
         self._segments = tuple(segments)
-        self._index = (self._part / INDEX_FILE).read_bytes()
+        if self._has_remains:
+            self._remove_remains()
+
+    def _remove_remains(self) -> None:
+        self._has_remains = False
+        listed = {segment.file for segment in self._segments}
+        for file in self._part.iterdir():
+            ours = SEGMENT_NAME.fullmatch(file.name) or file.name.endswith(UNFINISHED)
+            if ours and file.name not in listed:
+                remove(file)
 
     def _require_own_index(self) -> None:
         """A lock file can be deleted, and some file systems have no locks."""
@@ -138,23 +153,17 @@ def mergeable(segments: Sequence[Segment]) -> Sequence[Segment]:
 
 
 def read_part(
-    part: Path, segments: Sequence[Segment], read: Callable[[Path, Segment], Iterator[Rows]]
+    part: Location, segments: Sequence[Segment], read: Read, span: range = EVERY_ROW
 ) -> Iterator[Rows]:
     """The rows that `segments` listed, even if a live writer has merged those files since."""
-    done, stop = 0, segments[-1].stop if segments else 0
-    remaining = list(reversed(segments))
+    done, stop = span.start, min(span.stop, segments[-1].stop if segments else 0)
     while done < stop:
-        segment = remaining.pop()
-        start = segment.start
+        segment = segments[bisect_right(segments, done, key=lambda each: each.stop)]
         try:
-            for rows in read(part, segment):
-                low, high = done - start, min(stop - start, len(rows.records))
-                if low < high:
-                    yield sliced(rows, low, high)
-                    done = start + high
-                start += len(rows.records)
+            for rows in read(part, segment, span=range(done, stop)):
+                done += len(rows)
+                yield rows
         except Missing:
-            current = read_index(part)
-            if segment in current or not current or current[-1].stop < stop:
+            segments = read_index(part)
+            if segment in segments or not segments or segments[-1].stop < stop:
                 raise
-            remaining = [each for each in reversed(current) if each.stop > done]

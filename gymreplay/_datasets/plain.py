@@ -7,15 +7,22 @@ from __future__ import annotations
 
 import base64
 import math
+import re
 from typing import Any
 
 import numpy as np
 
+from gymreplay._limits import DEPTH, PastLimit
 from gymreplay._store.values import NUMERIC_KINDS
 
+_TOO_DEEP = f"values that nest more than {DEPTH} deep"
+_DTYPE_NAME = re.compile(r"[<>|=]?[a-z]+[0-9]*")
 
-def encode(value: Any) -> Any:
+
+def encode(value: Any, depth: int = 0) -> Any:
     """The JSON-able form of `value`. Raises TypeError for what is not plain data."""
+    if depth > DEPTH:
+        raise PastLimit(_TOO_DEEP)
     if isinstance(value, str):
         return _encode_text(str(value))
     # NumPy comes before float, of which np.float64 is a subclass.
@@ -30,24 +37,30 @@ def encode(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"$bytes": _base64(value)}
     if isinstance(value, list):
-        return [encode(item) for item in value]
+        return [encode(item, depth + 1) for item in value]
     if isinstance(value, tuple):
-        return {"$tuple": [encode(item) for item in value]}
+        return {"$tuple": [encode(item, depth + 1) for item in value]}
     if isinstance(value, dict):
         if all(is_utf8(key) and not key.startswith("$") for key in value):
-            return {key: encode(item) for key, item in value.items()}
-        return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
+            return {key: encode(item, depth + 1) for key, item in value.items()}
+        return {
+            "$dict": [
+                [encode(key, depth + 1), encode(item, depth + 1)] for key, item in value.items()
+            ]
+        }
     raise TypeError(f"a {type(value).__name__} is not plain data")
 
 
-def decode(data: Any) -> Any:
+def decode(data: Any, depth: int = 0) -> Any:
     """The inverse of `encode`."""
+    if depth > DEPTH:
+        raise PastLimit(_TOO_DEEP)
     if isinstance(data, list):
-        return [decode(item) for item in data]
+        return [decode(item, depth + 1) for item in data]
     if not isinstance(data, dict):
         return data
     if not any(key.startswith("$") for key in data):
-        return {key: decode(item) for key, item in data.items()}
+        return {key: decode(item, depth + 1) for key, item in data.items()}
     [(tag, body)] = data.items()
     match tag:
         case "$array":
@@ -61,9 +74,9 @@ def decode(data: Any) -> Any:
         case "$text":
             return base64.b64decode(body, validate=True).decode("utf-8", "surrogatepass")
         case "$tuple":
-            return tuple(decode(item) for item in body)
+            return tuple(decode(item, depth + 1) for item in body)
         case "$dict":
-            return {decode(key): decode(item) for key, item in body}
+            return {decode(key, depth + 1): decode(item, depth + 1) for key, item in body}
     raise ValueError(f"{tag!r} is not a kind of value")
 
 
@@ -80,7 +93,7 @@ def is_utf8(value: Any) -> bool:
 
 def numeric_dtype(name: Any) -> np.dtype[Any]:
     """The dtype that a file names. Only numbers: an object dtype would make pointers of bytes."""
-    dtype = np.dtype(name if isinstance(name, str) else object)
+    dtype = np.dtype(name if isinstance(name, str) and _DTYPE_NAME.fullmatch(name) else object)
     if dtype.kind not in NUMERIC_KINDS or dtype.itemsize > 8:
         raise ValueError(f"{name!r} is not a numeric dtype")
     return dtype

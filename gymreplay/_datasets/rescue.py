@@ -58,7 +58,7 @@ class _Mender:
                 self._waiting.pop(lane, None)
                 self._to_spend[lane] = 0
                 runs_into_hole = own & FIRST and self._rows_seen + at in self._unfinished
-                if is_new or runs_into_hole:
+                if is_new or runs_into_hole or flags[at + 1] & SPENT:
                     self._lanes[lane] = next(self._new_lanes)
                     self._to_spend[lane] = int(bool(runs_into_hole or not own & FIRST))
                     flags[at] = FIRST | GAP

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
 from gymreplay._datasets.claims import claim, remove_unlisted_parts
 from gymreplay._datasets.description import (
@@ -20,11 +19,13 @@ from gymreplay._datasets.groups import grouped
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.state import write_state
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location
+from gymreplay._locations.remote import Unreachable
 from gymreplay._store.rows import Array, Rows
 
 
 def write_save(
-    folder: Path, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+    folder: Location, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
 ) -> None:
     with writing(folder):
         _refuse_stream(folder)  # Its lock may be taken, but this is the more useful thing to say.
@@ -41,9 +42,9 @@ def write_save(
 
 
 def _replace(
-    folder: Path, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+    folder: Location, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
 ) -> None:
-    part = folder / next_part(folder)
+    part, is_settled = folder / next_part(folder), True
     try:
         writer = PartWriter.create(part)
         for group in grouped(chunks):
@@ -52,13 +53,17 @@ def _replace(
         writer.seal()
         whole = dataclasses.replace(description, parts=(part.name,), state=write_state(part, state))
         write_description(folder, whole)
+    except Unreachable:
+        is_settled = False  # A put that got no answer may yet land, and needs its part then.
+        raise
     finally:
         # Whichever part lost is deleted. Only the disk knows which, if the last put was broken off.
-        with contextlib.suppress(OSError, DatasetError):
-            remove_unlisted_parts(folder, read_description(folder))
+        if is_settled:
+            with contextlib.suppress(OSError, DatasetError):
+                remove_unlisted_parts(folder, read_description(folder))
 
 
-def _refuse_stream(folder: Path) -> None:
+def _refuse_stream(folder: Location) -> None:
     if holds_dataset(folder) and read_description(folder).kind != "save":
         raise DatasetError(
             f"{folder} holds a recording made with path=, which save() does not replace; "

@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gymreplay._datasets.checks import check_group
+from gymreplay import _limits as limits
+from gymreplay._datasets.checks import check_group, check_values
 from gymreplay._datasets.columns import Column, decode, encode
 from gymreplay._datasets.folder import checksum, put, reading
-from gymreplay._datasets.groups import size_of
+from gymreplay._datasets.groups import GROUP_BYTES, GROUP_ROWS, size_of, sliced
 from gymreplay._datasets.index import Segment
-from gymreplay._store.layout import Layout
-from gymreplay._store.rows import FIRST, GAP, SPENT, TERMINATED, TRUNCATED, Array, Loose, Rows
+from gymreplay._datasets.unpacking import Scales
+from gymreplay._locations.locations import Location
+from gymreplay._store.grid import MOST_LANES
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.rows import (
+    FIRST,
+    GAP,
+    SPENT,
+    START,
+    TERMINATED,
+    TRUNCATED,
+    Array,
+    Loose,
+    Rows,
+)
+from gymreplay._store.rows import HEADER as STORED_HEADER
+
+EVERY_ROW = range(2**63 - 1)
 
 _FLAGS = {
     "first": FIRST,
@@ -34,6 +52,8 @@ _HEADER_COLUMNS = (
     *(Column(name, "number", np.dtype(bool)) for name in _FLAGS),
 )
 _PAGE_BYTES = 2 << 20
+# In Arrow a null takes the room of a value, so rare large extras can make a small group huge.
+_MOST_ARROW_BYTES = 16 * GROUP_BYTES
 _COLUMNS_KEY = b"gymreplay.columns"
 
 
@@ -67,6 +87,10 @@ class Draft:
         self._lanes = self._raw_size = 0
 
         columns = [*_HEADER_COLUMNS, *self._leaves, *loose]
+        limits.at_most(len(columns), limits.COLUMNS, "columns")
+        for column in loose:
+            column.check_size()
+        self._row_bytes = sum(column.nbytes for column in columns)
         listing = json.dumps([column.to_data() for column in columns])
         self._schema = pa.schema([column.field for column in columns], {_COLUMNS_KEY: listing})
         self._output = pa.BufferOutputStream()
@@ -91,8 +115,12 @@ class Draft:
         return int(self._output.tell())
 
     def add(self, rows: Rows) -> None:
-        """Adds `rows` as one row group."""
+        """Adds `rows` as one row group, or as several if they are very large."""
         records, count = rows.records, len(rows.records)
+        lanes = int(records["lane"].max()) + 1
+        limits.at_most(lanes, MOST_LANES, "lanes in a part")
+        if count * self._row_bytes > _MOST_ARROW_BYTES and self._add_halves(rows):
+            return
         order = np.argsort(records["lane"], kind="stable")
         flags = records["flags"][order]
         fixed = {"row": self.stop + order}
@@ -103,13 +131,30 @@ class Draft:
             values = fixed[column.name] if column.name in fixed else records[column.name][order]
             arrays.append(encode(column, values))
         arrays += [_encode_loose(each, rows.loose.get(each.name), order) for each in self._loose]
+        size = sum(array.get_total_buffer_size() for array in arrays)
+        if size > _MOST_ARROW_BYTES and self._add_halves(rows):
+            return
+        # Less than a reader takes, since it also counts what Parquet adds.
+        limits.at_most(size, limits.UNPACKED_BYTES // 4 * 3, "bytes in a step")
         self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema), count)
 
         self.stop += count
-        self._lanes = max(self._lanes, int(records["lane"].max()) + 1)
+        self._lanes = max(self._lanes, lanes)
         self._raw_size += size_of(rows)
 
-    def put(self, part: Path) -> Segment:
+    def _add_halves(self, rows: Rows) -> bool:
+        """False if they are a single step."""
+        middle = (len(rows) + 1) // 2
+        middle += bool(rows.records["flags"][middle - 1] & START)
+        if middle >= len(rows):
+            middle -= 2
+        if middle < 1 or rows.records["flags"][middle - 1] & START:
+            return False
+        self.add(sliced(rows, 0, middle))
+        self.add(sliced(rows, middle, len(rows)))
+        return True
+
+    def put(self, part: Location) -> Segment:
         self._writer.close()
         data = memoryview(self._output.getvalue())
         sizes = (self._lanes, self._raw_size, len(data))
@@ -118,7 +163,7 @@ class Draft:
         return segment
 
 
-def read_checked(part: Path, segment: Segment) -> bytes:
+def read_checked(part: Location, segment: Segment) -> bytes:
     """The file's bytes, if they are those that were written."""
     file = part / segment.file
     with reading(file):
@@ -129,33 +174,48 @@ def read_checked(part: Path, segment: Segment) -> bytes:
         return data
 
 
-def read_groups(part: Path, segment: Segment, layout: Layout) -> Iterator[Rows]:
+def read_groups(
+    part: Location, segment: Segment, layout: Layout, span: range = EVERY_ROW
+) -> Iterator[Rows]:
     """A segment's groups, in arrival order, once the whole file has matched its checksum."""
     data = read_checked(part, segment)
     with reading(part / segment.file):
-        parquet = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False)
-        columns = _columns(parquet)
-        fixed = {leaf.name for leaf in layout.leaves if leaf.fixed}
-        for rows in _groups(parquet, segment, columns, layout.record, fixed):
+        opened = pa.BufferReader(data)
+        parquet = pq.ParquetFile(opened, pre_buffer=False)
+        for rows in _groups(opened, parquet, segment, _columns(parquet), layout.record, span):
             check_group(rows, layout)
             yield rows
 
 
-def read_headers(part: Path, segment: Segment, loose: Sequence[str] = ()) -> Iterator[Rows]:
-    """A segment's groups with only the `HEADER` fields and the named loose columns.
+def read_headers(
+    part: Location,
+    segment: Segment,
+    loose: Collection[str] = (),
+    leaves: Sequence[Leaf] = (),
+    span: range = EVERY_ROW,
+) -> Iterator[Rows]:
+    """A segment's rows with only the `HEADER` fields, these leaves and these loose columns.
 
     The other columns are not read, so the pages' own checksums stand in for the file's.
     """
     file = part / segment.file
+    fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in leaves if leaf.fixed]
+    record = np.dtype([*HEADER.descr, *fields])
+    names = {*loose, *(leaf.name for leaf in leaves)}
     with reading(file), file.open("rb") as opened:
         _check_size(file, segment)
         parquet = pq.ParquetFile(opened, pre_buffer=False, page_checksum_verification=True)
-        columns = _columns(parquet)
-        chosen = [*_HEADER_COLUMNS, *(column for column in columns if column.name in loose)]
-        yield from _groups(parquet, segment, chosen, HEADER, set())
+        others = _columns(parquet)[len(_HEADER_COLUMNS) :]
+        chosen = [*_HEADER_COLUMNS, *(each for each in others if each.name in names)]
+        # Groups of frames have few rows, and one read of many such groups' numbers is far quicker.
+        is_narrow = len(chosen) == len(_HEADER_COLUMNS) + len(fields)
+        together = min(GROUP_ROWS, GROUP_BYTES // record.itemsize) if is_narrow else 0
+        for rows in _groups(opened, parquet, segment, chosen, record, span, together):
+            check_values(rows, leaves)
+            yield rows
 
 
-def read_loose_columns(part: Path, segment: Segment, layout: Layout) -> tuple[Column, ...]:
+def read_loose_columns(part: Location, segment: Segment, layout: Layout) -> tuple[Column, ...]:
     file = part / segment.file
     with reading(file), file.open("rb") as opened:
         columns = _columns(pq.ParquetFile(opened))[len(_HEADER_COLUMNS) :]
@@ -173,13 +233,14 @@ def _encode_loose(column: Column, loose: Loose | None, order: Array) -> pa.Array
     return encode(column, loose.values[places[present]], present)
 
 
-def _check_size(file: Path, segment: Segment) -> None:
+def _check_size(file: Location, segment: Segment) -> None:
     size = file.stat().st_size
     if size != segment.size:
         raise ValueError(f"it has {size:,} bytes, and should have {segment.size:,}")
 
 
 def _columns(parquet: pq.ParquetFile) -> list[Column]:
+    limits.at_most(parquet.metadata.num_columns, limits.COLUMNS, "columns")
     schema = parquet.schema_arrow
     columns = [Column.from_data(data) for data in json.loads(schema.metadata[_COLUMNS_KEY])]
     names = [column.field.name for column in columns]
@@ -187,51 +248,104 @@ def _columns(parquet: pq.ParquetFile) -> list[Column]:
         raise ValueError("its columns are not those that it lists")
     if len({column.name for column in columns}) < len(columns):
         raise ValueError("it has two columns of one name")
+    for column, held in zip(columns, schema.types, strict=True):
+        if held != column.arrow_type:
+            raise ValueError(f"column {column.name!r} holds {held}, not {column.arrow_type}")
     return columns
 
 
 def _groups(
+    opened: Any,
     parquet: pq.ParquetFile,
     segment: Segment,
     columns: Sequence[Column],
     record: np.dtype[Any],
-    leaves: set[str],
+    span: range,
+    together: int = 0,
 ) -> Iterator[Rows]:
+    """The rows numbered as in `span`. Row groups of up to `together` rows in all come as one."""
     counts = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
     if sum(counts) != segment.rows or min(counts) < 1:
         raise ValueError(f"it has {sum(counts):,} rows, and should have {segment.rows:,}")
+    limits.at_most(max(counts), limits.ROWS_AT_ONCE, "rows in a row group")
+    leaves = set(record.names or ()) - {name for name, _ in STORED_HEADER}
     if absent := leaves - {column.name for column in columns}:
         raise ValueError(f"it has no column {min(absent)!r}")
-    names = None
-    if len(columns) < len(parquet.schema_arrow):
-        names = [column.field.name for column in columns]
+    for column in (column for column in columns if column.name in leaves):
+        field = record[column.name]
+        if (column.dtype, column.shape) != (field.base.newbyteorder("="), field.shape):
+            raise ValueError(f"column {column.name!r} does not fit the dataset's spaces")
+    scales = Scales(opened, parquet, segment.size)
+    numbered = {name: place for place, name in enumerate(parquet.schema_arrow.names)}
+    places = {numbered[column.field.name]: column for column in columns}
 
-    start = segment.start
-    for at, count in enumerate(counts):
-        table = parquet.read_row_group(at, names, use_threads=False)
-        if table.num_rows != count:
-            raise ValueError(f"row group {at} is incomplete")
-        rows = _to_rows(table, columns, record, leaves, start)
+    bounds = list(itertools.accumulate(counts, initial=segment.start))
+    at, end = max(bisect_right(bounds, span.start) - 1, 0), bisect_left(bounds[:-1], span.stop)
+    while at < end:
+        after = min(max(bisect_right(bounds, bounds[at] + together) - 1, at + 1), end)
+        start, count = bounds[at], bounds[after] - bounds[at]
+        arrays = _unpacked(parquet, scales, range(at, after), count, places, leaves)
+        rows = _to_rows(arrays, columns, record, leaves, start)
         lanes = rows.records["lane"]
         if lanes.min() < 0 or lanes.max() >= segment.lanes:
             raise ValueError("it has a lane that the index does not allow")
-        del table
-        yield rows
-        start += count
+        del arrays
+        yield sliced(rows, max(span.start - start, 0), min(span.stop - start, count))
+        at = after
+
+
+def _unpacked(
+    parquet: pq.ParquetFile,
+    scales: Scales,
+    groups: range,
+    count: int,
+    columns: dict[int, Column],
+    leaves: set[str],
+) -> list[tuple[Array, Array]]:
+    """For each column, which of the `count` rows have a value, and those values."""
+    roomy = {
+        place: column
+        for place, column in columns.items()
+        if column.encoding == "bytes" and column.name not in leaves
+    }
+    room = count * sum(column.nbytes for column in roomy.values())
+    if room <= _MOST_ARROW_BYTES:
+        roomy = {}
+    limits.at_most(room, limits.NULL_BYTES, "bytes in a row group with its nulls")
+    limits.check_unpacked(*scales.weigh(groups, columns, roomy), "a row group")
+
+    # By number, since to Arrow the name "obs/a" also means a column "obs/a.b".
+    whole = [place for place in columns if place not in roomy]
+    table = parquet.reader.read_row_groups(list(groups), whole, use_threads=False)
+    arrays = {
+        place: decode(columns[place], chunks)
+        for place, chunks in zip(whole, table.columns, strict=True)
+    }
+    for place, column in roomy.items():
+        length = max(1, GROUP_BYTES // column.nbytes)
+        batches = parquet.reader.iter_batches(length, list(groups), [place], use_threads=False)
+        pieces = [decode(column, pa.chunked_array(batch.columns)) for batch in batches]
+        present, values = map(np.concatenate, zip(*pieces, strict=True))
+        arrays[place] = present, values
+    if any(len(present) != count for present, _ in arrays.values()):
+        raise ValueError(f"row group {groups[0]} is incomplete")
+    return [arrays[place] for place in columns]
 
 
 def _to_rows(
-    table: pa.Table, columns: Sequence[Column], record: np.dtype[Any], leaves: set[str], start: int
+    arrays: Sequence[tuple[Array, Array]],
+    columns: Sequence[Column],
+    record: np.dtype[Any],
+    leaves: set[str],
+    start: int,
 ) -> Rows:
-    count = table.num_rows
-    places = decode(columns[0], table.column(0))[1] - start
+    count, places = len(arrays[0][0]), arrays[0][1] - start
     if not np.array_equal(np.sort(places), np.arange(count)):
         raise ValueError(f"the rows from {start:,} on are misnumbered")
 
     records = np.zeros(count, record)
     loose = {}
-    for column, chunks in zip(columns[1:], table.columns[1:], strict=True):
-        present, values = decode(column, chunks)
+    for column, (present, values) in zip(columns[1:], arrays[1:], strict=True):
         if column.name not in leaves and column not in _HEADER_COLUMNS:
             if len(values):
                 index = places[present]
@@ -242,8 +356,5 @@ def _to_rows(
         elif column.name in _FLAGS:
             records["flags"][places[values]] |= _FLAGS[column.name]
         else:
-            field = record[column.name]
-            if (column.dtype, column.shape) != (field.base.newbyteorder("="), field.shape):
-                raise ValueError(f"column {column.name!r} does not fit the dataset's spaces")
             records[column.name][places] = values
     return Rows(records, loose)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
+from gymreplay import _limits as limits
 from gymreplay._datasets.plain import counted
 from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms import (
     Absorbing,
     ClipReward,
     Dequantize,
     Levels,
+    ObservationTransform,
     RandomShift,
     Scale,
     Stack,
@@ -47,6 +52,8 @@ def settings_from_data(data: dict[str, Any]) -> dict[str, Any]:
     for key in _NUMBERS:
         if settings.get(key) is not None:
             counted(settings[key])
+    if not isinstance(settings.get("dtype"), str | None):
+        raise ValueError(f"{settings['dtype']!r} is not a dtype")
     if "view" in settings:
         settings["view"] = _from_data(data["view"], _VIEWS)
     if settings.get("priority") is not None:
@@ -62,6 +69,37 @@ def transforms_to_data(transforms: Any) -> list[dict[str, Any]]:
 
 def found_from_data(data: Any) -> tuple[Any, ...]:
     return tuple(_from_data(each, _FOUND) for each in data)
+
+
+def check_chain(space: Space, chain: Sequence[Any]) -> None:
+    """Refuses transforms that do not suit `space`, or that make too much of it.
+
+    A space's bounds are as large as its values, so the chain is tried on one element of each leaf.
+    """
+    limits.at_most(len(chain), limits.TRANSFORMS, "transforms")
+    tree = Tree("obs", space)
+    elements = {leaf.name: limits.extent(leaf.shape) for leaf in tree.leaves}
+    tree = Tree("obs", tree.with_spaces(_one_element))
+    for transform in chain:
+        if isinstance(transform, Stack):
+            for leaf in transform.chosen(tree):
+                elements[leaf.name] *= transform.size
+            transform = dataclasses.replace(transform, size=1)
+        if isinstance(transform, ObservationTransform):
+            tree = Tree("obs", transform.space(tree.space))
+            axes = max(len(leaf.shape) for leaf in tree.leaves)
+            limits.at_most(axes, limits.AXES, "axes in an observation after its transforms")
+            size = sum(elements[leaf.name] * leaf.dtype.itemsize for leaf in tree.leaves)
+            limits.at_most(size, limits.ROW_BYTES, "bytes in an observation after its transforms")
+
+
+def _one_element(leaf: Leaf) -> Space:
+    shape = (1,) * len(leaf.shape)
+    if isinstance(leaf.space, spaces.Box):
+        return spaces.Box(0, 1, shape, leaf.dtype.type)
+    if isinstance(leaf.space, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(np.ones(shape, leaf.dtype), leaf.dtype.type)
+    return spaces.MultiBinary(shape) if isinstance(leaf.space, spaces.MultiBinary) else leaf.space
 
 
 def _to_data(value: Any) -> dict[str, Any]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
+import itertools
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from gymreplay import _limits as limits
 from gymreplay._datasets.plain import counted, numeric_dtype
-
-# A few bytes of JSON must not be able to ask for all of the machine's memory.
-_MAX_ELEMENTS = 2**28
 
 
 class AnyText(spaces.Space[str]):
@@ -69,8 +68,36 @@ def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
     raise TypeError(f"a {type(space).__name__} space cannot be described")
 
 
+def check_sizes(described: Iterable[dict[str, Any]]) -> None:
+    """Refuses spaces that are too large together, before their bounds are filled in."""
+    every = (size for data in described for size in _sizes(data))
+    sizes = list(itertools.islice(every, limits.LEAVES + 1))
+    limits.at_most(len(sizes), limits.LEAVES, "spaces or more")
+    limits.at_most(sum(sizes), limits.ROW_BYTES, "bytes in an observation and an action")
+
+
+def _sizes(data: dict[str, Any]) -> Iterator[int]:
+    """The bytes of one value of each space in this one, itself included."""
+    kind, inner, size = data["type"], [], 0
+    if kind == "Dict":
+        inner = [child for _, child in data["spaces"]]
+    elif kind in ("Tuple", "OneOf"):
+        inner = data["spaces"]
+    elif kind in ("Sequence", "Graph"):
+        inner = [data[key] for key in ("space", "nodes", "edges") if data.get(key) is not None]
+        if data.get("stack"):  # Gymnasium then keeps a second copy, at each level of nesting.
+            inner *= 2
+    elif kind == "MultiBinary":
+        size = limits.extent(_shape(data["n"] if isinstance(data["n"], list) else [data["n"]]))
+    elif kind in ("Box", "MultiDiscrete"):
+        size = limits.extent(_shape(data["shape"])) * numeric_dtype(data["dtype"]).itemsize
+    yield size
+    for child in inner:
+        yield from _sizes(child)
+
+
 def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
-    """The inverse of `space_to_data`."""
+    """The inverse of `space_to_data`, for what has passed `check_sizes`."""
     match data["type"]:
         case "Dict":
             # From pairs, since Gymnasium sorts the keys of a dict.
@@ -90,9 +117,7 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
         case "AnyText":
             return AnyText(str(data["name"]))
         case "MultiBinary":
-            n = data["n"]
-            _shape(n if isinstance(n, list) else [n])
-            return spaces.MultiBinary(n)
+            return spaces.MultiBinary(data["n"])
         case "Discrete":
             return _discrete(data)
         case "Box":
@@ -131,6 +156,5 @@ def _filled(data: dict[str, Any], key: str) -> np.ndarray[Any, Any]:
 
 def _shape(lengths: Any) -> tuple[int, ...]:
     shape = tuple(counted(length) for length in lengths)
-    if math.prod(shape) > _MAX_ELEMENTS:
-        raise ValueError(f"a space of shape {shape} is too large")
+    limits.check_shape(shape)
     return shape

@@ -5,18 +5,22 @@ from __future__ import annotations
 import io
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
-from gymreplay._datasets.folder import checksum, put, reading
-from gymreplay._datasets.plain import numeric_dtype
+from gymreplay._datasets.folder import checksum, get, put, reading
+from gymreplay._datasets.npy import read_header
+from gymreplay._locations.locations import Location
 from gymreplay._store.rows import Array
 
 STATE_FILE = "state.npz"
 
+_INTEGERS = ("starts", "totals", "random", "priority_keys", "blocks", "free")
+_FLOATS = ("priority_masses", "priority_settings")
+_DTYPES = dict.fromkeys(_INTEGERS, np.int64) | dict.fromkeys(_FLOATS, np.float64)
 
-def write_state(part: Path, state: Mapping[str, Array]) -> str:
+
+def write_state(part: Location, state: Mapping[str, Array]) -> str:
     """Writes the file, and returns its checksum."""
     output = io.BytesIO()
     with zipfile.ZipFile(output, "w") as archive:
@@ -27,16 +31,27 @@ def write_state(part: Path, state: Mapping[str, Array]) -> str:
     return checksum(output.getbuffer())
 
 
-def read_state(part: Path, sha256: str) -> dict[str, Array]:
+def read_state(part: Location, sha256: str) -> dict[str, Array]:
     file = part / STATE_FILE
     with reading(file):
-        data = file.read_bytes()
+        data = get(file)
         if checksum(data) != sha256:
             raise ValueError("its checksum does not match")
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            state = {name: archive[name] for name in archive.files}
-        for name, array in state.items():
-            numeric_dtype(array.dtype.str)
-            if array.ndim != 1:
-                raise ValueError(f"{name} is not a flat array")
-        return state
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            listed = set(archive.namelist())
+            return {name: _read_array(archive, name) for name in _DTYPES if f"{name}.npy" in listed}
+
+
+def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
+    """No larger than the file, whatever the zip and the array's header declare."""
+    entry = archive.getinfo(f"{name}.npy")
+    if entry.compress_type != zipfile.ZIP_STORED:
+        raise ValueError(f"{name} is compressed")
+    with archive.open(entry) as member:
+        shape, _, dtype = read_header(member)
+        data = member.read()
+    if dtype != _DTYPES[name] or len(shape) != 1:
+        raise ValueError(f"{name} is not a flat array of {np.dtype(_DTYPES[name])}")
+    if shape[0] * dtype.itemsize != len(data):
+        raise ValueError(f"{name} declares {shape[0]:,} numbers, but has {len(data):,} bytes")
+    return np.frombuffer(data, dtype).copy()

@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
 import gc
 import os
 import sys
 import threading
 import time
 import weakref
-from pathlib import Path
+from collections.abc import Callable
 
-from gymreplay._datasets.claims import claim, remove_unlisted_parts
-from gymreplay._datasets.description import Description, next_part, write_description
-from gymreplay._datasets.folder import WriteFailed, remove, writing
+from gymreplay._datasets.claims import claim
+from gymreplay._datasets.folder import WriteFailed, writing
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.outbox import Outbox
 from gymreplay._datasets.parts import PartWriter
-from gymreplay._datasets.state import STATE_FILE
-from gymreplay._errors import DatasetError
+from gymreplay._errors import DatasetError, NotEnoughMemory
+from gymreplay._locations.locations import Location
 from gymreplay._store.disk import SharedFilesLock
+from gymreplay._store.layout import Layout
 from gymreplay._store.rows import CUT, Rows
 from gymreplay._store.store import Store
 
@@ -29,7 +28,7 @@ _open: list[Streamer] = []
 _forking = threading.local()
 
 
-def claim_for_stream(folder: Path) -> Lock:
+def claim_for_stream(folder: Location) -> Lock:
     """Locks the folder, even if a buffer that the program has let go of was writing there."""
     with writing(folder):
         try:
@@ -48,51 +47,30 @@ def close_abandoned() -> None:
 
 
 class Streamer:
-    """Appends all that a store commits to the last part of a dataset.
+    """Appends all that a store commits to one part of a dataset.
 
     The store's lock guards this object too. `owner` is held weakly: when it is gone, the dataset
-    is finished.
+    is finished. `before_rows` may raise `WriteFailed`.
     """
 
     def __init__(
         self,
-        folder: Path,
+        folder: Location,
         lock: Lock,
-        description: Description,
+        writer: PartWriter,
         store: Store,
         owner: object,
         flush_seconds: float,
+        before_rows: Callable[[Layout], None] = lambda _: None,
     ) -> None:
-        if len(description.parts) > 1:
-            # The buffer numbers lanes over all parts, and the last part has numbers of its own.
-            raise DatasetError(
-                f"{folder} has several parts, and cannot be added to; carry on in a copy, "
-                "with gr.load(it, path=NEW_FOLDER)"
-            )
         self._folder = folder
         self._lock = lock
         self._store = store
         # The timer and the fork hooks need the bare lock: it can time out, and never raises.
         self._mutex = store.lock.threads if isinstance(store.lock, SharedFilesLock) else store.lock
         self._owner = weakref.ref(owner)
-        self._written: Description | None = None
-        self._description = description
-        self._closed = self._failure_told = False
-
-        with writing(folder):
-            if not description.parts:
-                write_description(folder, description)
-            remove_unlisted_parts(folder, description)
-            if description.parts:
-                writer = PartWriter(folder / description.parts[-1])
-            else:
-                part = next_part(folder)
-                writer = PartWriter.create(folder / part)
-                self._description = dataclasses.replace(description, parts=(part,))
-        # A save, or a stream with rows, stays as it is until a step is added to it.
-        self._untouched = description.kind == "save" or not writer.is_empty
-        self.describe(self._description)
-
+        self._before_rows = before_rows
+        self.closed = self._failure_told = False
         self._outbox = Outbox(folder, writer, self._on_failure)
         self._stopping = threading.Event()
         self._timer = threading.Thread(
@@ -106,21 +84,8 @@ class Streamer:
     def abandoned(self) -> bool:
         return self._owner() is None
 
-    def describe(self, given: Description) -> None:
-        """Takes on the spaces, transforms, settings and provenance of `given`."""
-        with self._store.lock:
-            self._description = dataclasses.replace(
-                self._description,
-                layout=given.layout,
-                found=given.found,
-                settings=given.settings,
-                provenance=given.provenance,
-            )
-            if not self._closed and not self._untouched:
-                self._write_description()
-
     def flush(self) -> None:
-        if self._closed:
+        if self.closed:
             return
         try:
             self._store.commit()
@@ -132,12 +97,13 @@ class Streamer:
     def close(self) -> None:
         """Flushes and lets go of the folder. Raises a failure that nobody has been told of."""
         with self._store.lock:
-            if self._closed:
+            if self.closed:
                 return
             told = self._failure_told
             try:
                 try:
-                    self._store.commit()
+                    with contextlib.suppress(NotEnoughMemory):  # The rows are stored and sent.
+                        self._store.commit()
                 finally:
                     self._outbox.flush()
             except WriteFailed:
@@ -157,17 +123,11 @@ class Streamer:
     def _finish(self) -> None:
         self._stopping.set()
         self._outbox.stop()
-        self._closed = True
+        self.closed = True
         self._store.sink = None
         self._store.sink_failed = False
         self._lock.release()
         _open.remove(self)
-
-    def _write_description(self) -> None:
-        if self._description != self._written:
-            with writing(self._folder):
-                write_description(self._folder, self._description)
-            self._written = self._description
 
     def _accept(self, rows: Rows) -> None:
         layout = self._store.layout
@@ -175,27 +135,19 @@ class Streamer:
         if self._outbox.failed and _only_cuts(rows):
             return  # No step is lost: the end of the dataset implies these cuts.
         try:
-            if self._written is not self._description or self._description.layout is not layout:
-                self._prepare_for_rows()
+            self._prepare_for_rows(layout)
             self._outbox.add(layout, rows)
         except WriteFailed:
             self._failure_told |= threading.current_thread() is not self._timer
             raise
 
-    def _prepare_for_rows(self) -> None:
-        """Rows may land only under a description that has their spaces, and is not a save's."""
+    def _prepare_for_rows(self, layout: Layout) -> None:
         self._outbox.check()
-        self._description = dataclasses.replace(
-            self._description, kind="stream", state=None, totals={}, layout=self._store.layout
-        )
         try:
-            self._write_description()
+            self._before_rows(layout)
         except WriteFailed as error:
             self._outbox.fail(error.__cause__ or error)
             self._outbox.check()
-        self._written = self._description
-        self._untouched = False
-        remove(self._folder / self._description.parts[-1] / STATE_FILE)
 
     def _on_failure(self) -> None:
         self._store.sink_failed = True
@@ -207,8 +159,8 @@ class Streamer:
             if self.abandoned:
                 self.close_or_report()
             elif not self._outbox.failed:
-                # The outbox remembers a failure, and raises it in the recording loop.
-                with contextlib.suppress(WriteFailed):
+                # The recording loop meets either again, where it can be caught.
+                with contextlib.suppress(WriteFailed, NotEnoughMemory):
                     self._flush_on_time(patience=seconds / 10)
             spent = min(time.monotonic() - began, seconds / 2)
 
@@ -233,7 +185,7 @@ class Streamer:
             self._failure_told = told
 
     def _leave_to_parent(self) -> None:
-        self._closed = True
+        self.closed = True
         self._store.sink = self._refuse
 
     def _refuse(self, rows: Rows) -> None:

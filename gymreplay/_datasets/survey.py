@@ -5,21 +5,22 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from gymreplay._datasets.description import (
     DESCRIPTION_FILE,
-    PART_NAME,
     Description,
+    parts_present,
     read_description,
 )
-from gymreplay._datasets.folder import Damaged, Missing, checksum, reading
+from gymreplay._datasets.folder import Damaged, Missing, checksum, get, get_document, reading
 from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, Segment, read_index
+from gymreplay._datasets.order import LaneOrder
 from gymreplay._datasets.segments import read_checked, read_groups
 from gymreplay._datasets.state import read_state
 from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location
 from gymreplay._store.grid import MOST_LANES
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import SPENT, START
@@ -29,7 +30,7 @@ from gymreplay._store.rows import SPENT, START
 class Stretch:
     """Sound segments of one part that follow on from each other."""
 
-    part: Path
+    part: Location
     segments: tuple[Segment, ...]
     ends_in_hole: bool
 
@@ -42,7 +43,7 @@ class Survey:
     steps: int  # in the sound segments
 
 
-def survey(folder: Path, on_steps: Callable[[int], None] = lambda _: None) -> Survey:
+def survey(folder: Location, on_steps: Callable[[int], None] = lambda _: None) -> Survey:
     """Reads and decodes all that the dataset lists. `on_steps` hears the count so far."""
     while True:
         surveyor = _Surveyor(folder, on_steps)
@@ -52,7 +53,7 @@ def survey(folder: Path, on_steps: Callable[[int], None] = lambda _: None) -> Su
 
 
 class _Surveyor:
-    def __init__(self, folder: Path, on_steps: Callable[[int], None]) -> None:
+    def __init__(self, folder: Location, on_steps: Callable[[int], None]) -> None:
         self._folder, self._on_steps = folder, on_steps
         self._description: Description | None = None
         self._stretches: list[Stretch] = []
@@ -81,9 +82,7 @@ class _Surveyor:
 
     def _read_description(self) -> Sequence[str]:
         """The parts' names: without a description, those of the folders that are there."""
-        indexes = self._folder.glob(f"part-*/{INDEX_FILE}")
-        present = sorted(each.parent.name for each in indexes)
-        present = [name for name in present if PART_NAME.fullmatch(name)]
+        present = parts_present(self._folder)
         file = self._folder / DESCRIPTION_FILE
         if present and not file.exists():
             self._damage.append(f"{file} is missing")
@@ -95,14 +94,20 @@ class _Surveyor:
             return present
         return self._description.parts
 
-    def _check_part(self, part: Path) -> None:
+    def _check_part(self, part: Location) -> None:
         try:
             segments, knows_end = read_index(part), True
         except Damaged as error:
             self._note(error)
             segments, knows_end = _vouched_for(part), False
         before = self._steps, len(self._damage)
-        sound = [segment for segment in segments if self._is_sound(part, segment)]
+        sound: list[Segment] = []
+        order = LaneOrder()
+        for segment in segments:
+            if segment.start != (sound[-1].stop if sound else 0):
+                order = LaneOrder(after_hole=True)
+            if self._is_sound(part, segment, order):
+                sound.append(segment)
         if knows_end and len(sound) < len(segments):
             listed = set(read_index(part))
             if any(each not in listed for each in set(segments) - set(sound)):
@@ -119,12 +124,12 @@ class _Surveyor:
             is_complete = knows_end and run[-1] == segments[-1]
             self._stretches.append(Stretch(part, tuple(run), ends_in_hole=not is_complete))
 
-    def _is_sound(self, part: Path, segment: Segment) -> bool:
+    def _is_sound(self, part: Location, segment: Segment, order: LaneOrder) -> bool:
         try:
             if self._description is None:
                 read_checked(part, segment)
             else:
-                self._steps += _count_steps(part, segment, self._description.layout)
+                self._steps += _count_steps(part, segment, self._description.layout, order)
         except Damaged as error:
             self._note(error, f"; it held {segment.rows:,} rows")
             return False
@@ -135,23 +140,27 @@ class _Surveyor:
         self._damage.append(str(error).partition("; restore it from")[0] + detail)
 
 
-def _count_steps(part: Path, segment: Segment, layout: Layout | None) -> int:
+def _count_steps(part: Location, segment: Segment, layout: Layout | None, order: LaneOrder) -> int:
     if layout is None:
         raise Damaged(f"{part.parent / DESCRIPTION_FILE} has no spaces for {segment.file}")
-    groups = read_groups(part, segment, layout)
-    return sum(int(np.sum(rows.records["flags"] & (START | SPENT) == 0)) for rows in groups)
+    steps = 0
+    for rows in read_groups(part, segment, layout):
+        order.check(rows.records, part / segment.file)
+        steps += int(np.sum(rows.records["flags"] & (START | SPENT) == 0))
+    return steps
 
 
-def _vouched_for(part: Path) -> tuple[Segment, ...]:
+def _vouched_for(part: Location) -> tuple[Segment, ...]:
     """The files whose checksum can still be found in a damaged index: they are as written."""
     segments = []
     with contextlib.suppress(Damaged), reading(part / INDEX_FILE):
-        index = (part / INDEX_FILE).read_bytes()
-        for file in sorted(part.iterdir()):
-            if SEGMENT_NAME.fullmatch(file.name):
+        index = get_document(part / INDEX_FILE)
+        for name in sorted(each.name for each in part.iterdir()):
+            if SEGMENT_NAME.fullmatch(name):
+                file = part / name
                 with contextlib.suppress(Missing), reading(file):
-                    data = file.read_bytes()
+                    data = get(file)
                     if (sha256 := checksum(data)).encode() in index:
-                        start, stop = map(int, file.stem.split("-")[1:])
+                        start, stop = map(int, name.removesuffix(".parquet").split("-")[1:])
                         segments.append(Segment(start, stop, MOST_LANES, 0, len(data), sha256))
     return tuple(segments)

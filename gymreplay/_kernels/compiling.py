@@ -11,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+from gymreplay._errors import InvalidInput
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No kernel allocates, so none needs reference counts, which cost more than the loops' own work.
@@ -61,8 +63,6 @@ def _lazy(function: Function, is_hot: bool) -> Function:
 def _bind(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
     import numba
 
-    if not hasattr(dispatcher, "compile"):  # NUMBA_DISABLE_JIT=1
-        return dispatcher
     signature = tuple(map(numba.typeof, arguments))
     entry = dispatcher.compile(signature)
     _bound.append(dispatcher)
@@ -85,6 +85,8 @@ def _compile(function: Callable[..., Any]) -> Any:
     import numba
     from numba.extending import register_jitable
 
+    if vars(numba.config)["DISABLE_JIT"]:
+        raise InvalidInput("gymreplay's kernels only run compiled; unset NUMBA_DISABLE_JIT")
     importlib.import_module("gymreplay._kernels.lowering")
     while _unregistered:
         register_jitable(forceinline=True, **_OPTIONS)(_unregistered.pop())

@@ -1,6 +1,6 @@
 """Machine instructions for kernels, which numba has no name for. `lowering` gives them code.
 
-The Python bodies serve when compilation is switched off with NUMBA_DISABLE_JIT=1.
+The Python bodies say what each one does.
 """
 
 import ctypes

@@ -1,20 +1,21 @@
 """From a config to a recording env and its buffer."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
 import gymreplay as gr
+from gymreplay._config.buffer_settings import VIEWS, view_arguments
+from gymreplay._config.config import Config, Source, read_config
+from gymreplay._config.places import KeyPath, suggest
+from gymreplay._config.sections import Call
 from gymreplay._runs.callables import fit_arguments, snake_case
-from gymreplay._runs.config import Config, Source, read_config
 from gymreplay._runs.envs import AnyEnv, make_env
-from gymreplay._runs.places import KeyPath, suggest
-from gymreplay._runs.settings import VIEWS, Call, view_arguments
 from gymreplay.wrappers import Record, RecordVector
 
-_TRANSFORMS: dict[str, Callable[..., Any]] = {
+TRANSFORMS: dict[str, Callable[..., Any]] = {
     snake_case(transform.__name__): transform
     for transform in (
         gr.Absorbing,
@@ -32,7 +33,7 @@ def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
 
     Every step of `env` is recorded in `buffer`, and in the `output` dataset if there is one.
     `env` is a `Record`, or a `RecordVector` if the config asks for several envs. The loop is
-    yours, so `policy`, `run.steps` and `run.episodes` are not used.
+    yours, so `policy` is not used, and of `run` only the seed is.
 
     >>> env, buffer = from_config("cartpole", "output=null", "buffer.n_step=1")
     """
@@ -55,11 +56,11 @@ def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Any:
     suspect = "buffer" if config.settings.buffer.transforms else "env"
     with config.places.blame("record" if arguments else suspect):
         recorder = wrapper(env, buffer, **arguments)
-    buffer._note("config", config.resolved())
+    buffer._note("config", config.for_provenance())
     return recorder
 
 
-def make_buffer(config: Config) -> gr.ReplayBuffer:
+def make_buffer(config: Config, *, in_memory: bool = False) -> gr.ReplayBuffer:
     settings, places = config.settings.buffer, config.places
     arguments = dict(settings)
     kind = arguments.pop("kind")
@@ -73,12 +74,19 @@ def make_buffer(config: Config) -> gr.ReplayBuffer:
         arguments["seed"] = config.settings.run.seed
     with places.blame("buffer"):
         view = VIEWS[kind](**of_view)
-        try:
-            return gr.ReplayBuffer(view=view, path=config.output, **arguments)
-        except OSError as error:
-            raise places.error(("output",), f"cannot be written: {error}") from error
-        except gr.DatasetError as error:
-            raise places.error(("output",), f"cannot be used: {error}") from error
+        with blame_output(config):
+            path = None if in_memory or config.output is None else config.settings.output
+            return gr.ReplayBuffer(view=view, path=path, **arguments)
+
+
+@contextmanager
+def blame_output(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise config.places.error(("output",), f"cannot be written: {error}") from error
+    except gr.DatasetError as error:
+        raise config.places.error(("output",), f"cannot be used: {error}") from error
 
 
 def _make_priority(config: Config) -> gr.Prioritized | None:
@@ -92,9 +100,9 @@ def _make_priority(config: Config) -> gr.Prioritized | None:
 
 def _make_transform(config: Config, call: Call, path: KeyPath) -> Any:
     path = (*path, call.name)
-    transform = _TRANSFORMS.get(snake_case(call.name))
+    transform = TRANSFORMS.get(snake_case(call.name))
     if transform is None:
-        raise config.places.error(path, f"is not a transform; {suggest(call.name, _TRANSFORMS)}")
+        raise config.places.error(path, f"is not a transform; {suggest(call.name, TRANSFORMS)}")
     kwargs = fit_arguments(transform, call.arguments, path, config.places)
     with config.places.blame(*path):
         return transform(**kwargs)

@@ -6,17 +6,21 @@ import importlib.util
 import inspect
 import os
 import re
+import reprlib
 import sys
 import typing
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gymreplay._runs.places import KeyPath, Places, suggest
-from gymreplay._runs.scalars import convert
+from gymreplay._config.places import KeyPath, Places, suggest
+from gymreplay._config.scalars import convert, instead_of_text
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+# What a parameter with no annotation takes, by the type of its default.
+_LIKE_DEFAULT: dict[type, Any] = {bool: bool, int: int | float, float: float}
 
 
 def snake_case(name: str) -> str:
@@ -93,10 +97,10 @@ def fit_arguments(
 ) -> dict[str, Any]:
     """`given` as keyword arguments for `target`, after its first `skip` parameters.
 
-    Names are checked against the signature, and values read as its annotations ask. A value that
-    is not a mapping stands for the first argument.
+    Names are checked against the signature. A value that is not a mapping stands for the first
+    argument.
     """
-    parameters = _parameters(target)[skip:]
+    parameters = parameters_of(target)[skip:]
     names = [parameter.name for parameter in parameters if parameter.kind in _BY_NAME]
     if given is None:
         given = {}
@@ -108,15 +112,32 @@ def fit_arguments(
         for key in given:
             if key not in names:
                 raise places.error((*path, key), f"is not a setting; {suggest(key, names)}")
-    hints = _type_hints(target)
-    return {key: convert(value, hints.get(key)) for key, value in given.items()}
+    return read_arguments(target, given, path, places)
+
+
+def read_arguments(
+    target: Callable[..., Any], given: Mapping[str, Any], path: KeyPath, places: Places
+) -> dict[str, Any]:
+    """Each value as `target` wants it. Text for a flag is refused: it would count as true."""
+    hints = type_hints_of(target)
+    defaults = {parameter.name: parameter.default for parameter in parameters_of(target)}
+    arguments = {}
+    for key, written in given.items():
+        value = convert(written, hints.get(key))
+        if isinstance(value, str) and key not in hints:
+            value = convert(value, _LIKE_DEFAULT.get(type(defaults.get(key))))
+        if isinstance(value, str) and (wanted := instead_of_text(hints.get(key))):
+            raise places.error((*path, key), f"must be {wanted}, not {reprlib.repr(value)}")
+        is_in_home = isinstance(value, str) and value.startswith(("~/", f"~{os.sep}"))
+        arguments[key] = os.path.expanduser(value) if is_in_home else value
+    return arguments
 
 
 def parameter_names(target: Callable[..., Any]) -> list[str]:
-    return [parameter.name for parameter in _parameters(target) if parameter.kind in _BY_NAME]
+    return [parameter.name for parameter in parameters_of(target) if parameter.kind in _BY_NAME]
 
 
-def _parameters(target: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(target: Callable[..., Any]) -> list[inspect.Parameter]:
     # For a Generic class, such as any wrapper, older Pythons show the signature of __new__.
     is_class = inspect.isclass(target)
     try:
@@ -129,11 +150,15 @@ def _parameters(target: Callable[..., Any]) -> list[inspect.Parameter]:
     return parameters[1:] if is_class else parameters
 
 
-def _type_hints(target: Callable[..., Any]) -> dict[str, Any]:
-    try:
-        return typing.get_type_hints(_constructor(target))
-    except (NameError, TypeError, AttributeError):  # annotations meant for type checkers only
-        return {}
+def type_hints_of(target: Callable[..., Any]) -> dict[str, Any]:
+    """Without those that only a type checker can read, which must not cost us the others."""
+    function = inspect.unwrap(_constructor(target))
+    hints: dict[str, Any] = {}
+    for name, annotation in getattr(function, "__annotations__", {}).items():
+        alone = SimpleNamespace(__annotations__={name: annotation})
+        with suppress(NameError, TypeError, AttributeError, SyntaxError):
+            hints |= typing.get_type_hints(alone, getattr(function, "__globals__", {}))
+    return hints
 
 
 def _constructor(target: Any) -> Any:

@@ -8,28 +8,31 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from gymreplay import wrappers
+from gymreplay._config.config import Config
+from gymreplay._config.places import KeyPath, Places, suggest
+from gymreplay._config.sections import Call
+from gymreplay._config.settings import EnvSettings
 from gymreplay._extras import require
 from gymreplay._runs.callables import (
     expose_user_modules,
     fit_arguments,
     import_callable,
     import_module,
+    read_arguments,
     snake_case,
 )
-from gymreplay._runs.config import Config
-from gymreplay._runs.places import KeyPath, Places, suggest
-from gymreplay._runs.settings import Call, EnvSettings
 
-AnyEnv = gym.Env[Any, Any] | VectorEnv[Any, Any, Any]
+AnyEnv = gym.Env[Any, Any] | VectorEnv  # It takes no type arguments before Gymnasium 1.4.
 
-_PRESETS: dict[str | None, Callable[..., gym.Env[Any, Any]]] = {
+PRESETS: dict[str | None, Callable[..., gym.Env[Any, Any]]] = {
     "atari": wrappers.make_atari,
     "dmc": wrappers.make_dmc,
 }
-_WRAPPERS: dict[str, Callable[..., Any]] = {
+WRAPPERS: dict[str, Callable[..., Any]] = {
     snake_case(wrapper.__name__): wrapper
     for wrapper in (
         wrappers.AbsorbingState,
@@ -84,15 +87,27 @@ class EnvMaker:
             if name in settings.kwargs:
                 fix = "use env.num_envs and env.vectorization"
                 raise places.error(("env", "kwargs", name), f"is not for a single env; {fix}")
-        preset = _PRESETS.get(settings.preset)
+        preset = PRESETS.get(settings.preset)
         if preset is not None:
             kwargs = fit_arguments(preset, settings.kwargs, ("env", "kwargs"), places, skip=1)
             with places.blame("env"):
+                if settings.preset == "atari":  # the rest of its arguments go on to the game
+                    kwargs = self._as_the_env_wants(self._registered_id(), kwargs)
                 return preset(settings.id, **kwargs)
         with places.blame("env", "id"):
             env_id = self._registered_id()
         with places.blame("env"):
-            return gym.make(env_id, **settings.kwargs)
+            return gym.make(env_id, **self._as_the_env_wants(env_id, settings.kwargs))
+
+    def _as_the_env_wants(self, env_id: str, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Only text is read again: the env gets other values, and records them, as they are."""
+        text = {key: value for key, value in kwargs.items() if _has_text(value)}
+        text = read_arguments(gym.make, text, ("env", "kwargs"), self.places)
+        creator = getattr(gym.registry.get(env_id), "entry_point", None)
+        if text and creator is not None:
+            creator = load_env_creator(creator) if isinstance(creator, str) else creator
+            text = read_arguments(creator, text, ("env", "kwargs"), self.places)
+        return kwargs | text
 
     def _registered_id(self) -> str:
         module, _, env_id = self.settings.id.rpartition(":")
@@ -112,8 +127,8 @@ class EnvMaker:
         path = (*path, call.name)
         if ":" in call.name:
             wrapper = import_callable(call.name, path, self.places)
-        elif snake_case(call.name) in _WRAPPERS:
-            wrapper = _WRAPPERS[snake_case(call.name)]
+        elif snake_case(call.name) in WRAPPERS:
+            wrapper = WRAPPERS[snake_case(call.name)]
         else:
             raise self.places.error(path, f"is not one of our wrappers; {_wrapper_hint(call.name)}")
         kwargs = fit_arguments(wrapper, call.arguments, path, self.places, skip=1)
@@ -126,10 +141,14 @@ class EnvMaker:
         return wrapped
 
 
+def _has_text(value: Any) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and any(map(_has_text, value)))
+
+
 def _wrapper_hint(name: str) -> str:
     if snake_case(name) in ("record", "record_vector"):
         return "the recorder is added for you, so remove this entry"
     for theirs in gym.wrappers.__all__:
         if snake_case(theirs) == snake_case(name):
             return f"did you mean gymnasium.wrappers:{theirs}?"
-    return suggest(name, [*_WRAPPERS, '"module:Class"'])
+    return suggest(name, [*WRAPPERS, '"module:Class"'])

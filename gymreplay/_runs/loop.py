@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from gymreplay._config.settings import RunSettings
 from gymreplay._runs.policies import Policy
-from gymreplay._runs.settings import RunSettings
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,12 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         return Tally(self.steps + other.steps, self.episodes + other.episodes)
+
+    def __sub__(self, other: "Tally") -> "Tally":
+        return Tally(self.steps - other.steps, self.episodes - other.episodes)
+
+    def of(self, unit: str) -> int:
+        return self.steps if unit == "steps" else self.episodes
 
 
 def play(env: Any, policy: Policy, run: RunSettings) -> Iterator[Tally]:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from gymreplay._config.config import Config
 from gymreplay._runs.callables import fit_arguments, import_callable, parameter_names
-from gymreplay._runs.config import Config
 
 # From an observation (a batch of them, on a vector env) to the action and its extras.
 Policy = Callable[[Any], tuple[Any, Mapping[str, Any]]]

@@ -1,6 +1,7 @@
 """One whole recording: a dataset, new or resumed, that is closed properly however the run ends."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from gymreplay import ReplayBuffer
+from gymreplay._config.config import Config
 from gymreplay._datasets.claims import discard_if_empty
 from gymreplay._datasets.description import holds_dataset, read_description
+from gymreplay._datasets.lock import LOCK_FILE, Lock
 from gymreplay._errors import ConfigError
-from gymreplay._runs.build import make_buffer, make_recorder
-from gymreplay._runs.config import Config
+from gymreplay._locations.locations import Location
+from gymreplay._runs.build import blame_output, make_buffer, make_recorder
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
@@ -22,6 +25,7 @@ from gymreplay._runs.resuming import (
     require_same_source,
     rest_of,
 )
+from gymreplay._store.budget import NEVER_FILLS
 
 
 @dataclass(frozen=True)
@@ -36,33 +40,27 @@ class Recording:
 @contextmanager
 def open_recording(config: Config, *, resume: bool = False) -> Iterator[Recording]:
     """Set a run up. On the way out, what was recorded is written and the env is closed."""
-    run, output = config.settings.run, config.output
-    if run.steps is None and run.episodes is None:
-        raise config.places.error(("run",), "needs steps or episodes, as in run.steps=1000")
-    if resume and output is None:
-        raise config.places.error(("output",), "is needed for --resume; add output=PATH")
+    check_run(config, resume)
+    output = config.output
 
     with ExitStack() as outer, ExitStack() as inner:
+        outer.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", NEVER_FILLS)  # A run's length is known, and is checked.
         env = make_env(config)
         inner.callback(env.close)
 
-        is_unused = output is not None and _check_output(output, config, resume)
-        is_new = output is not None and not output.exists()
-        buffer = make_buffer(config)
-        if output is not None and is_unused:
-            outer.callback(_discard_if_empty, output, is_new)
-        outer.callback(buffer.close)
+        if output is not None:
+            outer.enter_context(tidy_output(output, config, resume))
+        buffer = outer.enter_context(make_buffer(config))
 
         # Counted only now that the buffer has the folder's lock.
         earlier = Tally() if output is None else recorded_in(output)
         if earlier.steps and not resume:
-            raise _in_use(config)
+            raise in_use(config)
         rest = rest_of(config, earlier)
         policy = make_policy(rest, env)
-        if earlier.steps:
-            recorder = _resumed_recorder(config, env, buffer, earlier, rest.settings.run.seed)
-        else:
-            recorder = make_recorder(config, env, buffer)
+        recorder = run_recorder(config, env, buffer, earlier, rest.settings.run.seed)
+        _require_room(config, buffer)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
         # A cut that follows a flush is implied, not written, so a resume can tell it from an end.
@@ -71,42 +69,70 @@ def open_recording(config: Config, *, resume: bool = False) -> Iterator[Recordin
         yield Recording(buffer, earlier, progress)
 
 
-def _resumed_recorder(
+def check_run(config: Config, resume: bool) -> None:
+    if not config.settings.run.goal:
+        raise config.places.error(("run",), "needs steps or episodes, as in run.steps=1000")
+    if resume and config.output is None:
+        raise config.places.error(("output",), "is needed for --resume; add output=PATH")
+
+
+def _require_room(config: Config, buffer: ReplayBuffer) -> None:
+    steps, budget = config.settings.run.steps, buffer._store.budget
+    if steps and budget and (shortfall := budget.shortfall(min(steps, buffer.capacity or steps))):
+        fix = "lower it (the output keeps every step all the same), or set buffer.storage=disk"
+        raise config.places.error(("buffer", "capacity"), f"cannot fit: {shortfall}; {fix}")
+
+
+def run_recorder(
     config: Config, env: AnyEnv, buffer: ReplayBuffer, earlier: Tally, seed: int
 ) -> Any:
-    """The dataset learns nothing of this recorder until its first step, so a refusal is free."""
+    """The dataset learns nothing of a resume until its first step, so a refusal is free."""
     earlier_config = buffer._provenance.get("config")
     recorder = make_recorder(config, env, buffer)
-    if earlier_config is None:
-        require_same_source(config, buffer._provenance["sources"])
-    entry = {"after_steps": earlier.steps, "seed": seed, "earlier_config": earlier_config}
-    buffer._note("resumes", [*buffer._provenance.get("resumes", []), entry])
+    if earlier.steps:
+        if earlier_config is None:
+            require_same_source(config, buffer._provenance["sources"])
+        entry = {"after_steps": earlier.steps, "seed": seed, "earlier_config": earlier_config}
+        buffer._note("resumes", [*buffer._provenance.get("resumes", []), entry])
     return recorder
 
 
-def _check_output(output: Path, config: Config, resume: bool) -> bool:
-    """Whether the output is unused. Raises unless it is that, or can be resumed."""
+@contextmanager
+def tidy_output(output: Location, config: Config, resume: bool) -> Iterator[None]:
+    """Refuses an output that is in use, unless it can be resumed.
+
+    A run that fails before its first step must not stand in the way of the next try.
+    """
     try:
-        in_use = os.path.lexists(output) and (not output.is_dir() or any(output.iterdir()))
+        exists = os.path.lexists(output) if isinstance(output, Path) else output.exists()
+        is_used = exists and (not output.is_dir() or any(output.iterdir()))
     except OSError as error:
         raise config.places.error(("output",), f"cannot be read: {error}") from error
-    if in_use and not resume:
-        raise _in_use(config)
-    if holds_dataset(output):
-        earlier_config = read_description(output).provenance.get("config")
-        if earlier_config is not None:
-            require_same_settings(config, earlier_config)
-    return not in_use
+    if is_used and not resume:
+        raise in_use(config)
+    if is_used and holds_dataset(output):
+        _check_resumable(output, config)
+    try:
+        yield
+    finally:
+        if not is_used and holds_dataset(output):
+            discard_if_empty(output)
+        if not exists:
+            with suppress(OSError):  # it has steps
+                output.rmdir()
 
 
-def _in_use(config: Config) -> ConfigError:
+def in_use(config: Config) -> ConfigError:
     fix = "add --resume to carry on a recording, or choose another with output=PATH"
     return config.places.error(("output",), f"{config.output} already exists; {fix}")
 
 
-def _discard_if_empty(output: Path, is_new: bool) -> None:
-    """A run that failed before its first step must not stand in the way of the next try."""
-    discard_if_empty(output)
-    if is_new:
-        with suppress(OSError):  # it has steps
-            output.rmdir()
+def _check_resumable(output: Location, config: Config) -> None:
+    description = read_description(output)
+    if (earlier_config := description.provenance.get("config")) is not None:
+        require_same_settings(config, earlier_config)
+    # The workers of a run that was killed hold their parts until they have finished.
+    with blame_output(config):
+        for part in (output / name for name in description.parts):
+            if isinstance(part, Path) and (part / LOCK_FILE).exists():
+                Lock(part).release()

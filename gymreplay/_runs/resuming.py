@@ -3,16 +3,16 @@
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from gymreplay._config.config import Config
 from gymreplay._datasets.description import read_description
 from gymreplay._datasets.index import read_index
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.segments import read_headers
-from gymreplay._runs.config import Config
+from gymreplay._locations.locations import Location
 from gymreplay._runs.loop import Tally
 from gymreplay._store.rows import DONE, SPENT, START
 
@@ -21,32 +21,37 @@ _ENV_SETTINGS = (("env", "id"), ("env", "preset"), ("env", "kwargs"), ("wrappers
 _FIX = "resume with the same env, or choose another output"
 
 
-def recorded_in(folder: Path) -> Tally:
+def recorded_in(folder: Location) -> Tally:
     """A dataset's steps, and those of its episodes that the env itself ended."""
+    parts = read_description(folder).parts
+    return sum((recorded_in_part(folder / name) for name in parts), Tally())
+
+
+def recorded_in_part(part: Location) -> Tally:
     steps = episodes = 0
-    for name in read_description(folder).parts:
-        for rows in read_part(folder / name, read_index(folder / name), read_headers):
-            flags = rows.records["flags"]
-            step_flags = flags[(flags & (START | SPENT)) == 0]
-            steps += len(step_flags)
-            episodes += int(np.count_nonzero(step_flags & DONE))
+    for rows in read_part(part, read_index(part), read_headers):
+        flags = rows.records["flags"]
+        step_flags = flags[(flags & (START | SPENT)) == 0]
+        steps += len(step_flags)
+        episodes += int(np.count_nonzero(step_flags & DONE))
     return Tally(steps, episodes)
 
 
 def rest_of(config: Config, earlier: Tally) -> Config:
     """The run that brings a dataset from `earlier` to the config's total."""
     run = config.settings.run
-    changes: dict[str, int] = {}
-    if run.steps is not None:
-        changes["steps"] = max(run.steps - earlier.steps, 0)
-    if run.episodes is not None:
-        changes["episodes"] = max(run.episodes - earlier.episodes, 0)
-    if earlier.steps:
-        # Hashed, since the next seed along may be another run's. 31 bits suit every simulator.
-        sequence = np.random.SeedSequence(run.seed, spawn_key=(2, earlier.steps))
-        changes["seed"] = int(sequence.generate_state(1)[0]) >> 1
-    settings = config.settings.model_copy(update={"run": run.model_copy(update=changes)})
-    return dataclasses.replace(config, settings=settings)
+    seed = derived_seed(run.seed, 2, earlier.steps) if earlier.steps else run.seed
+    return with_run(config, seed=seed, **{run.unit: max(run.goal - earlier.of(run.unit), 0)})
+
+
+def derived_seed(seed: int, *key: int) -> int:
+    """Hashed, since the next seed along may be another run's. 31 bits suit every simulator."""
+    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0]) >> 1
+
+
+def with_run(config: Config, **changes: int) -> Config:
+    run = config.settings.run.model_copy(update=changes)
+    return dataclasses.replace(config, settings=config.settings.model_copy(update={"run": run}))
 
 
 def require_same_settings(config: Config, earlier: Mapping[str, Any]) -> None:

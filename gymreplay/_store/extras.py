@@ -89,7 +89,7 @@ class LooseColumns:
             given = f"{values[0]!r:.60}" if values.dtype.hasobject else f"shape {values.shape[1:]}"
             raise InvalidInput(
                 f"{name} holds numbers of shape {column.shape}, but got {given}; "
-                "keep one shape for each name"
+                "keep one shape for each name, or name it in the recorder's ragged_keys"
             )
         is_same_kind = NUMERIC_KINDS.index(values.dtype.kind) <= NUMERIC_KINDS.index(
             column.dtype.kind

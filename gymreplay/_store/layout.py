@@ -80,7 +80,8 @@ class Layout:
         self.large = tuple(
             leaf for leaf in self.obs.leaves if leaf.fixed and leaf.nbytes >= LARGE_LEAF_BYTES
         )
-        self.small = tuple(leaf for leaf in fixed if leaf not in self.large)
+        large = set(self.large)
+        self.small = tuple(leaf for leaf in fixed if leaf not in large)
         fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in (*self.small, *self.large)]
         self.record = np.dtype([*HEADER, *fields])
 

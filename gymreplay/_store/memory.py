@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 
+from gymreplay._errors import NotEnoughMemory
 from gymreplay._store.rows import Array
 
 _HUGE_PAGES_FROM = 16 << 20  # Below this, rounding up to 2 MB pages would waste too much.
@@ -58,7 +59,7 @@ def _map(size: int) -> mmap.mmap:
             return mmap.mmap(-1, size)
         return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot take {size / 1e9:.1f} GB; lower the capacity") from error
+        raise NotEnoughMemory(f"cannot take {size / 1e9:.1f} GB; lower the capacity") from error
 
 
 def _resize(pages: mmap.mmap, size: int) -> bool:

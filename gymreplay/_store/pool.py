@@ -1,6 +1,6 @@
 """The pool of blocks, with the lanes and the books that point into it, and how they grow."""
 
-import os
+import sys
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ class Pool:
         self.grid = Grid(_headers_in(_NO_ROWS), np.zeros(0, LANE), none, none)
         self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
         self._table_used = 0
-        self._expected_slots = 0
+        self._expected_slots, self._slots_that_fit = 0, NO_LIMIT
         self._growth = 2.0
         self.add_lanes(1)
 
@@ -73,14 +73,17 @@ class Pool:
         fixed = self.grid.lanes.nbytes + self.ledger.episodes.nbytes + self.ledger.oldest.nbytes
         return self.used_rows * self.region.width + by_slot + fixed
 
-    def set_region(self, region: Region, record_size: int) -> None:
-        """Say where rows go, before the first one."""
+    def set_region(self, region: Region, rows_that_fit: float) -> None:
+        """Say where rows go, before the first one, and how many fit in memory uncompressed."""
         self.region = region
         if type(region) is not Region:  # A file takes its room at once, so it grows in small steps.
             self._growth = 1.125
-        elif self.counts["capacity"] < NO_LIMIT:
-            # Addresses are free until they are written, and reserving saves moving pages later.
-            rows = min(1.125 * self.counts["capacity"], _memory_size() / 2 / record_size, 2**24)
+            return
+        self._slots_that_fit = int(min(rows_that_fit, NO_LIMIT)) // BLOCK
+        # Addresses are free until they are written, and reserving saves moving pages later.
+        # Windows charges for them as if they were in use.
+        if self.counts["capacity"] < NO_LIMIT and sys.platform != "win32":
+            rows = min(1.125 * self.counts["capacity"], rows_that_fit / 2, 2**24)
             self._expected_slots = int(rows) // BLOCK
 
     def __getstate__(self) -> dict[str, Any]:
@@ -103,10 +106,15 @@ class Pool:
             if lack == ledger.NEEDS_RING:
                 self.grow_ring(int(records["lane"][self.counts["cursor"]]))
             elif lack == ledger.NEEDS_SLOTS:
-                grown = int(self._growth * len(self.grid.block_keys)) + _FIRST_SLOTS
-                self.add_slots(max(grown, self._expected_slots))
+                self.add_slots(self._more_slots())
             else:
                 self._grow_episodes()
+
+    def _more_slots(self) -> int:
+        """Small steps near the end of the memory, where a limit may count addresses too."""
+        held = len(self.grid.block_keys)
+        grown = min(int(self._growth * held), max(self._slots_that_fit, held + held // 64))
+        return max(grown + _FIRST_SLOTS, self._expected_slots)
 
     def add_lanes(self, count: int) -> None:
         """Make sure that the first `count` lanes exist."""
@@ -190,9 +198,3 @@ class Pool:
 
 def _headers_in(rows: Array) -> Array:
     return rows[:, :HEADER_SIZE].view(STORED_HEADER)[:, 0]
-
-
-def _memory_size() -> int:
-    if not hasattr(os, "sysconf"):
-        return 0  # Windows charges for addresses as if they were in use.
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

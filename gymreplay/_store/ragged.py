@@ -54,9 +54,13 @@ def is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other)
 
 
+def is_series(value: Any) -> bool:
+    """Whether it has a leading axis: a list, a tuple, an array or a tensor."""
+    return isinstance(value, tuple | list) or len(getattr(value, "shape", ())) > 0
+
+
 def _members(name: str, value: Any, wanted: str, count: int | None = None) -> Any:
-    is_series = isinstance(value, tuple | list) or len(getattr(value, "shape", ())) > 0
-    if not is_series or count not in (None, len(value)):
+    if not is_series(value) or count not in (None, len(value)):
         raise InvalidInput(f"{name} must be {wanted}, not {value!r:.80}")
     return value
 

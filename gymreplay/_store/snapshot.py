@@ -12,6 +12,7 @@ from gymreplay._store.store import Store
 from gymreplay._store.transfer import export_starts
 
 _DAMAGED = "the saved positions and totals are damaged"
+_MOST_HISTORY = 1 << 20  # These rows are never freed. The deepest stack needs 4,095.
 
 
 def snapshot(store: Store) -> dict[str, Array]:
@@ -32,7 +33,7 @@ def restore(
     """Fill an empty store. Priorities are drawn in slot order, which `same_slots` keeps."""
     starts = _numbers(state, "starts", 0, 1 << POSITION_BITS - 1)
     totals = _numbers(state, "totals", 0, 2**62)
-    if len(totals) != 3:
+    if len(totals) != 3 or totals[2] > _MOST_HISTORY:
         raise InvalidInput(_DAMAGED)
     if starts.any():
         store.expect_history(int(totals[2]))

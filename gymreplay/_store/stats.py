@@ -1,5 +1,6 @@
 """What a buffer holds, in numbers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gymreplay._store.pool import Pool
@@ -18,8 +19,11 @@ class Stats:
     total_episodes: int
     """Episodes ever finished."""
     min_length: int
+    """Steps of the shortest episode."""
     mean_length: float
+    """Steps an episode, on average."""
     max_length: int
+    """Steps of the longest episode."""
     mean_return: float
     """Of the rewards as recorded, before any clipping."""
     nbytes: int
@@ -39,4 +43,21 @@ def measure(pool: Pool, nbytes: int) -> Stats:
         max_length=int(lengths.max()) if any_finished else 0,
         mean_return=float(episodes["score"].mean()) if any_finished else 0.0,
         nbytes=nbytes,
+    )
+
+
+def summed(parts: Sequence[Stats]) -> Stats:
+    """Of several buffers together."""
+    finished = [part for part in parts if part.episodes]
+    episodes = sum(part.episodes for part in parts)
+    return Stats(
+        steps=sum(part.steps for part in parts),
+        episodes=episodes,
+        total_steps=sum(part.total_steps for part in parts),
+        total_episodes=sum(part.total_episodes for part in parts),
+        min_length=min((part.min_length for part in finished), default=0),
+        mean_length=sum(part.mean_length * part.episodes for part in finished) / max(episodes, 1),
+        max_length=max((part.max_length for part in finished), default=0),
+        mean_return=sum(part.mean_return * part.episodes for part in finished) / max(episodes, 1),
+        nbytes=sum(part.nbytes for part in parts),
     )

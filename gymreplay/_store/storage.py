@@ -6,10 +6,12 @@ from typing import Any, Literal
 from gymreplay._checks import choice, flag, settle
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
+from gymreplay._store.budget import Budget
 from gymreplay._store.columns import ArrayColumn, Column
 from gymreplay._store.compressed import CompressedColumn
 from gymreplay._store.device import DeviceColumn
 from gymreplay._store.disk import FileRegion
+from gymreplay._store.grid import BLOCK
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.memory import Recycler, Region
 
@@ -38,9 +40,21 @@ class Storage:
     def make_column(self, leaf: Leaf, capacity: int | None, recycler: Recycler) -> Column:
         if self.kind == "device":
             return DeviceColumn(leaf.shape, leaf.dtype, self.device, capacity)
-        if self.kind == "ram" and self.compress and len(leaf.shape) >= 2:
+        if self._compresses(leaf):
             return CompressedColumn(leaf.shape, leaf.dtype, recycler, self.compress is True)
         return ArrayColumn(leaf.shape, leaf.dtype, recycler, self.make_region(leaf.nbytes))
 
     def make_region(self, width: int) -> Region:
         return FileRegion(width) if self.kind == "disk" else Region(width)
+
+    def budget(self, layout: Layout) -> Budget | None:
+        """None where a device or a disk has errors of its own."""
+        if self.kind != "ram":
+            return None
+        compressed = sum(leaf.nbytes for leaf in layout.large if self._compresses(leaf))
+        size = layout.record.itemsize
+        # At the very best, a block is its key frame. zstd has no such floor.
+        return Budget(size - compressed + (compressed // BLOCK) * (self.compress is not True), size)
+
+    def _compresses(self, leaf: Leaf) -> bool:
+        return self.kind == "ram" and bool(self.compress) and len(leaf.shape) >= 2

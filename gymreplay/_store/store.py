@@ -9,6 +9,7 @@ import numpy as np
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store import forking
+from gymreplay._store.budget import Budget, memory_left
 from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
 from gymreplay._store.disk import SharedFilesLock
 from gymreplay._store.extras import LooseColumns
@@ -34,7 +35,7 @@ class Follower(Protocol):
     def nbytes(self) -> int: ...
 
 
-class _Commit(NamedTuple):
+class Commit(NamedTuple):
     source: Rows
     keys: Ints
     rows: Ints
@@ -51,6 +52,7 @@ class Store:
         self.capacity, self.storage = capacity, storage
         self.lock = SharedFilesLock() if storage.kind == "disk" else threading.RLock()
         self.layout: Layout | None = None
+        self.budget: Budget | None = None
         self.pool = Pool(capacity, max_episodes)
         self.recycler = Recycler()
         self.loose = LooseColumns(self.pool, self.recycler, storage.make_region)
@@ -60,7 +62,7 @@ class Store:
         self.sink_failed = False  # Feeds then commit at every step, so that the sink can raise.
         self.staged: list[Staged] = []
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
-        self.unfinished: _Commit | None = None
+        self.unfinished: Commit | None = None
         self._unsent: list[Rows] = []
         self._history_needed, self._history_given = 0, math.inf
         forking.guard(self)
@@ -76,10 +78,12 @@ class Store:
 
     def set_layout(self, layout: Layout) -> None:
         """Make the leaves' columns, once."""
-        apart = self.storage.apart(layout)
+        apart = set(self.storage.apart(layout))
         packed = layout.record.itemsize - sum(leaf.nbytes for leaf in apart)
         region = self.storage.make_region(max(packed, NARROWEST_ROW))
-        self.pool.set_region(region, layout.record.itemsize)
+        self.budget = self.storage.budget(layout)
+        room = memory_left() if self.budget is None else self.budget.nbytes
+        self.pool.set_region(region, room / layout.record.itemsize)
         for leaf in layout.leaves:
             column: Column
             if not leaf.fixed:
@@ -155,6 +159,8 @@ class Store:
                 self._finish(self._begin(self._join(self.staged[:count]), count))
             while self._unsent:
                 self._send()
+            if self.budget is not None:
+                self.budget.check(self.pool.used_rows, self._nbytes)
 
     def _join(self, staged: list[Staged]) -> Rows:
         assert self.layout is not None
@@ -169,16 +175,16 @@ class Store:
                 data += entry[0] if isinstance(entry, tuple) else entry
         return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
 
-    def _begin(self, rows: Rows, staged_count: int) -> _Commit:
+    def _begin(self, rows: Rows, staged_count: int) -> Commit:
         self.note_change()
-        commit = _Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
+        commit = Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
         # Python runs signal handlers only at calls and loops, so these three happen as one.
         self.pool.counts["cursor"] = 0
         self.unfinished = commit
         del self.staged[:staged_count]
         return commit
 
-    def _finish(self, commit: _Commit) -> None:
+    def _finish(self, commit: Commit) -> None:
         """Every line here may run twice for one commit."""
         pool, records = self.pool, commit.source.records
         pool.append(records, commit.keys, commit.rows)
@@ -251,10 +257,12 @@ class Store:
     def stats(self) -> Stats:
         with self.lock:
             self.commit()
-            columns = (*self._apart.values(), *self.loose.columns.values())
-            nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
-            nbytes += sum(column.nbytes(self.pool.used_rows) for column in columns)
-            return measure(self.pool, nbytes)
+            return measure(self.pool, self._nbytes())
+
+    def _nbytes(self) -> int:
+        columns = (*self._apart.values(), *self.loose.columns.values())
+        nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
+        return nbytes + sum(column.nbytes(self.pool.used_rows) for column in columns)
 
 
 def cut_markers(layout: Layout, lanes: Ints) -> Array:

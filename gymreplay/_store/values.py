@@ -3,6 +3,7 @@
 import enum
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,18 @@ from gymnasium import spaces
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space
-from gymreplay._store.ragged import checked_copy
+from gymreplay._store.ragged import checked_copy, is_series
 from gymreplay._store.rows import Array, Bools, objects
 
 NUMERIC_KINDS = "biuf"
 _DEEPEST_NESTING = 32
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """An extra's value that is kept as an object even if it is numbers, so its shape may change."""
+
+    value: Any
 
 
 def as_array(name: str, value: Any) -> Array:
@@ -52,6 +60,8 @@ def fit(leaf: Leaf, value: Any, count: int | None = None) -> Array:
     if not leaf.fixed:
         return _fit_objects(leaf, value, count)
     shape = leaf.shape if count is None else (count, *leaf.shape)
+    if type(value) is np.ndarray and value.dtype is leaf.dtype and value.shape == shape:
+        return value
     array = as_array(leaf.name, value)
     if array.shape != shape:
         raise InvalidInput(f"{leaf.name} has the shape {array.shape}; give it the shape {shape}")
@@ -85,8 +95,7 @@ def _round(leaf: Leaf, array: Array) -> Array | None:
 
 
 def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
-    is_batch = isinstance(value, list | tuple) or len(getattr(value, "shape", ())) > 0
-    if count is not None and (not is_batch or len(value) != count):
+    if count is not None and (not is_series(value) or len(value) != count):
         raise InvalidInput(f"{leaf.name} must be a list of {count} values, not {value!r:.80}")
     members = [value] if count is None else value
     return objects([checked_copy(leaf.name, leaf.space, member, fit) for member in members])
@@ -96,7 +105,7 @@ def plain(name: str, value: Any, depth: int = 0) -> Any:
     """A deep copy made only of what a dataset can hold without pickle."""
     if depth > _DEEPEST_NESTING:
         raise InvalidInput(f"{name} nests more than {_DEEPEST_NESTING} deep; flatten it")
-    if isinstance(value, enum.Enum):
+    if isinstance(value, enum.Enum | Ragged):
         return plain(name, value.value, depth + 1)
     if isinstance(value, str):
         return str(value)
@@ -124,7 +133,7 @@ def plain(name: str, value: Any, depth: int = 0) -> Any:
 def extra_value(name: str, value: Any) -> Array:
     """A copy of one extra, with a leading axis of 1: numeric if it can be, else an object."""
     is_empty = isinstance(value, list | tuple) and not value  # It may fill with anything later.
-    if not is_empty and not isinstance(value, str | bytes | Mapping):
+    if not is_empty and not isinstance(value, str | bytes | Mapping | Ragged):
         try:
             return as_array(name, value)[np.newaxis].copy()
         except InvalidInput:
@@ -136,8 +145,7 @@ def extra_values(
     name: str, values: Any, count: int, wanted: Bools | None = None
 ) -> tuple[Bools, Array]:
     """`count` values of one extra: which are wanted and not None, and a copy of those."""
-    is_series = isinstance(values, list | tuple) or len(getattr(values, "shape", ())) > 0
-    if not is_series or len(values) != count:
+    if not is_series(values) or len(values) != count:
         raise InvalidInput(f"{name} must have {count} rows, not {values!r:.80}")
     present = np.ones(count, bool) if wanted is None else wanted
     if not isinstance(values, list | tuple) and getattr(values.dtype, "kind", "f") not in "OUS":
@@ -145,7 +153,7 @@ def extra_values(
     present = present & np.array([value is not None for value in values], bool)
     given = [values[place] for place in np.flatnonzero(present)]
     rows = [extra_value(name, value) for value in given]
-    if rows and all(not row.dtype.hasobject and row.shape == rows[0].shape for row in rows):
+    if rows and len({(row.dtype.hasobject, row.shape) for row in rows}) == 1:
         return present, np.concatenate(rows)
     return present, objects([plain(name, value) for value in given])
 

@@ -50,20 +50,20 @@ class ObservationTransform(ABC):
                 raise InvalidInput(f"{name} needs {self._needs}, but there is only {everything}")
             return chosen
         for key in self.keys:
-            named = [leaf for leaf in tree.leaves if _is_under(leaf, key)]
+            named = [leaf for leaf in tree.leaves if is_under(leaf, key)]
             if not named:
                 raise InvalidInput(f"{name} has the key {key!r}, but there is only {everything}")
             for leaf in named:
                 if not (leaf.fixed and self._suits(leaf)):
                     raise InvalidInput(f"{name} needs {self._needs}, but {key!r} is {leaf}")
-        return [leaf for leaf in tree.leaves if any(_is_under(leaf, key) for key in self.keys)]
+        return [leaf for leaf in tree.leaves if any(is_under(leaf, key) for key in self.keys)]
 
     def space(self, space: Space) -> Space:
         """The observation space after this transform."""
         tree = Tree("obs", space)
-        chosen = self.chosen(tree)
+        chosen = {leaf.name for leaf in self.chosen(tree)}
         return tree.with_spaces(
-            lambda leaf: self._leaf_space(leaf) if leaf in chosen else leaf.space
+            lambda leaf: self._leaf_space(leaf) if leaf.name in chosen else leaf.space
         )
 
 
@@ -77,7 +77,7 @@ def checked_keys(keys: Any) -> tuple[str, ...] | None:
     return tuple(str(key) for key in listed)
 
 
-def _is_under(leaf: Leaf, key: str) -> bool:
+def is_under(leaf: Leaf, key: str) -> bool:
     parts = [str(part) for part in leaf.path]
     return any("/".join(parts[:depth]) == key for depth in range(1, len(parts) + 1))
 

@@ -44,6 +44,7 @@ class RandomShift(ObservationTransform):
             settle(self, channels_last=flag("channels_last", self.channels_last))
 
     def __call__(self, images: Any) -> Any:
+        """Shift each image of a (B, ...) tensor, with torch's global random state."""
         import torch
 
         if not isinstance(images, torch.Tensor) or images.ndim < 3 + bool(self.channels_last):

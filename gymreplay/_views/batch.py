@@ -53,6 +53,7 @@ class Batch:
         return self.as_dict()
 
     def __len__(self) -> int:
+        """The number of items."""
         return len(self.key)
 
     def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":

@@ -1,11 +1,13 @@
 """Several batches of one kind of view, as one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import Ints
 from gymreplay._views.batch import PER_ITEM_FIELDS, Batch
 
+_PADDING = {"done": True, "keys": -1}
 _PRESENCE = {"extras": "present", "next_extras": "next_present", "start_extras": "start_present"}
 
 
@@ -22,6 +24,57 @@ def join_batches(batches: Sequence[Batch], time_major: bool) -> Batch:
             values = _with_every_extra(values, [len(batch) for batch in batches], axis)
         joined[name] = _join(name, values, axis)
     return Batch(**joined)
+
+
+def reordered(batch: Batch, order: Ints, time_major: bool) -> Batch:
+    """The items at these places."""
+    places = batch.key.new_tensor(order)
+
+    def take(name: str, values: Any) -> Any:
+        axis = int(time_major and name not in PER_ITEM_FIELDS)
+        if isinstance(values, list):
+            return _along(axis, values, lambda items: [items[place] for place in order])
+        return values.index_select(axis, places)
+
+    return _changed(batch, take)
+
+
+def lengthened(batch: Batch, steps: int, time_major: bool) -> Batch:
+    """A batch of episodes with a time axis of `steps`, padded as the view pads."""
+    axis = int(not time_major)
+    more = steps - batch.mask.shape[axis]
+
+    def pad(name: str, values: Any) -> Any:
+        if name in PER_ITEM_FIELDS:
+            return values
+        if isinstance(values, list):
+            blank = None if axis else [None] * len(batch)
+            return _along(axis, values, lambda row: (row + [blank] * more)[: len(row) + more])
+        shape = list(values.shape)
+        kept = shape[axis] + min(more, 0)
+        shape[axis] += more
+        longer = values.new_full(shape, _PADDING.get(name, 0))
+        longer.narrow(axis, 0, kept).copy_(values.narrow(axis, 0, kept))
+        return longer
+
+    return _changed(batch, pad) if more else batch
+
+
+def _changed(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
+    """With each tensor and list changed, given the name of the field that it is in."""
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: visit(name, member) for key, member in value.items()}
+        if isinstance(value, tuple):
+            return tuple(visit(name, member) for member in value)
+        return change(name, value)
+
+    return Batch(**{name: visit(name, value) for name, value in batch.as_dict().items()})
+
+
+def _along(axis: int, nested: list[Any], change: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    return [change(inner) for inner in nested] if axis else change(nested)
 
 
 def _with_every_extra(parts: list[dict[str, Any]], sizes: list[int], axis: int) -> list[Any]:

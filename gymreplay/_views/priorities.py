@@ -66,7 +66,7 @@ class Priorities:
     def __init__(self, store: Store, rule: Rule, settings: Prioritized) -> None:
         self.settings, self.index = settings, Index(store, rule)
         self._store, self._pool = store, store.pool
-        self._highest = 1.0
+        self.highest = 1.0
         self._tree = make_tree(0, settings.normalize == "buffer")
         self._seen = np.zeros(0, _SEEN)  # By lane: how far the tree has followed.
         self._blocks = np.zeros(0, np.int64)  # By slot: the block whose masses it has, plus one.
@@ -80,7 +80,7 @@ class Priorities:
             self._grow()
         given = self._store.loose.columns.get(PRIORITY)
         new = self._unseen_keys() if given else None
-        mass = self._mass(self._highest)
+        mass = self._mass(self.highest)
         _follow(grid, index.marks, self._tree, self._seen, self._blocks, freed, mass, self._scratch)
         if given and new is not None:
             led_to = step_rows(grid, new)[1]
@@ -109,11 +109,20 @@ class Priorities:
         trees = 2 if len(self._tree.least) else 1
         return self.index.nbytes() + trees * self._pool.used_rows * 8 * 8 // 7
 
+    @property
+    def total(self) -> float:
+        return float(self._tree.sums[-1])
+
+    @property
+    def least(self) -> float:
+        """The lowest mass above 0, if weights are normalised by the buffer."""
+        return float(self._tree.least[-1]) if len(self._tree.least) else np.inf
+
     def _mass(self, priority: Any) -> Any:
         return (priority + self.settings.eps) ** self.settings.alpha
 
     def draw(self, count: int, replace: bool, seeds: Seeds) -> Ints:
-        if self._tree.sums[-1] == 0:  # Every priority is 0, and so is eps.
+        if self.total == 0:  # Every priority is 0, and so is eps.
             return self.index.draw(count, replace, seeds)
         keys = np.empty(count, np.int64)
         draw = _draw if replace else _draw_distinct
@@ -149,21 +158,21 @@ class Priorities:
                 f"the key {keys[fault]} is no item of this buffer's own view; "
                 "pass the `key` of a batch that `sample(n)` gave"
             )
-        self._highest = max(self._highest, highest)
+        self.highest = max(self.highest, highest)
 
     def state(self) -> dict[str, Array]:
         keys = self.index.keys_at(np.arange(self.index.count))
         return {
             "priority_keys": keys,
             "priority_masses": self._tree.sums[rows_of(self._pool.grid, keys)],
-            "priority_settings": np.array([self.settings.alpha, self.settings.eps, self._highest]),
+            "priority_settings": np.array([self.settings.alpha, self.settings.eps, self.highest]),
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
         """Take over a save's priorities, for those of its items that are items here too."""
         keys, masses = state["priority_keys"], state["priority_masses"].astype(np.float64)
         alpha, eps, highest = state["priority_settings"].tolist()
-        self._highest = real("the highest saved priority", highest, 0, HIGHEST_PRIORITY)
+        self.highest = real("the highest saved priority", highest, 0, HIGHEST_PRIORITY)
         if len(keys) != len(masses) or not ((masses >= 0) & (masses < 1e201)).all():
             raise InvalidInput("the saved priorities are damaged")
         if (alpha, eps) != (self.settings.alpha, self.settings.eps):

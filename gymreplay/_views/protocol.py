@@ -28,3 +28,7 @@ class View(ABC):
     def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
         """The keys of `count` items, chosen uniformly unless the view knows better."""
         return index.draw(count, replace, reader.seeds)
+
+    def _choices(self, reader: Reader, index: Index) -> int | None:
+        """If `_draw` is not uniform over the items: among how many things it first chooses."""
+        return None

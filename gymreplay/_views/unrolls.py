@@ -86,6 +86,12 @@ class Unrolls(View):
             return _draw_by_episode(reader, index, count)
         return draw_distinct(lambda size: _draw_by_episode(reader, index, size), count)
 
+    def _choices(self, reader: Reader, index: Index) -> int | None:
+        if self.by == "step":
+            return None
+        firsts, torn = _episode_starts(reader)
+        return firsts.count + len(torn)
+
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         policies, values = (
             _extra(reader, "policy", self.policy),
@@ -173,11 +179,16 @@ def _random_actions(reader: Reader, leaf: Leaf, count: int, choices: int) -> Any
     return reader.store.gather_on_host(leaf, rows_of(reader.pool.grid, keys + 1))
 
 
-def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:
-    """Every episode with a step held is equally likely, be it running or partly evicted."""
+def _episode_starts(reader: Reader) -> tuple[Index, Ints]:
+    """The first rows that are held, and the oldest rows of episodes that have lost theirs."""
     firsts, lanes = reader.indexes.get(Rule(FIRST_ROWS)), reader.pool.grid.lanes
     heads = lanes["head"][lanes["head"] + 1 < lanes["tail"]]
-    torn = heads[~firsts.has(heads)]
+    return firsts, heads[~firsts.has(heads)]
+
+
+def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:
+    """Every episode with a step held is equally likely, be it running or partly evicted."""
+    (firsts, torn), lanes = _episode_starts(reader), reader.pool.grid.lanes
     random = reader.seeds.generator()
     chosen = random.integers(firsts.count + len(torn), size=count)
     is_torn = chosen >= firsts.count

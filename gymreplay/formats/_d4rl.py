@@ -10,7 +10,7 @@ from gymreplay._store.rows import EXTRAS
 from gymreplay.formats import _table
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._filling import ORIGIN, filling
-from gymreplay.formats._hdf5 import arrays_in, open_hdf5
+from gymreplay.formats._hdf5 import Contents, open_hdf5
 from gymreplay.formats._held import Held, as_seen, locked
 from gymreplay.formats._infos import Info, mask_name, read_infos, without_none
 from gymreplay.formats._notes import note_count, note_dropped
@@ -27,7 +27,7 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
     """
     path = as_path(source)
     with reading(path, "d4rl"), open_hdf5(path) as file:
-        table = _read_table(arrays_in(file))
+        table = _read_table(Contents(file).arrays_in(file))
         origin = {ORIGIN: {"format": "d4rl", "name": path.name}}
         with filling(buffer_arguments, table.layout(), (), origin) as filler:
             _table.fill(filler, table)

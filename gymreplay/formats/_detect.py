@@ -11,8 +11,13 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def detect(source: Location) -> str:
-    from gymreplay._datasets import holds_dataset
+    from gymreplay._datasets import Dataset, holds_dataset
+    from gymreplay._locations.locations import as_location, is_uri
+    from gymreplay._locations.remote import RemotePath
 
+    if is_uri(source) and isinstance(as_location(source), RemotePath):
+        Dataset(source)  # Only ours are read from a URI. This says what is wrong with any other.
+        return "gymreplay"
     path = as_path(source)
     if path.is_dir() and holds_dataset(path):
         return "gymreplay"

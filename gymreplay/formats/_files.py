@@ -1,9 +1,9 @@
 """Sources that may be damaged, and targets that appear whole or not at all."""
 
 import contextlib
-import math
 import os
 import shutil
+import stat
 import struct
 import tempfile
 import zipfile
@@ -16,8 +16,6 @@ from gymreplay._errors import DatasetError, GymReplayError, InvalidInput
 
 Location = str | os.PathLike[str]
 
-_BEST_RATIO = 1100  # Deflate cannot shrink anything more than 1,032 times.
-_HARMLESS_BYTES = 64 << 20
 # What the parsers of HDF5, zip, Arrow and JSON raise for a file that is not as it should be.
 _FAULTS = (
     *(ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, OSError),
@@ -26,8 +24,12 @@ _FAULTS = (
 
 
 def as_path(location: Any) -> Path:
+    from gymreplay._locations.locations import as_local, is_uri
+
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise InvalidInput(f"give a path, not {location!r:.80}")
+    if is_uri(location):
+        return as_local(location, "videos and other tools' formats")
     return Path(location).expanduser()
 
 
@@ -37,19 +39,26 @@ def reading(path: Path, form: str) -> Iterator[None]:
     if not path.exists():
         raise DatasetError(f"{path} does not exist; check the path")
     try:
+        if not path.is_dir():
+            require_file(path)
         yield
     except GymReplayError:
         raise
+    except MemoryError as error:
+        raise DatasetError(
+            f"{path} needs more memory than this process can have; read it where there is more, "
+            'or give storage="disk" (--storage disk)'
+        ) from error
     except _FAULTS as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
         raise DatasetError(f"{path} cannot be read as {form}: {cause}") from error
 
 
-def check_size(name: str, shape: tuple[int, ...], itemsize: int, stored: int) -> None:
-    """Refuse an array that declares far more than the file holds, before anything is allocated."""
-    declared = math.prod(max(length, 1) for length in shape) * itemsize
-    if min(shape, default=0) < 0 or declared > max(_HARMLESS_BYTES, stored * _BEST_RATIO):
-        raise ValueError(f"{name} declares the shape {shape}, but holds only {stored:,} bytes")
+def require_file(path: Path) -> Path:
+    """Reading a pipe or a device might never end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise ValueError(f"{path.name} is not a regular file")
+    return path
 
 
 def refuse_existing(target: Path) -> None:

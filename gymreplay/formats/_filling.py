@@ -117,9 +117,11 @@ def filling(
     buffer = ReplayBuffer(**settings)
     try:
         if buffer.stats.total_steps:
+            from gymreplay._locations.locations import without_secrets
+
             raise InvalidInput(
-                f"{arguments['path']} already holds steps; give a new path, or read the source "
-                "without one and extend() that dataset's buffer with it"
+                f"{without_secrets(arguments['path'])} already holds steps; give a new path, or "
+                "read the source without one and extend() that dataset's buffer with it"
             )
         layout = buffer._store.layout or layout
         buffer._adopt(layout, found)

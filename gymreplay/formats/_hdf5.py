@@ -1,44 +1,114 @@
 """HDF5 files, read without following them to any other file."""
 
+import math
 from pathlib import Path
 from typing import Any
 
-from gymreplay._extras import require
-from gymreplay.formats._files import check_size
+import numpy as np
 
-_DEEPEST = 32  # Hard links can make a loop.
+from gymreplay._extras import require
+from gymreplay._limits import COLUMNS, at_most
+from gymreplay._store.rows import Array
+from gymreplay.formats._allowance import Allowance, check_size
+from gymreplay.formats._files import require_file
+
+_DEEPEST = 32
+# HDF5 takes kilobytes for each chunk that it reads, even for one that was never written.
+_HARMLESS_CHUNKS = 1 << 16
+_LEAST_CHUNK_BYTES = 8
+_LENGTHS_AT_ONCE = 1024
 
 
 def open_hdf5(path: Path, mode: str = "r") -> Any:
-    return require("h5py", "hdf5").File(path, mode)
+    return require("h5py", "hdf5").File(require_file(path) if mode == "r" else path, mode)
 
 
-def member(group: Any, name: str) -> Any:
-    """A group or an array that lies in this file."""
-    h5py = require("h5py", "hdf5")
-    link = group.get(name, getlink=True)
-    if link is None:
-        raise KeyError(name)
-    if not isinstance(link, h5py.HardLink):
-        raise ValueError(f"{name} is a link, which is never followed; copy its data into the file")
-    found = group[name]
-    if isinstance(found, h5py.Dataset):
-        if found.is_virtual or found.external:
+class Contents:
+    """The groups and arrays of one open file, each checked before it is given."""
+
+    def __init__(self, file: Any) -> None:
+        self._allowance = Allowance(file.id.get_filesize())
+        self._groups = {hash(file["/"].id)}
+        self._chunks = 0
+
+    def member(self, group: Any, name: str) -> Any:
+        """A group or an array that lies in this file."""
+        h5py = require("h5py", "hdf5")
+        link = group.get(name, getlink=True)
+        if link is None:
+            raise KeyError(name)
+        if not isinstance(link, h5py.HardLink):
+            raise ValueError(
+                f"{name} is a link, which is never followed; copy its data into the file"
+            )
+        found = group[name]
+        if isinstance(found, h5py.Group):
+            # Hard links can make a loop, or billions of paths to one array.
+            if hash(found.id) in self._groups:
+                raise ValueError(f"{name} is a second link to a group; copy the group instead")
+            self._groups.add(hash(found.id))
+        elif isinstance(found, h5py.Dataset):
+            self._admit(name, found)
+            if found.dtype.hasobject and found.shape is not None:
+                return _Varying(name, found, self._allowance)
+        return found
+
+    def arrays_in(self, group: Any, depth: int = 0) -> dict[str, Any]:
+        """Every array under a group by its path, unread."""
+        if depth > _DEEPEST:
+            raise ValueError(f"its groups nest more than {_DEEPEST} deep")
+        arrays = {}
+        for name in group:
+            found = self.member(group, name)
+            if hasattr(found, "keys"):
+                inner = self.arrays_in(found, depth + 1)
+                arrays.update({f"{name}/{path}": array for path, array in inner.items()})
+            elif getattr(found, "shape", None) is not None:
+                arrays[name] = found
+            at_most(len(arrays), COLUMNS, "arrays")
+        return arrays
+
+    def _admit(self, name: str, array: Any) -> None:
+        if array.is_virtual or array.external:
             raise ValueError(f"{name} lies in another file; copy its data into this one")
-        check_size(name, found.shape or (), found.dtype.itemsize, found.id.get_storage_size())
-    return found
+        shape, itemsize, stored = (
+            array.shape or (),
+            array.dtype.itemsize,
+            array.id.get_storage_size(),
+        )
+        self._allowance.admit(name, shape, itemsize, stored)
+        if array.chunks is None:
+            return
+        check_size(f"a chunk of {name}", array.chunks, itemsize, self._allowance.file_size)
+        self._chunks += math.prod(
+            -(-length // each) for length, each in zip(shape, array.chunks, strict=True)
+        )
+        most = _HARMLESS_CHUNKS + self._allowance.file_size // _LEAST_CHUNK_BYTES
+        at_most(self._chunks, most, "chunks")
+        # Deflate runs to the end of its stream, whatever size the chunk should have.
+        settings = array.id.get_create_plist()
+        filters = [settings.get_filter(place)[0] for place in range(settings.get_nfilters())]
+        if len(set(filters)) < len(filters):
+            raise ValueError(f"{name} is compressed twice over; write it with one compression")
 
 
-def arrays_in(group: Any, depth: int = 0) -> dict[str, Any]:
-    """Every array under a group by its path, unread."""
-    if depth > _DEEPEST:
-        raise ValueError(f"its groups nest more than {_DEEPEST} deep")
-    arrays = {}
-    for name in group:
-        found = member(group, name)
-        if hasattr(found, "keys"):
-            inner = arrays_in(found, depth + 1)
-            arrays.update({f"{name}/{path}": array for path, array in inner.items()})
-        elif getattr(found, "shape", None) is not None:
-            arrays[name] = found
-    return arrays
+class _Varying:
+    """Values of any length. All may be one string in the file, so they are counted as they come."""
+
+    def __init__(self, name: str, array: Any, allowance: Allowance) -> None:
+        self._name, self._array, self._allowance = name, array, allowance
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __getitem__(self, rows: slice) -> Array:
+        if len(self.shape) != 1 or self.dtype != object:
+            raise ValueError(f"{self._name} must have one string a row")
+        start, stop, _ = rows.indices(self.shape[0])
+        pieces = [np.zeros(0, object)]
+        for at in range(start, stop, _LENGTHS_AT_ONCE):
+            pieces.append(self._array[at : min(at + _LENGTHS_AT_ONCE, stop)])
+            self._allowance.spend(sum(map(_size, pieces[-1])))
+        return np.concatenate(pieces)
+
+
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, bytes) else int(getattr(value, "nbytes", 0))

@@ -7,17 +7,21 @@ import io
 import json
 import os
 import re
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gymreplay import _limits as limits
+from gymreplay._datasets.folder import get
+from gymreplay._datasets.plain import counted, numeric_dtype
 from gymreplay._extras import require
-from gymreplay._store.layout import Leaf
+from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.rows import Array
-from gymreplay.formats._files import Location, as_path
-from gymreplay.formats._hdf5 import arrays_in, member, open_hdf5
+from gymreplay.formats._arrow import read_columns
+from gymreplay.formats._files import Location, as_path, require_file
+from gymreplay.formats._hdf5 import Contents, open_hdf5
 
 METADATA = "metadata.json"
 # The metadata's list of infos that belong to steps, whose first entry is only there to make T+1.
@@ -46,6 +50,27 @@ def data_folder(source: Location) -> Path | None:
     return next((folder for folder in folders if (folder / METADATA).is_file()), None)
 
 
+def read_metadata(folder: Path) -> Any:
+    return json.loads(get(require_file(folder / METADATA), limits.DOCUMENT_BYTES))
+
+
+def read_layout(metadata: Mapping[str, Any]) -> Layout:
+    described = [metadata["observation_space"], metadata["action_space"]]
+    pending = list(described)
+    for data in pending:
+        limits.at_most(len(pending), limits.LEAVES, "spaces")
+        data = json.loads(data) if isinstance(data, str) else data
+        inner = data.get("subspaces", ())
+        pending += inner.values() if isinstance(inner, dict) else inner
+        numeric_dtype(data.get("dtype", "int64"))  # One of text could have any size.
+        shape = data["n"] if data["type"] == "MultiBinary" else data.get("shape", [])
+        limits.check_shape(tuple(map(counted, shape if isinstance(shape, list) else [shape])))
+    observation, action = map(
+        require("minari.serialization", "minari").deserialize_space, described
+    )
+    return Layout(observation, action)
+
+
 def episodes(folder: Path, metadata: Mapping[str, Any]) -> Generator[Episode, None, None]:
     form, numbers = metadata.get("data_format", "hdf5"), range(metadata["total_episodes"])
     if form not in ("hdf5", "arrow", "parquet"):
@@ -54,10 +79,12 @@ def episodes(folder: Path, metadata: Mapping[str, Any]) -> Generator[Episode, No
         yield from (_arrow_episode(folder / str(number), form) for number in numbers)
     elif numbers:
         with open_hdf5(folder / "main_data.hdf5") as file:
-            yield from (_hdf5_episode(member(file, f"episode_{number}")) for number in numbers)
+            contents = Contents(file)
+            for number in numbers:
+                yield _hdf5_episode(contents, contents.member(file, f"episode_{number}"))
 
 
-def _hdf5_episode(group: Any) -> Episode:
+def _hdf5_episode(contents: Contents, group: Any) -> Episode:
     options: dict[str, Any] = {}
     for name in group.attrs:
         if name.startswith("options/"):
@@ -69,39 +96,21 @@ def _hdf5_episode(group: Any) -> Episode:
     # Tuples are named as in Arrow.
     columns = {
         re.sub(r"/_index_(?=\d+(/|$))", "/", path): array
-        for path, array in arrays_in(group).items()
+        for path, array in contents.arrays_in(group).items()
     }
     return Episode(columns, group.attrs.get("seed"), options)
 
 
 def _arrow_episode(folder: Path, form: str) -> Episode:
-    import pyarrow.dataset
-
-    parts = [str(path) for path in sorted(folder.glob(f"part-*.{form}"))]
+    parts = sorted(folder.glob(f"part-*.{form}"))
     if not parts:
         raise ValueError(f"episode {folder.name} is missing")
-    table = pyarrow.dataset.dataset(parts, format=form).to_table()
-    columns: dict[str, Any] = {}
-    for field in table.schema:
-        values = table[field.name].combine_chunks()
-        is_padded = field.name not in ("observations", "infos")
-        columns.update(_arrow_columns(field.name, field, values[:-1] if is_padded else values))
-    described = json.loads((folder / METADATA).read_bytes())
+    columns = {
+        path: values if path.partition("/")[0] in ("observations", "infos") else values[:-1]
+        for path, values in read_columns(parts, form).items()
+    }
+    described = read_metadata(folder)
     return Episode(columns, described.get("seed"), described.get("options"))
-
-
-def _arrow_columns(path: str, field: Any, values: Any) -> Iterator[tuple[str, Array]]:
-    import pyarrow as pa
-
-    if pa.types.is_struct(field.type):
-        for place, inner in enumerate(field.type):
-            yield from _arrow_columns(f"{path}/{inner.name}", inner, values.field(place))
-    elif pa.types.is_fixed_size_list(field.type):
-        listed = (field.metadata or {}).get(b"shape", b"-1")
-        shape = [int(length) for length in listed.split(b",") if length]
-        yield path, values.flatten().to_numpy(zero_copy_only=False).reshape(len(values), *shape)
-    else:
-        yield path, values.to_numpy(zero_copy_only=False)
 
 
 def is_jpeg(leaf: Leaf, column: Any) -> bool:
@@ -115,9 +124,14 @@ def is_jpeg(leaf: Leaf, column: Any) -> bool:
 
 def decode_jpeg(leaf: Leaf, encoded: Array) -> Array:
     """With Pillow, as Minari does, since decoders round differently."""
+    pillow = require("PIL.Image", "minari")
     frames = np.empty((len(encoded), *leaf.shape), np.uint8)
     for place, data in enumerate(encoded):
-        with require("PIL.Image", "minari").open(io.BytesIO(data), formats=["JPEG"]) as image:
+        try:
+            image = pillow.open(io.BytesIO(data), formats=["JPEG"])
+        except pillow.DecompressionBombError as error:
+            raise ValueError(f"an image of {leaf.name} is too large: {error}") from None
+        with image:
             if (image.height, image.width) != leaf.shape[:2]:
                 raise ValueError(f"an image of {leaf.name} is {image.size}, unlike its space")
             frames[place] = np.asarray(image)

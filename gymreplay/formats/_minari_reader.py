@@ -1,7 +1,6 @@
 """Reading Minari datasets: whole episodes, with their spaces, infos and seeds."""
 
 import contextlib
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +8,7 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._errors import DatasetError
-from gymreplay._extras import require
-from gymreplay._store.layout import Layout, Tree
+from gymreplay._store.layout import Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Loose, objects
 from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import cast_exactly, fit, plain
@@ -40,11 +38,11 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
             f"{files.datasets_root()}; check it, or fetch it first with `minari download`"
         )
     with reading(folder, "minari"):
-        metadata = json.loads((folder / files.METADATA).read_bytes())
-        space_of = require("minari.serialization", "minari").deserialize_space
-        layout = Layout(space_of(metadata["observation_space"]), space_of(metadata["action_space"]))
+        metadata = files.read_metadata(folder)
+        layout = files.read_layout(metadata)
         carried = {key: metadata[key] for key in _CARRIED if key in metadata}
         origin = {"format": "minari", "name": metadata.get("dataset_id"), "metadata": carried}
+        plain(str(folder / files.METADATA), origin)  # Refuses what nests too deep to be saved.
         notes: dict[str, None] = {}  # Each once, however many episodes it is true of.
         with (
             filling(buffer_arguments, layout, (), {ORIGIN: origin}) as filler,

@@ -178,7 +178,7 @@ def _description(buffer: ReplayBuffer) -> dict[str, Any]:
 
 def _env_spec(source: Mapping[str, Any]) -> str | None:
     spec = gym.registry.get(source.get("env_id", ""))
-    wrappers = {wrapper["name"]: wrapper["kwargs"] or {} for wrapper in source.get("wrappers", [])}
+    wrappers = {each.get("name"): each.get("kwargs") or {} for each in source.get("wrappers", [])}
     kwargs = source.get("kwargs", {})
     has_objects = '"<' in json.dumps(kwargs)  # Provenance keeps only their names.
     if spec is None or has_objects or not wrappers or wrappers.keys() - _MADE_BY_GYMNASIUM:

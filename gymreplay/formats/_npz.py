@@ -10,8 +10,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
+from gymreplay._datasets.npy import read_header
 from gymreplay._store.rows import Array
-from gymreplay.formats._files import check_size
+from gymreplay.formats._allowance import Allowance, check_members
 
 
 class Chunked(NamedTuple):
@@ -37,11 +38,9 @@ class Chunked(NamedTuple):
 class _Member:
     """One array of an npz file. Only `[start:stop]` and `[()]` index it."""
 
-    def __init__(self, name: str, file: IO[bytes], stored: int) -> None:
-        is_first_version = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+    def __init__(self, name: str, file: IO[bytes], stored: int, allowance: Allowance) -> None:
         self.shape, self._is_fortran, self.dtype = read_header(file)
-        check_size(name, self.shape, self.dtype.itemsize, stored)
+        allowance.admit(name, self.shape, self.dtype.itemsize, stored)
         self._name, self._file, self._origin = name, file, file.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._whole: Array | None = None
@@ -76,12 +75,14 @@ class _Member:
 def open_npz(path: Path) -> Iterator[dict[str, Any]]:
     """The file's arrays by name, unread."""
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as files:
-        arrays = {}
+        check_members(archive.infolist())
+        arrays, allowance = {}, Allowance(path.stat().st_size)
         for entry in archive.infolist():
             if entry.filename.endswith(".npy"):
                 name, file = entry.filename.removesuffix(".npy"), archive.open(entry)
-                stored = min(entry.compress_size, path.stat().st_size)
-                arrays[name] = _Member(name, files.enter_context(file), stored)
+                arrays[name] = _Member(
+                    name, files.enter_context(file), entry.compress_size, allowance
+                )
         yield arrays
 
 

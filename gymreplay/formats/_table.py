@@ -12,6 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from gymreplay._errors import InvalidInput
+from gymreplay._limits import ELEMENTS
 from gymreplay._store.layout import Layout, Tree
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.transfer import chunk_rows
@@ -21,8 +22,6 @@ from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import note, note_count
 
 Columns = dict[str, Any]
-
-_LARGEST_ROW = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,7 @@ def take(columns: Columns, name: str, count: int) -> Any:
         raise ValueError(
             f"{name} must be {count:,} rows of numbers, not {column.dtype} {tuple(column.shape)}"
         )
-    if np.prod(column.shape[1:], dtype=float) > _LARGEST_ROW:
+    if np.prod(column.shape[1:], dtype=float) > ELEMENTS:
         raise ValueError(f"{name} has rows of the shape {column.shape[1:]}, which is too large")
     return column
 

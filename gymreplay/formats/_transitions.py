@@ -20,7 +20,8 @@ from gymreplay._transforms import Absorbing
 from gymreplay._views.reader import has_absorbing
 from gymreplay.formats import _table
 from gymreplay.formats._absorbing import unwrapped
-from gymreplay.formats._files import Location, as_path, check_size, reading, whole_target
+from gymreplay.formats._allowance import Allowance, check_members, check_size
+from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._held import as_seen, locked
 from gymreplay.formats._infos import Info
@@ -28,6 +29,7 @@ from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked, open_npz, write_npz
 
 _TORCH_SUFFIXES = (".pt", ".pth")
+_OBJECT_BYTES = 512  # What each value in a pickle counts as.
 
 
 def from_transitions(
@@ -119,6 +121,11 @@ def is_torch_file(path: Path) -> bool:
 def _load_tensors(path: Path) -> Mapping[str, Any]:
     import torch
 
+    size = path.stat().st_size
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_members(archive.infolist())
+            Allowance(size).spend(sum(entry.file_size for entry in archive.infolist()))
     try:
         loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -128,7 +135,20 @@ def _load_tensors(path: Path) -> Mapping[str, Any]:
         ) from None
     if not isinstance(loaded, Mapping):
         raise ValueError(f"it holds a {type(loaded).__name__}; save a dict of tensors")
+    _count(loaded, Allowance(size))
     return loaded
+
+
+def _count(value: Any, allowance: Allowance) -> None:
+    """A pickle can name one list or tensor any number of times."""
+    allowance.spend(_OBJECT_BYTES)
+    if isinstance(value, Mapping | list | tuple):
+        for member in value.items() if isinstance(value, Mapping) else value:
+            _count(member, allowance)
+    elif hasattr(value, "untyped_storage"):
+        allowance.admit("a tensor", tuple(value.shape), value.element_size(), allowance.file_size)
+    elif isinstance(value, str | bytes):
+        allowance.spend(len(value))
 
 
 def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -232,7 +232,7 @@ def test_a_save_does_not_replace_a_recording(tmp_path):
 def test_paths_that_name_no_dataset(tmp_path):
     with pytest.raises(gr.DatasetError, match="does not exist"):
         gr.load(tmp_path / "absent")
-    for path in (None, 3, "", "s3://bucket/run"):
+    for path in (None, 3, ""):
         with pytest.raises(gr.InvalidInput, match="folder"):
             gr.load(path)
 

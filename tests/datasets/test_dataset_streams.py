@@ -176,10 +176,10 @@ def test_each_part_has_lanes_of_its_own(tmp_path):
     loaded = gr.load(tmp_path / "one")
     assert shown(loaded) == [100, 101, 100, 101]
     assert loaded.count(gr.Sequences(3)) == 0
-    with pytest.raises(gr.DatasetError, match="several parts"):
-        gr.ReplayBuffer(10, path=tmp_path / "one")
     gr.load(tmp_path / "one", path=tmp_path / "copy").close()
     assert shown(recorded(tmp_path / "copy", 1)) == [100, 101, 100, 100, 101]
+    recorded(tmp_path / "one", 3)  # Carries on in the last part.
+    assert shown(gr.load(tmp_path / "one")) == [100, 101, 100, 101, 100, 101, 102]
 
 
 def test_tiny_segments_are_merged_under_a_reader(tmp_path):

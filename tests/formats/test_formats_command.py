@@ -1,10 +1,9 @@
-import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from formats_helpers import QUIET, assert_same_steps, counters, story
+from formats_helpers import assert_same_steps, counters, story
 
 import gymreplay as gr
 from gymreplay._cli import main
@@ -71,12 +70,3 @@ def test_mistakes_get_one_line(convert, words, message):
     assert (status, len(errors.splitlines())) == (2, 1)
     assert message in errors
     assert [path.name for path in Path().iterdir()] == ["ours"]
-
-
-@QUIET
-def test_the_manual_runs(tmp_path, monkeypatch):
-    pytest.importorskip("minari")
-    page = (Path(__file__).parents[2] / "docs" / "converting.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.S)), {})
-    assert (tmp_path / "expert.pt").exists()

@@ -13,7 +13,6 @@ from runs_playground import COUNTER
 
 import gymreplay as gr
 from gymreplay._cli.progress import status
-from gymreplay._runs.config import shipped_configs
 
 COMMAND = [sys.executable, "-m", "gymreplay"]
 
@@ -145,7 +144,7 @@ def test_info_and_a_second_recording_into_the_same_output():
     assert summary["action_space"] == "Discrete(3, start=-1)"
     files = [path for path in Path(name).rglob("*") if path.is_file()]
     assert summary["size_on_disk"] == sum(path.stat().st_size for path in files)
-    assert summary["provenance"]["config"]["run"] == {"steps": None, "episodes": 3, "seed": 0}
+    assert summary["provenance"]["config"]["run"].items() >= {"episodes": 3, "seed": 0}.items()
 
     lines = [" ".join(line.split()) for line in gymreplay("info", name).stdout.splitlines()]
     assert {f"path {name}", "steps 6", "action_space Discrete(3, start=-1)"} <= set(lines)
@@ -173,13 +172,13 @@ def test_a_fault_in_the_users_code_keeps_its_traceback():
     assert 'faulty.py", line 2, in act' in done.stderr
 
 
-def test_help_is_light_and_lists_the_shipped_configs():
+def test_help_is_light_and_points_to_the_shipped_configs():
     timed = [sys.executable, "-X", "importtime", *COMMAND[1:], "record", "--help"]
     done = subprocess.run(timed, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numba", "pyarrow", "cv2"}
-    assert all(name in done.stdout for name in shipped_configs())
+    assert "gymreplay configs" in " ".join(done.stdout.split())
 
 
 def test_the_status_line_has_the_rate_and_the_time_left():

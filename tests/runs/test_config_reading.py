@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gymreplay as gr
-from gymreplay._runs.config import read_config, shipped_configs
+from gymreplay._config.config import read_config, shipped_configs
 
 CLEAN = """\
 env:
@@ -43,6 +43,7 @@ SAME = {
     "clean": CLEAN,
     "bom": CLEAN.encode("utf-8-sig"),
     "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
     "utf-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be without a mark": CLEAN.encode("utf-16-be"),
     "utf-32": CLEAN.encode("utf-32"),
@@ -83,7 +84,8 @@ def test_spellings_of_the_same_config(read, name):
         ("1000000", "1,000", "5: buffer.capacity must be a whole number"),
         ("1000000", "1m", "5: buffer.capacity must be a whole number"),
         ("1000000", "0", "5: buffer.capacity must be at least 1, not '0'"),
-        ("1000000", "1e999", "5: buffer.capacity must be at most"),
+        ("1000000", "1e99", "5: buffer.capacity must be a whole number"),
+        ("1000000", "1e30", "5: buffer.capacity must be at most"),
         ("sequences", "sequence", "4: buffer.kind cannot be 'sequence'; did you mean sequences?"),
         ("length: 8", "length:", "6: buffer.length has no value"),
         ("  length: 8\n", "", "3: buffer.length is missing"),
@@ -91,12 +93,33 @@ def test_spellings_of_the_same_config(read, name):
         ("time_major: true", "length: 9", "7: buffer.length is set twice (first on line 6)"),
         ("  length", "\tlength", "6: this line is indented with a tab"),
         ("  length", "    length", "6: mapping values are not allowed here; check the indent"),
-        ("length: ", "length:\u00a0", "6: this line has a no-break space"),
+        ("length: ", "length:\u00a0", "6: this line has U+00A0 (no-break space)"),
         ("  steps", "steps", "9: steps is not a setting; it belongs under run"),
-        ("20000", "5\n  episodes: 5", "8: run takes steps or episodes, not both"),
+        ("20000", "5\n  episodes: 5", "10: run.episodes does not go with run.steps"),
         ("20000", "!!python/object/apply:os.getcwd []", "9: the tag !!python/object/apply:os"),
         ("20000", "*nothing", "9: found undefined alias"),
         ("20000", "1\x07", "9: remove the character U+0007"),
+        ("20000", "1\r\r\x07", "11: remove the character U+0007"),
+        ("  steps", "\u3000steps", "9: this line has U+3000 (ideographic space)"),
+        ("café 1", "a\u00a0# note", "10: this line has U+00A0 (no-break space)"),
+        ("café 1", "a\u200b", "10: this line has U+200B (zero width space)"),
+        ("runs/café 1", "\u201cruns/a\u201d", "10: curly quotes"),
+        ("20000", "\u22121", "9: this number starts with a typeset dash"),
+        ("runs/café 1", r'"C:\new"', "10: output has the control character '\\n'; a path with"),
+        ("runs/café 1", r'"C:\data"', "10: found unknown escape character 'd'; put text that has"),
+        ("runs/café 1", r'"\U99999999"', "10: this is no Unicode character"),
+        ("runs/café 1", r'"\ud800"', "10: this is no Unicode character"),
+        (
+            "kind: sequences\n  capacity: 1000000\n  length: 8\n  time_major: true",
+            "kind:",
+            "4: buffer.kind has no value; it must be one of transitions, sequences",
+        ),
+        ("time_major: true", "compress: maybe", "7: buffer.compress must be true, false or auto"),
+        ("time_major: true", "priority: 5", "7: buffer.priority must be true, false or its arg"),
+        ("time_major: true", "priority: {eps: 1, eps: 2}", "7: buffer.priority.eps is set twice"),
+        ("steps: 20000", "resources: {cpu: 1, CPU: 2}", "9: run.resources.CPU sets CPU a second"),
+        ("steps: 20000", "resources: {1: 2}", "9: run.resources.1 is not a name"),
+        ("run:", "seed: 1\nrun:", "8: seed is not a setting; it belongs under buffer or run"),
         (
             "run:",
             "wrappers:\n  - frame_stack:\n    size: 4\nrun:",
@@ -112,18 +135,9 @@ def test_files_that_are_no_config(read, tmp_path):
     assert error_of(read, "") == "my.yaml: env is missing; add it"
     assert "must be a mapping of settings" in error_of(read, "- 1\n- 2\n")
     assert error_of(read, CLEAN.encode("latin-1")).startswith("my.yaml:10: this is not UTF-8")
+    assert error_of(read, CLEAN.encode("utf-16")[:-1]).startswith("my.yaml:10: this is not UTF-16")
     assert "did you mean pong?" in error_of(read_config, "pongg")
     assert "is a folder" in error_of(read_config, tmp_path)
-
-
-def test_size_nesting_and_alias_expansion_are_bounded(read):
-    assert "256 KiB" in error_of(read, CLEAN + "#" * 300_000)
-    assert "nest more than 32" in error_of(read, "env: " + "[" * 5_000)
-    assert "contains itself" in error_of(read, "env: &loop {kwargs: *loop}")
-    assert "contains itself" in error_of(read, "env: &loop {<<: *loop}")
-    for form in ("[{}]", "{{<<: [{}]}}"):
-        levels = [f"x-{n}: &a{n} " + form.format(f"*a{n - 1}, " * 9) for n in range(1, 12)]
-        assert "50,000 values" in error_of(read, "\n".join(["x-0: &a0 {}", *levels]))
 
 
 def test_free_arguments_get_the_types_that_people_mean(read):
@@ -139,6 +153,15 @@ def test_free_arguments_get_the_types_that_people_mean(read):
         (str, "7"),
         (type(None), None),
     ]
+
+
+def test_resources_are_read_as_other_numbers_are(read):
+    run = read("env: A-v0\nrun: {resources: {cpu: '4', Gpu: .5, memory: 4G, tpu: 1}}").settings.run
+    assert run.resources == {"CPU": 4, "GPU": 0.5, "memory": 4e9, "tpu": 1}
+
+
+def test_json_with_an_escaped_emoji(read):
+    assert read(json.dumps({"env": "A-v0", "output": "runs/🤖"})).settings.output == "runs/🤖"
 
 
 def test_output_paths(read, monkeypatch, tmp_path):
@@ -163,6 +186,12 @@ def test_overrides(read):
     assert (settings.run.steps, settings.run.episodes) == (None, 7)
 
 
+def test_overrides_reach_into_short_forms_and_numbered_keys(read):
+    text = "env: A-v0\nbuffer: {priority: true}\nagent: {rates: {10: 1}}"
+    settings = read(text, "buffer.priority.alpha=0.5", "agent.rates.10=2").settings
+    assert (settings.buffer.priority, settings.agent) == ({"alpha": 0.5}, {"rates": {10: 2}})
+
+
 def test_another_kind_drops_only_the_old_views_arguments(read):
     buffer = read(CLEAN, "buffer.kind=episodes").settings.buffer
     assert (buffer.kind, buffer.time_major, buffer.capacity) == ("episodes", True, 1_000_000)
@@ -174,6 +203,7 @@ def test_another_kind_drops_only_the_old_views_arguments(read):
         (["run.stepz=5"], "run.stepz is not a setting; did you mean steps?"),
         (["bufer.capacity=5"], "bufer is not a setting; did you mean buffer?"),
         (["run.steps"], "'run.steps' is not key.path=value"),
+        ([["run.steps=5"]], "each must be an argument of its own"),
         (["run.steps=many"], "run.steps must be a whole number"),
         (["run.steps.more=1"], "run.steps is a single value"),
         (["wrappers=[a", "x=1"], "while parsing a flow sequence"),

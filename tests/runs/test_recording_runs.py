@@ -5,7 +5,7 @@ import pytest
 from runs_playground import ACTION_SPACES, COUNTER
 
 import gymreplay as gr
-from gymreplay._runs.config import read_config
+from gymreplay._config.config import read_config
 from gymreplay._runs.recording import open_recording
 
 

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from wrapper_envs import assert_replays, play, play_vector
+from loop_log import assert_replays, play, play_vector
 
 import gymreplay as gr
 from gymreplay.wrappers import BitDepth, Record, RecordVector, _gl, make_dmc

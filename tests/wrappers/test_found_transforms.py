@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation, TimeLimit, TransformObservation
-from wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise, assert_replays, everything, play
+from loop_log import assert_replays, everything, play
+from wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise
 
 import gymreplay as gr
 from gymreplay.wrappers import AbsorbingState, BitDepth, FrameStack, Quantize, Record

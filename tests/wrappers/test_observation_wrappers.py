@@ -147,3 +147,9 @@ env.reset(); env.step(0); env.close()
 assert not {"torch", "cv2"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("wrapper", [AbsorbingState, BitDepth, FrameStack, Pixels, Quantize])
+def test_a_vector_env_is_refused_with_the_fix(wrapper):
+    with pytest.raises(gr.InvalidInput, match=rf"wrappers=\[{wrapper.__name__}\]"):
+        wrapper(gym.make_vec("CartPole-v1", 2))

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from wrapper_envs import Counter, Noise, assert_replays, everything, pairs, play
+from loop_log import assert_replays, everything, play
+from wrapper_envs import Counter, Noise, pairs
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector
@@ -273,3 +274,9 @@ def test_provenance_is_json_and_has_the_true_rate():
         ("RepeatAction", {"num_repeats": 2}),
         ("TransformReward", {"func": "<builtins:abs>"}),
     ]
+
+
+def test_a_second_recorder_into_the_same_buffer_warns():
+    env, buffer = gr.from_config("cartpole", "output=null")
+    with pytest.warns(UserWarning, match="each step will be stored twice"):
+        Record(env, buffer)

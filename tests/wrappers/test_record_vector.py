@@ -4,12 +4,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import vector
+from loop_log import assert_replays, everything, play_vector
 from test_record import stored_resets
-from wrapper_envs import IMAGE, Counter, Noise, assert_replays, everything, pairs, play_vector
+from wrapper_envs import IMAGE, Counter, Noise, pairs
 
 import gymreplay as gr
+from gymreplay._config.config import read_config
+from gymreplay._runs.loop import Tally
+from gymreplay._runs.recording import open_recording
+from gymreplay._runs.resuming import recorded_in
 from gymreplay.wrappers import BitDepth, FrameStack, RecordVector
 
 MODES = ["NextStep", "SameStep", "Disabled"]
@@ -271,3 +277,55 @@ def test_seeds_and_provenance(record):
     facts = [source[key] for key in ("env_id", "num_envs", "autoreset_mode", "fps")]
     assert facts == ["CartPole-v1", 2, "NextStep", 50]
     assert source["wrappers"][-1]["kwargs"] == {"max_episode_steps": 500}
+
+
+class ForgetfulCartPoles(CartPoleVectorEnv):
+    """Like Gymnasium's JAX envs, whose reset leaves an autoreset pending."""
+
+    def reset(self, **arguments):
+        ended = self.prev_done
+        result = super().reset(**arguments)
+        self.prev_done = ended
+        return result
+
+
+def test_an_autoreset_that_outlives_a_reset_is_not_a_step(record):
+    envs, buffer = record(ForgetfulCartPoles(2, max_episode_steps=2))
+    play_vector(envs, 2)
+    envs.reset()
+    restarted = envs.step(NOTHING)[0]
+    assert len(buffer) == 4
+    envs.step(NOTHING)
+    np.testing.assert_array_equal(everything(buffer).obs[[2, 5]], restarted)
+
+
+def test_a_native_env_of_gymnasiums_need_not_say_how_it_resets(record):
+    inner = CartPoleVectorEnv(2, max_episode_steps=2)
+    inner.metadata = {}  # as in phys2d/Pendulum-v0
+    envs, buffer = record(inner)
+    assert_replays(buffer, play_vector(envs, 7))
+    assert len(buffer) == 10
+
+
+def test_episodes_that_an_exception_stopped_are_cut_by_the_reset(record):
+    inner = counters()
+    envs, buffer = record(inner)
+    play_vector(envs, 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inner.envs[1], "make_info", lambda value: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            envs.step(NOTHING)
+    play_vector(envs, 1)
+    assert pairs(buffer) == ["100>101", "200>201", "1100>1101", "1200>1201"]
+    assert everything(buffer).truncated.tolist() == [True, False, True, False]
+
+
+def test_a_run_that_its_env_breaks_counts_no_cut_episode_as_finished(tmp_path, monkeypatch):
+    broken = partial(Counter, (2,), info=lambda value: {"fine": 1 / (value - 202)})
+    spec = gym.envs.registration.EnvSpec("Breaks-v0", lambda: broken())
+    monkeypatch.setitem(gym.registry, spec.id, spec)
+    settings = {"env": {"id": spec.id, "num_envs": 2}, "run": {"steps": 50}}
+    config = read_config({**settings, "output": str(tmp_path / "run")})
+    with pytest.raises(ZeroDivisionError), open_recording(config) as recording:
+        list(recording.progress)
+    assert recorded_in(tmp_path / "run") == Tally(steps=6, episodes=2)

@@ -1,0 +1,145 @@
+"""Putting datasets in an empty buffer: one as it was written, several, or a damaged one's rest."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from gymreplay._datasets import Dataset
+from gymreplay._datasets.description import Description
+from gymreplay._datasets.folder import Damaged
+from gymreplay._datasets.rescue import rescued_rows
+from gymreplay._datasets.survey import survey
+from gymreplay._errors import DatasetError, NotEnoughMemory
+from gymreplay._locations.locations import Location, LocationLike, as_location
+from gymreplay._store.budget import FIXES
+from gymreplay._store.rows import Rows
+
+if TYPE_CHECKING:
+    from gymreplay._buffer.buffer import ReplayBuffer
+
+
+@dataclass(frozen=True)
+class Input:
+    """A dataset's rows. `read` takes how many rows a frame stack reaches back."""
+
+    path: Location
+    description: Description
+    read: Callable[[int], Iterator[Rows]]
+    damage: tuple[str, ...] = ()
+    sound_steps: int = 0
+    rows: int = 0  # If they are known beforehand.
+
+
+def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
+    folder = as_location(path)
+    if skip_damage and (found := survey(folder)).damage:
+        description = found.description
+        if description is None or description.layout is None:
+            raise Damaged(
+                f"{found.damage[0]}, and no step can be read without it; restore it from a copy "
+                "of the dataset"
+            )
+        layout = description.layout
+
+        def read(history: int) -> Iterator[Rows]:
+            return rescued_rows(found.stretches, layout, history)
+
+        return Input(folder, description, read, found.damage, found.steps)
+    return _whole(Dataset(folder))
+
+
+def _whole(dataset: Dataset) -> Input:
+    rows = sum(segments[-1].stop for segments in dataset.parts.values() if segments)
+    return Input(dataset.path, dataset.description, lambda _: dataset.read_for_buffer(), rows=rows)
+
+
+def check_alike(inputs: Sequence[Input]) -> None:
+    """Refuses datasets that cannot share a buffer, before any is read."""
+    known = [(each, each.description.layout) for each in inputs if each.description.layout]
+    for other, layout in known[1:]:
+        first, first_layout = known[0]
+        difference = first_layout.difference(layout)
+        ours, theirs = list(first.description.found), list(other.description.found)
+        if difference is None and ours != theirs:
+            difference = (
+                f"the buffer replays {ours or 'no wrappers'}, but this has {theirs or 'none'}"
+            )
+        if difference is not None:
+            raise DatasetError(
+                f"{other.path} cannot join the buffer of {first.path}: {difference}; "
+                "load them one by one"
+            )
+
+
+def fill_as_written(buffer: ReplayBuffer, dataset: Dataset, *, keep_random: bool) -> None:
+    """A save comes back with its keys, priorities and running episodes."""
+    buffer._provenance = {**buffer._provenance, **dataset.provenance}
+    whole = _whole(dataset)
+    _make_ready(buffer, whole)
+    if dataset.kind != "save":
+        _append(buffer, whole, first_lane=0)
+        return
+    with _blamed_on(dataset.path):
+        state = dataset.state()
+        if not keep_random:
+            state = {key: state[key] for key in state if not key.startswith("random")}
+        buffer._restore(state, dataset.read())
+
+
+def fill(buffer: ReplayBuffer, inputs: Sequence[Input]) -> None:
+    """Puts each dataset in lanes of its own."""
+    provenances = [each.description.provenance for each in inputs]
+    sources = [source for each in provenances for source in each.get("sources", [])]
+    buffer._provenance = {**(provenances[0] if len(inputs) == 1 else {}), "sources": sources}
+    lanes_used = 0
+    for each in inputs:
+        steps_before = buffer.stats.total_steps
+        with _blamed_on(each.path):
+            _make_ready(buffer, each)
+        lanes_used = _append(buffer, each, lanes_used)
+        if each.damage:
+            warnings.warn(_losses(each, buffer.stats.total_steps - steps_before), stacklevel=3)
+
+
+def _make_ready(buffer: ReplayBuffer, given: Input) -> None:
+    if given.description.layout is not None:
+        buffer._adopt(given.description.layout, given.description.found)
+    budget, rows = buffer._store.budget, min(given.rows, buffer.capacity or given.rows)
+    if budget and not buffer._max_episodes and (shortfall := budget.shortfall(rows)):
+        raise NotEnoughMemory(f"{given.path} cannot be loaded: {shortfall}; {FIXES}")
+
+
+def _append(buffer: ReplayBuffer, given: Input, first_lane: int) -> int:
+    """A group at a time, and cuts what was running. Gives the first lane that is still free."""
+    store, lanes_used = buffer._store, first_lane
+    with _blamed_on(given.path):
+        for rows in given.read(int(store.pool.counts["history"])):
+            if len(rows):
+                rows.records["lane"] += first_lane
+                lanes_used = max(lanes_used, int(rows.records["lane"].max()) + 1)
+                store.append(rows)
+        store.cut_all()
+    return lanes_used
+
+
+@contextmanager
+def _blamed_on(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError:
+        raise
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise DatasetError(f"{path} cannot be loaded: {error}") from error
+
+
+def _losses(damaged: Input, rescued: int) -> str:
+    lines = [f"{damaged.path} is damaged; {rescued:,} steps were rescued.", *damaged.damage]
+    if beside := damaged.sound_steps - rescued:
+        lines.append(f"{beside:,} steps of episodes that touch the damage were left out too")
+    if damaged.description.kind == "save":
+        lines.append("the save's keys, priorities and random state were not restored")
+    return "\n  ".join(lines)

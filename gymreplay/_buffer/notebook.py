@@ -1,0 +1,228 @@
+"""How a buffer shows itself: one line in a terminal, and a card of HTML in a notebook.
+
+Nothing here samples, so looking at a buffer never changes its next batch.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import io
+from collections.abc import Iterable, Iterator
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gymreplay._pictures import as_panels, is_picture, tiled
+from gymreplay._store.grid import rows_of
+from gymreplay._store.layout import Leaf
+from gymreplay._store.rows import SPENT, START, Array, Ints
+from gymreplay._store.store import Store
+from gymreplay._views import View
+
+if TYPE_CHECKING:
+    from gymreplay._buffer.buffer import ReplayBuffer
+
+_SAMPLES = 6
+_FRAME_SIDE = 128
+_MOST_PICTURES = 4
+_MOST_COLUMNS = 6
+_LONGEST_CELL = 60
+_LONGEST_FACT = 300
+
+# Styles are inline and colours inherited, so that the card suits any theme and leaks into none.
+_RULE = "1px solid rgba(128,128,128,.35)"
+_CARD = (
+    f"display:inline-block;box-sizing:border-box;max-width:100%;padding:12px 16px;border:{_RULE};"
+    "border-radius:8px;font:13px/1.5 system-ui,sans-serif;text-align:left"
+)
+_FAINT = "opacity:.7"
+_CODE = "font-family:ui-monospace,monospace;font-size:12px;overflow-wrap:anywhere"
+_SECTION = f"margin-top:10px;padding-top:10px;border-top:{_RULE}"
+
+
+def one_line(buffer: ReplayBuffer) -> str:
+    stats, room = buffer.stats, f" of {buffer.capacity:,}" if buffer.capacity else ""
+    steps = f"{stats.steps:,}{room} step{'s' * ((buffer.capacity or stats.steps) != 1)}"
+    parts = [steps, f"{stats.episodes:,} episode{'s' * (stats.episodes != 1)}"]
+    if stats.episodes:
+        parts.append(f"mean return {_number(stats.mean_return)}")
+    parts += [_size(stats.nbytes), _brief(buffer.view)]
+    return f"<ReplayBuffer {', '.join(parts)}>"
+
+
+def card(buffer: ReplayBuffer) -> str:
+    with buffer._store.lock:
+        sections = [_figures(buffer), _facts(buffer), *_samples(buffer._store)]
+    body = "".join(_div(_SECTION, section) for section in sections)
+    title = f'<b>ReplayBuffer</b> <span style="{_CODE}">{_text(_brief(buffer.view))}</span>'
+    return _div(_CARD, title + body)
+
+
+def _brief(view: View) -> str:
+    """The view with only the arguments that differ from their defaults."""
+    if not dataclasses.is_dataclass(view):
+        return type(view).__name__
+    values = (
+        (field, getattr(view, field.name)) for field in dataclasses.fields(view) if field.repr
+    )
+    arguments = [
+        f"{field.name}={_shortened(getattr(value, '__name__', None) or repr(value), _LONGEST_CELL)}"
+        for field, value in values
+        if value != field.default
+    ]
+    return f"{type(view).__name__}({', '.join(arguments)})"
+
+
+def _figures(buffer: ReplayBuffer) -> str:
+    stats, room = buffer.stats, f" of {buffer.capacity:,}" if buffer.capacity else ""
+    figures = {f"steps{room}": f"{stats.steps:,}", "episodes": f"{stats.episodes:,}"}
+    if stats.episodes:
+        figures["mean return"] = _number(stats.mean_return)
+        lengths = f"mean length ({stats.min_length:,} to {stats.max_length:,})"
+        figures[lengths] = _number(stats.mean_length)
+    if stats.total_steps > stats.steps:
+        figures["steps ever recorded"] = f"{stats.total_steps:,}"
+    figures["memory"] = _size(stats.nbytes)
+    cells = (
+        _div("", _div("font-size:18px;font-weight:600", value) + _div(_FAINT, name))
+        for name, value in figures.items()
+    )
+    return _div("display:flex;flex-wrap:wrap;gap:4px 28px", "".join(cells))
+
+
+def _facts(buffer: ReplayBuffer) -> str:
+    if buffer.observation_space is None:
+        return _div(_FAINT, "Empty. Wrap an env in Record, or call add.")
+    place, sampler = buffer._store.storage, buffer._sampler
+    envs = dict.fromkeys(source.get("env_id") for source in buffer._provenance.get("sources", []))
+    facts = {
+        "env": ", ".join(filter(None, envs)),
+        "observations": buffer.observation_space,
+        "actions": buffer.action_space,
+        "transforms": ", ".join(map(repr, (*sampler.found, *sampler.own))),
+        "priority": buffer._settings()["priority"] or "",
+        "storage": f"{place.kind}, batches on {place.device}",
+    }
+    cells = (
+        _div(_FAINT, name) + _div(_CODE, _text(value))
+        for name, value in facts.items()
+        if str(value)
+    )
+    grid = "display:grid;grid-template-columns:auto minmax(0,640px);gap:0 16px;align-items:baseline"
+    return _div(f"{grid};justify-content:start", "".join(cells))
+
+
+def _samples(store: Store) -> Iterator[str]:
+    """Frames if there are any, and otherwise a table of steps."""
+    if store.layout is None or not store.pool.counts["steps"]:
+        return
+    caption, first, last = _stretch(store)
+    leaves = store.layout.obs.leaves
+    pictures = [leaf for leaf in leaves if is_picture(leaf.shape, leaf.dtype)]
+    for leaf in pictures[:_MOST_PICTURES]:
+        yield _div(_FAINT, _text(f"{leaf.name}, {caption}")) + _strip(store, leaf, first, last)
+    if not pictures:
+        yield _div(_FAINT, f"Steps {caption}") + _table(store, first, last)
+
+
+def _stretch(store: Store) -> tuple[str, int, int]:
+    """Words for what is shown, and the keys of its first and last rows."""
+    episodes = store.pool.finished_episodes()
+    if len(episodes):
+        first, last, _, score = episodes[-1].tolist()
+        return f"from the latest finished episode (return {_number(score)})", first, last
+    lanes = store.pool.grid.lanes
+    lane = int(np.argmax(lanes["tail"] - lanes["head"]))
+    return f"from lane {lane}", int(lanes["head"][lane]), int(lanes["tail"][lane]) - 1
+
+
+def _spread(first: int, last: int) -> Ints:
+    return np.unique(first + np.arange(_SAMPLES) * (last - first) // (_SAMPLES - 1))
+
+
+def _strip(store: Store, leaf: Leaf, first: int, last: int) -> str:
+    grid = store.pool.grid
+    rows = rows_of(grid, _spread(first, last))
+    frames = as_panels(store.gather_on_host(leaf, rows), leaf.space)
+    cells = (
+        _div("text-align:center", _image(tiled(panels), step) + _div(_FAINT, f"step {step:,}"))
+        for panels, step in zip(frames, grid.headers["step"][rows].tolist(), strict=True)
+    )
+    return _div("display:flex;flex-wrap:wrap;gap:6px;margin-top:6px", "".join(cells))
+
+
+def _image(frame: Array, step: int) -> str:
+    from PIL import Image
+
+    scale = _FRAME_SIDE / max(frame.shape[:2])
+    height, width = (max(1, round(side * scale)) for side in frame.shape[:2])
+    image, file = Image.fromarray(frame), io.BytesIO()
+    image.thumbnail((2 * _FRAME_SIDE, 2 * _FRAME_SIDE))  # The notebook's file holds these bytes.
+    image.save(file, "PNG")
+    style = f"display:block;margin:0;border:{_RULE};border-radius:4px"
+    if scale > 1:
+        style += ";image-rendering:pixelated"
+    return (
+        f'<img alt="The observation at step {step}" width="{width}" height="{height}" '
+        f'style="{style}" src="data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}">'
+    )
+
+
+def _table(store: Store, first: int, last: int) -> str:
+    assert store.layout is not None
+    grid, keys = store.pool.grid, _spread(first, last - 1)
+    is_step = grid.headers["flags"][rows_of(grid, keys + 1)] & (START | SPENT) == 0
+    rows, led_to = rows_of(grid, keys[is_step]), rows_of(grid, keys[is_step] + 1)
+    columns = {"step": grid.headers["step"][rows]}
+    for tree, at in ((store.layout.obs, rows), (store.layout.action, led_to)):
+        for leaf in tree.leaves[:_MOST_COLUMNS]:
+            columns[leaf.name] = store.gather_on_host(leaf, at)
+    columns["reward"] = grid.headers["reward"][led_to]
+
+    lines = [_line("th", columns)]
+    lines += [_line("td", map(_cell, step)) for step in zip(*columns.values(), strict=True)]
+    table = f'<table style="border-collapse:collapse;margin:4px 0 0;color:inherit;{_CODE}">'
+    return _div("overflow-x:auto", f"{table}{''.join(lines)}</table>")
+
+
+def _line(tag: str, cells: Iterable[str]) -> str:
+    style = "padding:1px 20px 1px 0;text-align:left;white-space:nowrap;border:0"
+    inner = "".join(
+        f'<{tag} style="{style}">{_text(cell, _LONGEST_CELL)}</{tag}>' for cell in cells
+    )
+    return f'<tr style="background:none">{inner}</tr>'
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return np.array2string(
+            value, separator=", ", threshold=6, edgeitems=2, formatter={"float_kind": _number}
+        )
+    return _number(float(value)) if isinstance(value, np.floating) else str(value)
+
+
+def _number(value: Any) -> str:
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def _size(nbytes: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(nbytes)
+
+
+def _shortened(text: str, most: int) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."
+
+
+def _text(value: object, most: int = _LONGEST_FACT) -> str:
+    line = _shortened(str(value), most).encode("utf-8", "backslashreplace").decode()
+    # Jupyter typesets what lies between two dollars of one text node.
+    return escape(line).replace("$", "<span>$</span>")
+
+
+def _div(style: str, inner: str) -> str:
+    return f'<div style="{style}">{inner}</div>'

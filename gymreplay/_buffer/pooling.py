@@ -1,0 +1,45 @@
+"""Keys of several buffers in one batch. Their lanes take turns, so that no two share a key."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.stored import as_keys
+from gymreplay._checks import real
+from gymreplay._errors import InvalidInput
+from gymreplay._store.grid import POSITION_BITS
+from gymreplay._store.rows import Array, Bools, Ints
+from gymreplay._store.values import as_array
+from gymreplay._views import Batch
+from gymreplay._views.priorities import HIGHEST_PRIORITY
+
+_POSITION = (1 << POSITION_BITS) - 1
+
+
+def pool_keys(batch: Batch, source: int, sources: int) -> None:
+    """Rewrites the keys of one source's batch."""
+    for name in ("key", "keys"):
+        if (keys := getattr(batch, name, None)) is not None:
+            lanes = (keys >> POSITION_BITS) * sources + source
+            setattr(batch, name, (lanes << POSITION_BITS | keys & _POSITION).where(keys >= 0, keys))
+
+
+def by_source(keys: Ints, sources: int) -> Iterator[tuple[int, Bools, Ints]]:
+    """Each source, which of the pooled keys are its own, and those keys as it knows them."""
+    lanes, owners = np.divmod(keys >> POSITION_BITS, sources)
+    own_keys = np.asarray(lanes << POSITION_BITS | keys & _POSITION)
+    for source in range(sources):
+        is_own = (owners == source) & (keys >= 0)
+        yield source, is_own, own_keys[is_own]
+
+
+def checked_priorities(key: Any, priority: Any) -> tuple[Ints, Array]:
+    """Flat keys, and a value for each. They are checked before any source changes."""
+    keys, values = as_keys(key).ravel(), as_array("priority", priority)
+    if values.ndim and values.size != keys.size:
+        raise InvalidInput(f"priority has the shape {values.shape}; give {len(keys)} numbers")
+    values = np.broadcast_to(values.ravel(), keys.shape)
+    for extreme in (values.min(initial=0), values.max(initial=0)):
+        real("a priority", float(extreme), 0, HIGHEST_PRIORITY)
+    return keys, values

@@ -1,0 +1,51 @@
+"""`gymreplay view`: a local page on a dataset."""
+
+import contextlib
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from gymreplay._cli.terminal import complain, say
+
+
+def view(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URI.")],
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="By default, the first free from 8750.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Another name by which browsers reach the page."),
+    ] = None,
+    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+) -> None:
+    """Look at a dataset in the browser, also while it is being recorded."""
+    import ipaddress
+    import threading
+    import webbrowser
+
+    from gymreplay._locations.locations import without_secrets
+    from gymreplay._viewer.server import listen, make_app, serve
+
+    app = make_app(path, [host, *(allow_host or ())])
+    with listen(host, port) as listener:
+        address, port = listener.getsockname()[:2]
+        reach = ipaddress.ip_address(address)
+        if not reach.is_loopback:
+            complain("warning: anyone who can reach this address can see the dataset")
+        name = "localhost" if reach.is_unspecified else address
+        url = f"http://{f'[{name}]' if ':' in name else name}:{port}/"
+        say(f"Showing {without_secrets(path)} at {url} (Ctrl-C stops it)")
+        if browser and _has_screen():
+            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        with contextlib.suppress(KeyboardInterrupt):
+            serve(app, listener)
+
+
+def _has_screen() -> bool:
+    """Without one, `webbrowser` would start a text browser in this terminal."""
+    signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+    return sys.platform in ("darwin", "win32") or any(map(os.environ.get, signs))

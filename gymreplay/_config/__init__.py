@@ -1,0 +1,1 @@
+"""A config: a file becomes a document, then checked settings. Nothing here makes an env."""

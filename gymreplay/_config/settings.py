@@ -1,0 +1,244 @@
+"""What a config may say."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from gymreplay._config.buffer_settings import AnyBuffer, BufferSettings
+from gymreplay._config.limits import MAX_CALLS, MAX_ENVS, MAX_PROCESSES, MAX_WORKERS
+from gymreplay._config.sections import Call, Count, Section, Seed, refusal
+
+# To Ray, cpu would be a resource of the user's own, and a task would wait for it for ever.
+_RAY_RESOURCES = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+
+
+def _never_both(*keys: str) -> ConfigDict:
+    """Tells the JSON Schema what a section's own validator checks."""
+    given: Any = {"not": {"enum": [None, "None"]}}
+    both: Any = {"type": "object", "required": list(keys), "properties": dict.fromkeys(keys, given)}
+    return ConfigDict(json_schema_extra={"not": both})
+
+
+class EnvSettings(Section):
+    """The environment, before the wrappers."""
+
+    key = "env"
+    shorthand = "id"
+
+    id: str = Field(
+        description="A Gymnasium id, such as CartPole-v1. For an env that your own module "
+        "registers, write module:Name-v0."
+    )
+    preset: Literal["atari", "dmc", "none"] | None = Field(
+        default=None,
+        description="How the env is made: atari gives DQN's frames, dmc a DeepMind Control task, "
+        "and none calls gymnasium.make.",
+    )
+    num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = Field(
+        default=1, description="How many copies to run. More than one gives a vector env."
+    )
+    vectorization: Literal["sync", "async"] | None = Field(
+        default=None,
+        description="sync steps the envs in this process, async in a process each. Setting it "
+        "gives a vector env even for one.",
+    )
+    kwargs: dict[str, Any] = Field(
+        default_factory=dict, description="Arguments for the preset, or else for gymnasium.make."
+    )
+
+
+class RecordSettings(Section):
+    """The arguments of Record and RecordVector."""
+
+    key = "record"
+
+    info_keys: list[str] = Field(
+        default_factory=list,
+        description="Entries of each step's info to store as extras. episode/r reaches into a "
+        "dict.",
+    )
+    obs_info_keys: list[str] = Field(
+        default_factory=list,
+        description="Info entries that describe an observation, such as action_mask. They are "
+        "stored at resets too.",
+    )
+    ragged_keys: list[str] = Field(
+        default_factory=list,
+        description="Extras whose length changes from step to step. They are kept as objects.",
+    )
+    stacked: Count | None = Field(
+        default=None,
+        description="How many frames an observation holds on its first axis, if the env stacks "
+        "them where the recorder cannot see it.",
+    )
+
+
+class PolicySettings(Section):
+    """Who acts: a `function` of the observation, or a `factory` that makes one."""
+
+    model_config = _never_both("function", "factory")
+    key = "policy"
+    shorthand = "function"
+
+    function: str | None = Field(
+        default=None,
+        description="random, or a function of the observation, as module:name or file.py:name. It"
+        " returns an action, or (action, extras).",
+    )
+    factory: str | None = Field(
+        default=None,
+        description="A class or function, as module:name or file.py:name, that is called once and"
+        " returns the policy.",
+    )
+    kwargs: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Arguments for the factory. It also gets env, observation_space, action_space"
+        " and seed, if it has such parameters.",
+    )
+
+    @model_validator(mode="after")
+    def _one_source(self) -> "PolicySettings":
+        if self.function and self.factory:
+            raise refusal("takes a function or a factory, not both")
+        if self.kwargs and not self.factory:
+            raise refusal("are for a factory; name one in policy.factory", "kwargs")
+        return self
+
+
+class RunSettings(Section):
+    """How much `gymreplay record` records, and with which workers."""
+
+    model_config = _never_both("steps", "episodes")
+    key = "run"
+
+    steps: Count | None = Field(
+        default=None,
+        description="Record exactly this many steps, over all envs. Not with episodes.",
+    )
+    episodes: Count | None = Field(
+        default=None, description="Record exactly this many whole episodes. Not with steps."
+    )
+    seed: Seed = Field(
+        default=0,
+        description="Seeds the first reset (env i gets seed + i), the policy and sampling.",
+    )
+    workers: Annotated[int, Field(ge=1, le=MAX_WORKERS)] = Field(
+        default=1,
+        description="How many processes record, each with its own envs and an equal share of the "
+        "run. More than one needs an output.",
+    )
+    engine: Literal["local", "ray"] = Field(
+        default="local",
+        description="What runs the workers: local processes, or Ray tasks (the ray extra).",
+    )
+    address: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None,
+        description="With engine ray, the cluster to use: HOST:PORT, or auto on one of its nodes. "
+        "By default a local Ray is started.",
+    )
+    resources: dict[str, Annotated[float, Field(ge=0)]] = Field(
+        default_factory=dict,
+        description="With engine ray, what each worker reserves, by Ray's names, as in "
+        "{CPU: 4, GPU: 0.5}. By default one CPU.",
+    )
+    retries: Annotated[int, Field(ge=0, le=1_000_000)] = Field(
+        default=3, description="How many times each worker is replaced if it dies or raises."
+    )
+
+    @property
+    def unit(self) -> str:
+        return "episodes" if self.steps is None else "steps"
+
+    @property
+    def goal(self) -> int:
+        return self.steps or self.episodes or 0
+
+    @property
+    def has_workers(self) -> bool:
+        """Otherwise the command's own process records."""
+        return self.workers > 1 or self.engine != "local"
+
+    @field_validator("resources")
+    @classmethod
+    def _by_rays_names(cls, written: dict[str, float]) -> dict[str, float]:
+        resources: dict[str, float] = {}
+        for key, amount in written.items():
+            name = _RAY_RESOURCES.get(key.lower(), key)
+            if name in resources:
+                raise refusal(f"sets {name} a second time; keep one", key)
+            resources[name] = amount
+        return resources
+
+    @model_validator(mode="after")
+    def _one_goal(self) -> "RunSettings":
+        if self.steps and self.episodes:
+            raise refusal("does not go with run.steps; give one of them, not both", "episodes")
+        return self
+
+
+class Settings(Section):
+    """A whole config."""
+
+    model_config = ConfigDict(validate_default=True)
+
+    env: EnvSettings = Field(
+        description="The environment, before the wrappers. A lone word is its id."
+    )
+    wrappers: list[Call] = Field(
+        default_factory=list,
+        max_length=MAX_CALLS,
+        description="Applied to each env, innermost first: ours by name, anyone's as module:Class"
+        " or file.py:Class. The recorder is added for you.",
+    )
+    record: RecordSettings = Field(  # type: ignore[assignment]
+        default_factory=dict,
+        description="What the recorder keeps, beside observations, actions and rewards.",
+    )
+    buffer: AnyBuffer = Field(  # type: ignore[assignment]
+        default_factory=dict,
+        description="The replay buffer, and how it is sampled. A lone word is its kind.",
+    )
+    policy: PolicySettings = Field(  # type: ignore[assignment]
+        default_factory=dict,
+        description="Who acts in gymreplay record: random, module:name, file.py:name, or a "
+        "factory.",
+    )
+    run: RunSettings = Field(  # type: ignore[assignment]
+        default_factory=dict,
+        description="How much gymreplay record records, its seed and its workers.",
+    )
+    agent: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Anything, for your own loop: gr.read_config gives it back.",
+    )
+    output: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None,
+        description="The dataset's folder, relative to the working folder, or a URI such as "
+        "s3://bucket/run. Without it nothing is written.",
+    )
+
+    @field_validator("output")
+    @classmethod
+    def _printable(cls, output: str | None) -> str | None:
+        if found := re.search(r"[\x00-\x1f]", output or ""):
+            fix = "a path with backslashes needs single quotes or none"
+            raise refusal(f"has the control character {found[0]!r}; {fix}")
+        return output
+
+    @model_validator(mode="after")
+    def _fits_a_machine(self) -> "Settings":
+        workers = self.run.workers if self.run.engine == "local" else 1
+        envs = workers * self.env.num_envs
+        processes = envs if self.env.vectorization == "async" else workers
+        path = ("run", "workers") if workers > 1 else ("env", "num_envs")
+        for noun, count, most in ("envs", envs, MAX_ENVS), ("processes", processes, MAX_PROCESSES):
+            if count > most:
+                raise refusal(f"makes {count:,} {noun} on one machine; the most is {most:,}", *path)
+        return self
+
+
+SECTIONS: dict[str, type[Section]] = {
+    str(section.key): section
+    for section in (EnvSettings, BufferSettings, RunSettings, RecordSettings, PolicySettings)
+}

@@ -1,0 +1,79 @@
+"""A dataset with several writers. Its owner holds the folder and writes dataset.json; each writer
+holds one part, and touches nothing else."""
+
+import dataclasses
+
+from gymreplay._datasets.claims import remove_unlisted_parts
+from gymreplay._datasets.description import (
+    Description,
+    holds_dataset,
+    next_part,
+    read_description,
+    write_description,
+)
+from gymreplay._datasets.folder import writing
+from gymreplay._datasets.index import INDEX_FILE
+from gymreplay._datasets.lock import Lock
+from gymreplay._datasets.parts import PartWriter
+from gymreplay._datasets.streaming import claim_for_stream
+from gymreplay._errors import DatasetError
+from gymreplay._locations.locations import Location
+
+
+class SharedDataset:
+    """Takes a folder that is new or holds a stream, and sees that it has at least `count` parts."""
+
+    description: Description
+
+    def __init__(self, folder: Location, count: int) -> None:
+        self.folder = folder
+        self._lock = claim_for_stream(folder)
+        try:
+            with writing(folder):
+                self.ensure_parts(count)
+        except BaseException:
+            self._lock.release()
+            raise
+
+    @property
+    def parts(self) -> list[Location]:
+        return [self.folder / name for name in self.description.parts]
+
+    def describe(self, given: Description) -> None:
+        """Takes on all of `given` but its parts. No writer may start before it has spaces."""
+        description = dataclasses.replace(given, parts=self.description.parts)
+        with writing(self.folder):
+            write_description(self.folder, description)
+        self.description = description
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def ensure_parts(self, count: int) -> None:
+        if not holds_dataset(self.folder):
+            write_description(self.folder, Description("stream"))
+        self.description = held = read_description(self.folder)
+        if held.kind == "save":
+            raise DatasetError(
+                f"{self.folder} holds a save, which only one buffer can add to; "
+                "carry on in a copy, made with gr.load(it, path=NEW_FOLDER).close()"
+            )
+        remove_unlisted_parts(self.folder, held)
+        if count > len(held.parts):
+            first = int(next_part(self.folder).removeprefix("part-"))
+            added = [f"part-{first + at:04d}" for at in range(count - len(held.parts))]
+            for name in added:
+                PartWriter.create(self.folder / name)
+            self.description = dataclasses.replace(held, parts=(*held.parts, *added))
+            write_description(self.folder, self.description)
+
+
+def claim_part(part: Location) -> Lock:
+    """The right to write one part of a shared dataset."""
+    with writing(part):
+        if not (part / INDEX_FILE).is_file():
+            raise DatasetError(
+                f"{part.parent} cannot be seen from this machine; give a folder that all machines "
+                "share, or a URI such as s3://bucket/run"
+            )
+        return Lock(part)

@@ -1,0 +1,1 @@
+"""Signs that the contents of a sound dataset are wrong."""

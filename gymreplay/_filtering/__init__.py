@@ -1,0 +1,1 @@
+"""`gymreplay filter`: choosing episodes, and writing them as new datasets."""

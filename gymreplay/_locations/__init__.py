@@ -1,0 +1,1 @@
+"""Where a dataset is: a local folder, or a URI and its driver."""

@@ -1,0 +1,1 @@
+"""`gymreplay verify --replay`: making a dataset's envs again, and rerunning its actions."""

@@ -1,0 +1,72 @@
+"""What workers and the owner of their dataset tell each other, and who carries it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from gymreplay._datasets.description import Description
+from gymreplay._errors import GymReplayError
+from gymreplay._runs.loop import Tally
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The env and the policy are made, and this is what they record."""
+
+    description: Description
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The part has this much of the share: all of it, unless the worker was stopped."""
+
+    done: Tally
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """The user's, so another try would not help."""
+
+    error: GymReplayError
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`what` completes a sentence that starts with the worker."""
+
+    what: str
+    traceback: str = ""
+    is_last: bool = False  # whatever retries are left
+
+
+Ending = Finished | Mistake | Failure
+Message = Ready | Tally | Ending  # a Tally is how much of the share is recorded so far
+
+
+class Line(Protocol):
+    """A worker's end."""
+
+    def admitted(self, ready: Ready) -> bool:
+        """Waits until the dataset has spaces. False if the run is stopped first."""
+
+    def carry_on(self, done: Tally) -> bool:
+        """Reports progress. False once the run is stopped."""
+
+
+class Engine(Protocol):
+    """The owner's end. It runs a worker for each share, and again after a Failure."""
+
+    @property
+    def is_running(self) -> bool: ...
+
+    def receive(self, seconds: float) -> Iterable[tuple[int, Message]]:
+        """Workers' messages, after a wait of at most `seconds`."""
+
+    def admit(self, worker: int) -> None:
+        """Answers that worker's Ready."""
+
+    def stop(self) -> None:
+        """Asks all workers to end after their step, and replaces none from now on."""
+
+    def close(self) -> None:
+        """Ends the workers that are left, even stuck ones."""

@@ -1,0 +1,185 @@
+"""The process that holds a shared dataset: it shares the run out, and hears how the workers do."""
+
+import dataclasses
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+
+from gymreplay import ReplayBuffer
+from gymreplay._config.config import Config
+from gymreplay._datasets import Dataset
+from gymreplay._datasets.description import Description
+from gymreplay._datasets.folder import writing
+from gymreplay._datasets.sharing import SharedDataset
+from gymreplay._errors import GymReplayError, InvalidInput
+from gymreplay._locations.locations import as_location
+from gymreplay._runs.build import blame_output, make_buffer
+from gymreplay._runs.loop import Tally
+from gymreplay._runs.recording import Recording, check_run, in_use, tidy_output
+from gymreplay._runs.resuming import recorded_in_part
+from gymreplay._runs.workers.messages import Engine, Failure, Finished, Message, Ready
+from gymreplay._runs.workers.shares import Share, amounts, share_out
+
+_POLL_SECONDS = 0.1
+
+StartEngine = Callable[[Sequence[Share]], Engine]
+
+
+@contextmanager
+def open_shared_recording(
+    config: Config, stop: threading.Event, tell: Callable[[str], None], *, resume: bool = False
+) -> Iterator[Recording]:
+    """As `open_recording`, but `progress` ends by itself after `stop`, with what the dataset has.
+
+    `tell` gets lines about failed workers. The buffer stays empty until `fill_for_a_batch`.
+    """
+    check_run(config, resume)
+    output = config.output
+    if output is None:
+        complaint = "is needed, since workers record into a dataset; add output=PATH"
+        raise config.places.error(("output",), complaint)
+    start = _engine_of(config)
+    buffer = make_buffer(config, in_memory=True)
+
+    with tidy_output(output, config, resume), ExitStack() as stack:
+        with blame_output(config):
+            dataset = SharedDataset(as_location(output), 0)
+        stack.callback(dataset.close)
+        held = {part: recorded_in_part(part) for part in dataset.parts}
+        earlier = sum(held.values(), Tally())
+        if earlier.steps and not resume:
+            raise in_use(config)
+        if count := len(amounts(config, earlier)):
+            with blame_output(config), writing(dataset.folder):
+                dataset.ensure_parts(count)
+        held = {part: held.get(part, Tally()) for part in dataset.parts}
+        shares = share_out(config, held, dataset.description)
+        progress = _Owner(config, dataset, buffer, shares, tell).run(start, stop, earlier)
+        stack.callback(progress.close)
+        yield Recording(buffer, earlier, progress)
+
+
+def fill_for_a_batch(buffer: ReplayBuffer, config: Config) -> None:
+    """Reads the output only until the buffer's view has an item."""
+    assert config.output is not None
+    with suppress(InvalidInput):  # the view does not suit these steps, as sampling will say
+        for rows in Dataset(config.output).read():
+            buffer._store.append(rows)
+            if buffer.count():
+                return
+        buffer._store.cut_all()
+
+
+def _engine_of(config: Config) -> StartEngine:
+    if config.settings.run.engine == "ray":
+        from gymreplay._runs.workers.ray_tasks import RayTasks
+
+        return RayTasks
+    from gymreplay._runs.workers.processes import Processes
+
+    return Processes
+
+
+class _Owner:
+    def __init__(
+        self,
+        config: Config,
+        dataset: SharedDataset,
+        buffer: ReplayBuffer,
+        shares: Sequence[Share],
+        tell: Callable[[str], None],
+    ) -> None:
+        self._config, self._dataset, self._buffer = config, dataset, buffer
+        self._shares, self._tell = shares, tell
+        self._done = [Tally()] * len(shares)
+        self._finished: set[int] = set()
+        self._failures: Counter[int] = Counter()
+        self._tracebacks: set[str] = set()
+        self._is_described = False
+        self._mistake: GymReplayError | None = None
+
+    def run(
+        self, start: StartEngine, stop: threading.Event, earlier: Tally
+    ) -> Generator[Tally, None, None]:
+        if not self._shares:
+            return
+        engine = start(self._shares)
+        try:
+            while engine.is_running:
+                for worker, message in engine.receive(_POLL_SECONDS):
+                    if stop.is_set() and isinstance(message, Failure):
+                        message = dataclasses.replace(message, is_last=True)
+                    self._hear(engine, worker, message)
+                    if stop.is_set() or self._mistake:
+                        engine.stop()
+                if stop.is_set():
+                    engine.stop()
+                yield sum(self._done, earlier)
+        except KeyboardInterrupt:
+            if not stop.is_set():
+                raise
+        except ConnectionError as error:
+            self._tell(f"error: {error}")
+        finally:
+            engine.close()
+        if self._mistake:
+            raise self._mistake
+        for share in self._shares:
+            if share.worker not in self._finished:  # it may have reported more than it wrote
+                self._done[share.worker] = recorded_in_part(share.part) - share.held
+        yield sum(self._done, earlier)
+
+    def _hear(self, engine: Engine, worker: int, message: Message) -> None:
+        if isinstance(message, Tally):
+            self._done[worker] = message
+        elif isinstance(message, Finished):
+            self._done[worker] = message.done
+            self._finished.add(worker)
+        elif self._mistake:
+            return
+        elif isinstance(message, Failure):
+            self._report(worker, message)
+        elif isinstance(message, Ready):
+            try:
+                self._describe(worker, message.description)
+            except GymReplayError as error:
+                self._mistake = error
+            else:
+                engine.admit(worker)
+        else:
+            self._mistake = message.error
+
+    def _describe(self, worker: int, given: Description) -> None:
+        """The first worker that is ready says what the dataset holds. The others must agree."""
+        assert given.layout is not None
+        places, held = self._config.places, self._dataset.description
+        if not self._is_described:
+            # This is when the buffer's view and transforms first meet the env's spaces.
+            with places.blame("buffer"):
+                self._buffer._adopt(given.layout, given.found)
+            self._dataset.describe(dataclasses.replace(given, settings=self._buffer._settings()))
+            self._is_described = True
+            return
+        try:
+            self._buffer._adopt(given.layout, given.found)
+        except InvalidInput as error:
+            raise places.error(("env",), f"is not the same in worker {worker}: {error}") from error
+        # Seeded resets name their source, and another machine's may differ, say in a path.
+        sources, source = held.provenance["sources"], given.provenance["sources"][-1]
+        if source["id"] not in {each.get("id") for each in sources}:
+            provenance = held.provenance | {"sources": [*sources, source]}
+            self._dataset.describe(dataclasses.replace(held, provenance=provenance))
+
+    def _report(self, worker: int, failure: Failure) -> None:
+        if failure.traceback not in self._tracebacks:
+            self._tracebacks.add(failure.traceback)
+            for line in failure.traceback.splitlines():
+                self._tell(line)
+        self._failures[worker] += 1
+        count, retries = self._failures[worker], self._config.settings.run.retries
+        if count <= retries and not failure.is_last:
+            self._tell(f"Worker {worker} {failure.what}; replacing it ({count} of {retries}).")
+        else:
+            advice = "Once the cause is fixed, carry on with --resume"
+            self._tell(f"Worker {worker} {failure.what}; giving up on it. {advice}.")

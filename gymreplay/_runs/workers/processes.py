@@ -1,0 +1,231 @@
+"""The local engine: a spawned process for each worker, with a pipe to it."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from gymreplay._runs.loop import Tally
+from gymreplay._runs.workers.messages import Ending, Failure, Finished, Message, Ready
+from gymreplay._runs.workers.shares import Share
+from gymreplay._runs.workers.worker import work
+
+_GO, _STOP = "go", "stop"
+_INTERRUPTED_SECONDS = 3.0  # for a stuck worker to write what it has
+_ORPHAN_SECONDS = 60.0  # for a worker to finish, once its parent is gone
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+
+
+@dataclass
+class _Worker:
+    process: BaseProcess
+    pipe: Connection
+    ending: Ending | None = None
+
+    def tell(self, word: str) -> None:
+        with suppress(OSError):  # its death will be noticed
+            self.pipe.send(word)
+
+    def messages(self) -> Iterator[Message]:
+        """All but the ending, which is kept until the process is gone."""
+        with suppress(EOFError, OSError):
+            while self.pipe.poll():
+                message = self.pipe.recv()
+                if isinstance(message, Ready | Tally):
+                    yield message
+                else:
+                    self.ending = message
+
+    def interrupt(self) -> None:
+        if sys.platform != "win32" and self.process.pid and self.process.is_alive():
+            os.kill(self.process.pid, signal.SIGINT)
+
+    def bury(self) -> None:
+        """Ends the process, and any that its envs have left."""
+        if sys.platform != "win32" and self.process.pid:
+            with suppress(OSError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+
+
+class Processes:
+    """An `Engine`."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        self._shares = shares
+        self._workers: dict[int, _Worker] = {}
+        self._retries: Counter[int] = Counter()
+        self._is_stopping = False
+        try:
+            for share in shares:
+                self._start(share)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._workers)
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        workers = self._workers.values()
+        # A pipe that has been closed is always ready.
+        pipes = [worker.pipe for worker in workers if worker.ending is None]
+        wait([*pipes, *(worker.process.sentinel for worker in workers)], seconds)
+        for number, worker in list(self._workers.items()):
+            is_gone = not worker.process.is_alive()  # asked first, so that no message is missed
+            for message in worker.messages():
+                yield number, message
+            if is_gone:
+                worker.bury()
+                del self._workers[number]
+                ending = self._ending_of(worker, self._shares[number])
+                yield number, ending
+                if isinstance(ending, Failure):
+                    self._replace(self._shares[number])
+
+    def admit(self, worker: int) -> None:
+        self._workers[worker].tell(_GO)
+
+    def stop(self) -> None:
+        if not self._is_stopping:
+            self._is_stopping = True
+            for worker in self._workers.values():
+                worker.tell(_STOP)
+
+    def close(self) -> None:
+        try:
+            self.stop()
+            for worker in self._workers.values():
+                worker.interrupt()
+            deadline = time.monotonic() + _INTERRUPTED_SECONDS
+            for worker in self._workers.values():
+                wait([worker.process.sentinel], max(deadline - time.monotonic(), 0))
+        finally:
+            while self._workers:
+                self._workers.popitem()[1].bury()
+
+    def _start(self, share: Share) -> None:
+        context = multiprocessing.get_context("spawn")
+        ours, theirs = context.Pipe()
+        # Not a daemon, since those may not start an async env's processes.
+        process = context.Process(target=_serve, args=(share, theirs), name="gymreplay-worker")
+        with _one_thread_each(), _ctrl_c_held_back(), theirs:
+            process.start()
+            self._workers[share.worker] = _Worker(process, ours)
+
+    def _replace(self, share: Share) -> None:
+        self._retries[share.worker] += 1
+        if (
+            not self._is_stopping
+            and self._retries[share.worker] <= share.config.settings.run.retries
+        ):
+            self._start(share)
+
+    def _ending_of(self, worker: _Worker, share: Share) -> Ending:
+        ending, code = worker.ending, worker.process.exitcode or 0
+        if ending is None and code >= 0:
+            return Failure(f"exited with status {code}")
+        if ending is None:
+            names = {each.value: each.name for each in signal.Signals}
+            return Failure(f"was killed by {names.get(-code, f'signal {-code}')}")
+        is_short = isinstance(ending, Finished) and not share.is_met_by(ending.done)
+        return Failure("was stopped by a signal") if is_short and not self._is_stopping else ending
+
+
+@contextmanager
+def _one_thread_each() -> Iterator[None]:
+    """As on Ray. A count that followed the machine's cores could also change a policy's sums."""
+    is_chosen = "OMP_NUM_THREADS" in os.environ
+    unset = [] if is_chosen else [name for name in _THREAD_COUNTS if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, "1"))
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
+
+
+@contextmanager
+def _ctrl_c_held_back() -> Iterator[None]:
+    """A child inherits this, so that Ctrl-C does not interrupt its imports."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # starting it would lift the block
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class _PipeLine:
+    """A `Line`. The parent's death reads as a request to stop."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._is_stopped = False
+
+    def admitted(self, ready: Ready) -> bool:
+        self.send(ready)
+        try:
+            return not self._is_stopped and self._pipe.recv() == _GO
+        except (EOFError, OSError):
+            return False
+
+    def carry_on(self, done: Tally) -> bool:
+        self.send(done)
+        return not (self._is_stopped or self._pipe.poll())
+
+    def send(self, message: Message) -> None:
+        try:
+            self._pipe.send(message)
+        except OSError:
+            self._is_stopped = True
+
+    def on_signal(self, number: int, frame: object) -> None:
+        """SIGINT after an unheeded request to stop is the parent's word that we are stuck."""
+        if number == signal.SIGINT and self._pipe.poll():
+            raise KeyboardInterrupt
+        self._is_stopped = True
+
+
+def _serve(share: Share, pipe: Connection) -> None:
+    line = _PipeLine(pipe)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform != "win32":
+        # Out of the terminal's reach, and in one group with the processes of its envs.
+        os.setsid()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, line.on_signal)
+    threading.Thread(target=_end_if_stuck_and_orphaned, daemon=True).start()
+    with suppress(KeyboardInterrupt):
+        line.send(work(share, line))
+
+
+def _end_if_stuck_and_orphaned() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    time.sleep(_ORPHAN_SECONDS)
+    if sys.platform != "win32":
+        os.killpg(os.getpid(), signal.SIGKILL)
+    os._exit(1)

@@ -1,0 +1,208 @@
+"""The Ray engine: a task for each worker, which Ray places and retries, and an actor for mail."""
+
+import logging
+import os
+import re
+import signal
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from gymreplay._config.config import Config
+from gymreplay._extras import require
+from gymreplay._runs.loop import Tally
+from gymreplay._runs.workers.messages import Failure, Message, Ready
+from gymreplay._runs.workers.shares import Share
+from gymreplay._runs.workers.shipping import Folders, shipped
+from gymreplay._runs.workers.worker import work
+
+ray: Any = require("ray", "ray")
+
+_MOST_PATIENCE_SECONDS = 6.0
+_ADMISSION_SECONDS = 0.05
+_KNOCK_SECONDS = 10.0
+_HOST_AND_PORT = re.compile(r"(?:ray://)?\[?(?P<host>[^/]+?)\]?:(?P<port>[0-9]{1,5})")
+_DIED = Failure("died, or its node did")
+
+
+class RayTasks:
+    """An `Engine`."""
+
+    def __init__(self, shares: Sequence[Share]) -> None:
+        config = shares[0].config
+        self._tasks: dict[int, Any] = {}
+        self._is_stopping = False
+        # A stuck worker's timer still writes its steps.
+        self._patience = min(config.settings.buffer.flush_seconds + 1, _MOST_PATIENCE_SECONDS)
+        with ExitStack() as stack:
+            folders, runtime_env = stack.enter_context(shipped(config))
+            stack.callback(ray.shutdown)
+            _connect(config, runtime_env)
+            # Beside the driver, so that losing another node does not lose it.
+            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
+                ray.get_runtime_context().get_node_id(), soft=True
+            )
+            self._mail = ray.remote(num_cpus=0, scheduling_strategy=here)(_Mail).remote()
+            task = ray.remote(**_task_options(config))(_record_share)
+            for share in shares:
+                self._tasks[share.worker] = task.remote(share, folders, self._mail)
+            self._connection = stack.pop_all()
+
+    @property
+    def is_running(self) -> bool:
+        return bool(self._tasks)
+
+    def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
+        ended, _ = ray.wait(list(self._tasks.values()), timeout=seconds)
+        try:
+            yield from ray.get(self._mail.collect.remote())
+        except ray.exceptions.RayError as error:
+            raise ConnectionError(f"Ray has gone away ({_first_line(error)})") from error
+        for worker in [worker for worker, task in self._tasks.items() if task in ended]:
+            try:
+                ray.get(self._tasks.pop(worker))
+            except _TryAgain:
+                pass  # its Failure came by mail
+            except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
+                yield worker, _DIED
+            except ray.exceptions.RayError as error:
+                yield worker, Failure("could not be run by Ray", str(error), is_last=True)
+
+    def admit(self, worker: int) -> None:
+        self._mail.admit.remote(worker)
+
+    def stop(self) -> None:
+        if self._is_stopping:
+            return
+        self._is_stopping = True
+        with suppress(ray.exceptions.RayError):
+            at_work = ray.get(self._mail.stop.remote())
+            for worker in self._tasks.keys() - at_work:  # it may wait for a node for ever
+                del self._tasks[worker]
+
+    def close(self) -> None:
+        # Ray ends a job's tasks with the job. Cancelling one as it returns can abort the driver.
+        with self._connection, suppress(ray.exceptions.RayError):
+            self.stop()
+            if tasks := list(self._tasks.values()):
+                ray.wait(tasks, num_returns=len(tasks), timeout=self._patience)
+
+
+def _connect(config: Config, runtime_env: dict[str, Any]) -> None:
+    run, places = config.settings.run, config.places
+    where: dict[str, Any] = {"address": run.address}
+    if run.address is None:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        where = {"address": "local", "include_dashboard": False}
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        if named := _HOST_AND_PORT.fullmatch(run.address or ""):
+            # Ray would keep trying for many minutes.
+            socket.create_connection((named["host"], int(named["port"])), _KNOCK_SECONDS).close()
+        ray.init(**where, runtime_env=runtime_env or None, logging_level=logging.ERROR)
+    except (OSError, OverflowError, ValueError) as error:
+        if run.address is None:
+            raise
+        fix = "give the address that `ray start --head` printed, or none for a local Ray"
+        complaint = f"leads to no Ray cluster ({_first_line(error)}); {fix}"
+        raise places.error(("run", "address"), complaint) from error
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler exits at once
+    if run.address is None:  # a cluster may yet grow
+        for name, amount in run.resources.items():
+            if amount > (has := ray.cluster_resources().get(name, 0)):
+                complaint = f"is {amount:g}, but this machine has {has:g}; ask for less"
+                raise places.error(("run", "resources", name), complaint)
+
+
+def _task_options(config: Config) -> dict[str, Any]:
+    run = config.settings.run
+    resources = dict(run.resources)
+    return {
+        "num_cpus": resources.pop("CPU", 1),
+        "num_gpus": resources.pop("GPU", 0),
+        "memory": resources.pop("memory", None),
+        "resources": resources,
+        "max_retries": run.retries,
+        "retry_exceptions": [_TryAgain],
+        "max_calls": 1,  # a fresh process each time, as on the local engine
+        "scheduling_strategy": "SPREAD",
+    }
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class _TryAgain(Exception):
+    """Has Ray retry the task."""
+
+
+class _Mail:
+    """The actor. It keeps workers' messages for the owner, and the owner's answers for them."""
+
+    def __init__(self) -> None:
+        self._messages: list[tuple[int, Message]] = []
+        self._at_work: set[int] = set()
+        self._admitted: set[int] = set()
+        self._is_stopped = False
+
+    def begin(self, worker: int) -> bool:
+        """Ray retries in silence, so a death shows only as a second beginning with no ending."""
+        if worker in self._at_work:
+            self.post(worker, _DIED)
+        if not self._is_stopped:
+            self._at_work.add(worker)
+        return not self._is_stopped
+
+    def post(self, worker: int, message: Message) -> bool:
+        self._messages.append((worker, message))
+        if not isinstance(message, Ready | Tally):
+            self._at_work.discard(worker)
+            self._admitted.discard(worker)
+        return not self._is_stopped
+
+    def admission(self, worker: int) -> bool | None:
+        """None until there is an answer."""
+        return False if self._is_stopped else (worker in self._admitted or None)
+
+    def collect(self) -> list[tuple[int, Message]]:
+        messages, self._messages = self._messages, []
+        return messages
+
+    def admit(self, worker: int) -> None:
+        self._admitted.add(worker)
+
+    def stop(self) -> set[int]:
+        self._is_stopped = True
+        return self._at_work
+
+
+class _MailLine:
+    """A `Line`."""
+
+    def __init__(self, mail: Any, worker: int) -> None:
+        self._mail, self._worker = mail, worker
+
+    def admitted(self, ready: Ready) -> bool:
+        self.send(ready)
+        while (answer := ray.get(self._mail.admission.remote(self._worker))) is None:
+            time.sleep(_ADMISSION_SECONDS)
+        return bool(answer)
+
+    def carry_on(self, done: Tally) -> bool:
+        return self.send(done)
+
+    def send(self, message: Message) -> bool:
+        return bool(ray.get(self._mail.post.remote(self._worker, message)))
+
+
+def _record_share(share: Share, folders: Folders, mail: Any) -> None:
+    if not ray.get(mail.begin.remote(share.worker)):
+        return
+    line = _MailLine(mail, share.worker)
+    ending = work(share.with_config(folders.enter(share.config)), line)
+    if line.send(ending) and isinstance(ending, Failure):
+        raise _TryAgain(ending.what)

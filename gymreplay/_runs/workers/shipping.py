@@ -1,0 +1,114 @@
+"""Getting the user's own code to Ray nodes that share no disk with this one."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gymreplay._config.config import Config
+
+
+@dataclass(frozen=True)
+class Folders:
+    """Where a task finds the working folder and the config's, from the folder that it starts in."""
+
+    working: Path
+    config: Path | None
+
+    def enter(self, config: Config) -> Config:
+        """Moves this process there, and gives the config that looks there for files."""
+        places = dataclasses.replace(config.places, folder=self.config and self.config.resolve())
+        os.chdir(self.working)
+        return dataclasses.replace(config, places=places)
+
+
+@contextmanager
+def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, Any]]]:
+    """The tasks' folders, and the runtime_env that puts the files there."""
+    working, beside = Path.cwd(), config.places.folder and config.places.folder.resolve()
+    if config.settings.run.address is None:
+        yield Folders(working, beside), {}
+        return
+    if _job_has_working_dir():  # then that is our working folder, and the tasks' too
+        is_inside = beside is not None and beside.is_relative_to(working)
+        yield Folders(Path(), beside.relative_to(working) if beside and is_inside else beside), {}
+        return
+
+    # Below the top, which Ray puts first on the path: there, a user's file would hide a module.
+    homes = {working: Path("working")}
+    if beside is not None:
+        homes.setdefault(beside, Path("config"))
+    names = list(_names_in(config))
+    files = {
+        home / file.relative_to(folder): file
+        for folder, home in homes.items()
+        for file in _needed_files(folder, names)
+    }
+    if not files:
+        yield Folders(Path(), None), {}
+        return
+    with tempfile.TemporaryDirectory(prefix="gymreplay-") as staging:
+        for target, file in files.items():
+            (staging / target).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, staging / target)
+        start = homes[working] if (staging / homes[working]).exists() else Path()
+        yield Folders(start, beside and homes[beside]), {"working_dir": staging}
+
+
+def _job_has_working_dir() -> bool:
+    """Whether `ray job submit` brought one. Ray refuses a second."""
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    return bool((job.get("runtime_env") or {}).get("working_dir"))
+
+
+def _names_in(config: Config) -> Iterator[str]:
+    settings = config.resolved()
+    for section in ("env", "wrappers", "policy"):
+        yield from _texts(settings[section])
+
+
+def _texts(data: Any) -> Iterator[str]:
+    if isinstance(data, str):
+        yield data.strip()
+    elif isinstance(data, Mapping):
+        yield from _texts([*data, *data.values()])
+    elif isinstance(data, list):
+        for inner in data:
+            yield from _texts(inner)
+
+
+def _needed_files(folder: Path, names: list[str]) -> set[Path]:
+    """The files that the config names below `folder`, and with any code, the code around it."""
+    files: set[Path] = set()
+    for name in names:
+        source = name.rpartition(":")[0]
+        if _is_below(folder, name) and os.path.isfile(folder / name):
+            files.add(folder / name)
+        elif source.endswith(".py"):
+            if _is_below(folder, source) and os.path.isfile(folder / source):
+                files |= {*_code_in(folder), *_code_in((folder / source).parent)}
+        elif all(word.isidentifier() for word in source.split(".")):
+            module = folder.joinpath(*source.split("."))
+            if os.path.isfile(f"{module}.py") or os.path.isfile(module / "__init__.py"):
+                files |= {*_code_in(folder), *_code_in(module.parent)}
+    return files
+
+
+def _is_below(folder: Path, name: str) -> bool:
+    return (folder / name).is_relative_to(folder) and ".." not in Path(name).parts
+
+
+def _code_in(folder: Path) -> Iterator[Path]:
+    """Its modules and packages. No other folder is entered, so no dataset and no venv."""
+    for path in folder.iterdir():
+        if path.suffix == ".py" and os.path.isfile(path):
+            yield path
+        elif path.name.isidentifier() and os.path.isfile(path / "__init__.py"):
+            is_loop = folder.resolve().is_relative_to(path.resolve())
+            yield from () if is_loop else _code_in(path)

@@ -1,0 +1,1 @@
+"""Looking at a dataset: the page of `gymreplay view`, and the files of `gymreplay video`."""

@@ -1,0 +1,156 @@
+"""A dataset's episodes and distributions, brought up to date by reading only what is new."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from gymreplay._datasets import Dataset
+from gymreplay._datasets.description import DESCRIPTION_FILE
+from gymreplay._datasets.episodes import EPISODE, episode_table, finished, finishing_order, is_step
+from gymreplay._datasets.index import INDEX_FILE, lanes_in
+from gymreplay._datasets.parts import read_part
+from gymreplay._datasets.segments import EVERY_ROW, read_headers
+from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._locations.locations import Location, LocationLike, as_location
+from gymreplay._store.rows import TERMINATED, TRUNCATED, Array
+from gymreplay._viewer.episode import Episode
+from gymreplay._viewer.histogram import Histogram
+from gymreplay._viewer.labels import components
+
+ENDINGS = ("terminated", "truncated", "cut", "unfinished")
+LISTED = np.dtype([*EPISODE.descr, ("part", "i4"), ("env", "i8"), ("ending", "u1")])
+
+_MOST_ACTION_COMPONENTS = 12
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """What the first `rows` rows of a part hold."""
+
+    rows: int = 0
+    episodes: Array = field(default_factory=lambda: np.zeros(0, EPISODE))
+    histograms: dict[str, Histogram] = field(default_factory=dict)
+
+
+class Catalog:
+    """A dataset as it was at one moment.
+
+    `episodes` has a `LISTED` for each, numbered as by `gr.load(path).episode`: in order of
+    finishing. Those that are unfinished or partly evicted come last.
+    """
+
+    def __init__(self, path: LocationLike, earlier: "Catalog | None" = None) -> None:
+        folder = as_location(path)
+        if isinstance(folder, Path):
+            indexes = folder.glob(f"part-*/{INDEX_FILE}")
+            _require_inside(folder, [folder / DESCRIPTION_FILE, *indexes])
+        self.dataset = dataset = Dataset(folder)
+        files = [part / each.file for part, listed in dataset.parts.items() for each in listed]
+        _require_inside(folder, files)
+        self._origin = dataset.provenance.get("created"), dataset.description.state
+        known = earlier._progress if earlier and earlier._origin == self._origin else {}
+        self._progress: dict[Location, _Progress] = {
+            part: self._caught_up(part, known.get(part, _Progress())) for part in dataset.parts
+        }
+        self.version = "-".join(map(str, [*self._origin, self.rows]))
+        is_same = earlier is not None and earlier.version == self.version
+        self.episodes: Array = earlier.episodes if earlier and is_same else self._listing()
+
+    @property
+    def rows(self) -> int:
+        return sum(progress.rows for progress in self._progress.values())
+
+    @property
+    def fps(self) -> float | None:
+        """The env's steps a second, if it has a clock."""
+        rates = [source.get("fps") for source in self.dataset.provenance.get("sources", [])]
+        known = (rate for rate in rates if isinstance(rate, int | float) and 0 < rate < 1e6)
+        return next(known, None)
+
+    def histograms(self) -> dict[str, Histogram]:
+        """Of the reward, and of the first components of the action."""
+        whole: dict[str, Histogram] = {}
+        for progress in self._progress.values():
+            for name, histogram in progress.histograms.items():
+                whole[name] = whole.get(name, Histogram()).joined(histogram)
+        return whole
+
+    def find(self, reference: str) -> int:
+        """The number of an episode, given as that number or as its `identity`."""
+        count = len(self.episodes)
+        if re.fullmatch(r"[0-9]{1,18}", reference) and int(reference) < count:
+            return int(reference)
+        if match := re.fullmatch(r"([0-9]{1,9})-([0-9]{1,18})", reference):
+            in_part = self.episodes["part"] == int(match[1])
+            for number in np.flatnonzero(in_part & (self.episodes["first_row"] == int(match[2]))):
+                return int(number)
+        held = f"choose from 0 to {count - 1}" if count else "it has none yet"
+        raise InvalidInput(f"{self.dataset.path} has no episode {reference}; {held}")
+
+    def identity(self, number: int) -> str:
+        """A name that stays while recording goes on, unlike the number of an unfinished episode."""
+        return f"{self.episodes['part'][number]}-{self.episodes['first_row'][number]}"
+
+    def open(self, number: int) -> Episode:
+        listed = self.episodes[self.find(str(number))]
+        part = list(self.dataset.parts)[listed["part"]]
+        span = range(int(listed["first_row"]), int(listed["last_row"]) + 1)
+        return Episode(self.dataset, part, int(listed["lane"]), span)
+
+    def _caught_up(self, part: Location, known: _Progress) -> _Progress:
+        segments, layout = self.dataset.parts[part], self.dataset.layout
+        stop = segments[-1].stop if segments else 0
+        if stop < known.rows:  # Another dataset has taken this one's place.
+            known = _Progress()
+        if layout is None or stop == known.rows:
+            return known
+        actions = [leaf for leaf in layout.action.leaves if leaf.fixed]
+        histograms = dict(known.histograms)
+
+        def counted() -> Iterator[Array]:
+            read = partial(read_headers, leaves=actions)
+            for rows in read_part(part, segments, read, EVERY_ROW[known.rows :]):
+                steps = rows.records[is_step(rows.records)]
+                lines = [line for leaf in actions for line in _first(leaf.name, steps[leaf.name])]
+                for name, values in [("reward", steps["reward"]), *lines[:_MOST_ACTION_COMPONENTS]]:
+                    histograms[name] = histograms.get(name, Histogram()).plus(values)
+                yield rows.records
+
+        return _Progress(stop, episode_table(counted(), known.rows, known.episodes), histograms)
+
+    def _listing(self) -> Array:
+        pieces, joined, first_lane, first_row = [np.zeros(0, LISTED)], [np.zeros(0, EPISODE)], 0, 0
+        for number, (part, progress) in enumerate(self._progress.items()):
+            piece = np.zeros(len(progress.episodes), LISTED)
+            piece[list(EPISODE.names or ())] = progress.episodes
+            piece["part"], piece["env"] = number, piece["lane"] + first_lane
+            pieces.append(piece)
+            # With the lanes and rows that it has when the parts are read one after another.
+            joined.append(progress.episodes.copy())
+            joined[-1]["lane"] = piece["env"]
+            joined[-1]["first_row"] += first_row
+            joined[-1]["last_row"] += first_row
+            first_lane += lanes_in(self.dataset.parts[part])
+            first_row += progress.rows
+        listing, table = np.concatenate(pieces), np.concatenate(joined)
+        flags, is_over = table["flags"], finished(table, cut_at_end=False)
+        signs = [flags & TERMINATED != 0, flags & TRUNCATED != 0, is_over, np.True_]
+        listing["ending"] = np.select(signs, list(range(len(ENDINGS))))
+        return np.asarray(listing[finishing_order(table)])
+
+
+def _first(name: str, values: Array) -> list[tuple[str, Array]]:
+    return components(name, values, _MOST_ACTION_COMPONENTS)
+
+
+def _require_inside(folder: Location, files: Sequence[Location]) -> None:
+    for file in files:
+        if isinstance(file, Path) and not file.resolve().is_relative_to(str(folder)):
+            raise DatasetError(
+                f"{file} is a link that leads out of the dataset, and is not shown; "
+                "look at a copy made with cp -rL"
+            )

@@ -1,0 +1,43 @@
+// Asking the server, and making elements. Text only ever enters the page as text nodes.
+
+export const $ = (id) => document.getElementById(id);
+
+export function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children);
+  return made;
+}
+
+export function fillFacts(list, pairs) {
+  list.replaceChildren(
+    ...pairs.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]),
+  );
+}
+
+export function number(value) {
+  if (value === null) return "\u2013";
+  const digits = Math.abs(value) < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
+  return value.toLocaleString("en-US", digits);
+}
+
+export async function ask(question, query = {}) {
+  let response;
+  try {
+    response = await fetch(`api/${question}?${new URLSearchParams(query)}`);
+  } catch {
+    throw new Error("The viewer has stopped. Start gymreplay view again to go on.");
+  }
+  const answer = await response.json().catch(() => ({ error: "The viewer failed; see its terminal." }));
+  if (!response.ok) throw new Error(answer.error);
+  return answer;
+}
+
+export function showProblem(error) {
+  $("problem").hidden = !error;
+  $("problem").textContent = error?.message ?? "";
+}
+
+export function linkTo(episode, step = 0, seen = false) {
+  return `#episode=${episode}${step ? `&step=${step}` : ""}${seen ? "&seen=1" : ""}`;
+}

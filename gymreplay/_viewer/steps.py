@@ -1,0 +1,97 @@
+"""What the player shows at each step: pictures, and values as text."""
+
+import base64
+from typing import Any
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._pictures import as_panels, is_picture
+from gymreplay._store.layout import Leaf
+from gymreplay._store.rows import EXTRAS, TERMINATED, TRUNCATED, Array
+from gymreplay._transforms import Stack
+from gymreplay._viewer.episode import Episode
+from gymreplay._viewer.labels import spelled, title
+
+_STRETCH_BYTES = 2 << 20
+_LONGEST_STRETCH = 64
+
+
+def stretch_length(episode: Episode) -> int:
+    """How many steps the player asks for at once."""
+    size = sum(_as_seen(episode, leaf).nbytes for leaf in episode.layout.obs.leaves)
+    return max(1, min(_LONGEST_STRETCH, _STRETCH_BYTES // max(size, 1)))
+
+
+def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
+    """The places from `start` on. Each value is null at a place that has none."""
+    if not 0 <= start < len(episode):
+        raise InvalidInput(f"start must be from 0 to {len(episode) - 1}, not {start}")
+    layout = episode.layout
+    places = range(start, min(start + stretch_length(episode), len(episode)))
+    with_next = range(start, min(places.stop + 1, len(episode)))
+    rows = episode.read(with_next, layout.leaves, episode.loose_columns)
+    acts = episode.acts[places.start : places.stop]
+
+    def of_steps(texts: list[str | None]) -> list[str | None]:
+        return [texts[at + 1] if is_step else None for at, is_step in enumerate(acts)]
+
+    def texts_of(column: str) -> list[str | None]:
+        if column in (rows.records.dtype.names or ()):
+            return [spelled(value) for value in rows.records[column]]
+        given = dict(zip(*rows.loose.get(column, ((), ())), strict=True))
+        return [spelled(given[at]) if at in given else None for at in range(len(rows))]
+
+    values = {title(leaf.name): of_steps(texts_of(leaf.name)) for leaf in layout.action.leaves}
+    values["reward"] = of_steps(texts_of("reward"))
+    values["then"] = of_steps([_ending(flags) for flags in rows.records["flags"]])
+    pictures = []
+    for leaf in layout.obs.leaves:
+        if not leaf.fixed:
+            values[title(leaf.name)] = texts_of(leaf.name)[: len(places)]
+            continue
+        is_changed = as_seen and bool(episode.chain(leaf))
+        shown = episode.seen(leaf, places) if is_changed else rows.records[leaf.name][: len(places)]
+        if is_picture(leaf.shape, leaf.dtype):
+            pictures.append(_picture(episode, leaf, shown, is_changed))
+        else:
+            values[title(leaf.name)] = [spelled(value) for value in shown]
+    for column in episode.loose_columns:
+        if title(column) not in values:
+            texts = texts_of(column)
+            is_of_steps = column.startswith(EXTRAS)
+            values[title(column)] = of_steps(texts) if is_of_steps else texts[: len(places)]
+    return {"start": start, "pictures": pictures, "values": list(values.items())}
+
+
+def _ending(flags: int) -> str | None:
+    names = {"terminated": TERMINATED, "truncated": TRUNCATED}
+    return " and ".join(name for name, flag in names.items() if flags & flag) or None
+
+
+def _as_seen(episode: Episode, leaf: Leaf) -> Leaf:
+    return [leaf, *(after for _, after in episode.chain(leaf))][-1]
+
+
+def _picture(episode: Episode, leaf: Leaf, values: Array, is_changed: bool) -> dict[str, Any]:
+    shown = _as_seen(episode, leaf) if is_changed else leaf
+    stacks = [each for each, _ in episode.chain(leaf) if is_changed and isinstance(each, Stack)]
+    # Taken apart as they were put together, so no guess from the shape can reorder a stack.
+    frames = values
+    for stack in reversed(stacks):
+        parts = stack.split(frames, 1)
+        frames = parts.reshape(-1, *parts.shape[2:])
+    panels = as_panels(frames, shown.space)
+    panels = panels.reshape(len(values), -1, *panels.shape[2:])
+    count = panels.shape[1]
+    if len(stacks) == 1 and stacks[0].size == count:
+        captions = [f"t \N{MINUS SIGN} {back}" if back else "t" for back in range(count)][::-1]
+    else:
+        captions = [str(panel) if count > 1 else "" for panel in range(count)]
+    return {
+        "name": title(leaf.name),
+        "about": f"{shown.dtype} {shown.shape}",
+        "captions": captions,
+        "shape": panels.shape,
+        "bytes": base64.b64encode(np.ascontiguousarray(panels).data).decode(),
+    }

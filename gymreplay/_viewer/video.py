@@ -1,0 +1,186 @@
+"""Which episodes and which image go into a video, and at what speed."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gymreplay._checks import real, whole
+from gymreplay._errors import InvalidInput
+from gymreplay._locations.locations import LocationLike
+from gymreplay._pictures import as_panels, is_picture, tiled
+from gymreplay._store.layout import Leaf
+from gymreplay._store.rows import SPENT, TERMINATED, TRUNCATED, Array, Rows
+from gymreplay._viewer.catalog import ENDINGS, Catalog
+from gymreplay._viewer.episode import Episode
+from gymreplay._viewer.labels import title
+from gymreplay._viewer.video_files import FASTEST_FPS, SLOWEST_FPS, check_target, write_frames
+from gymreplay._viewer.video_frames import Canvas, Caption
+
+_ASSUMED_FPS = 10.0  # Envs without a clock are mostly grid worlds, where each step matters.
+_STRETCH_BYTES = 16 << 20
+_LONGEST_STRETCH = 4096
+
+# Given the steps to come, it gives a function to call with the steps and episodes so far.
+Progress = Callable[[int], AbstractContextManager[Callable[[int, int], None]]]
+
+
+@dataclass(frozen=True)
+class Film:
+    """What was written. `episodes` has the number, steps and return of each."""
+
+    episodes: list[tuple[int, int, float]]
+    size: tuple[int, int]
+    fps: float
+    seconds: float
+    remarks: list[str]
+
+
+def write_video(
+    path: LocationLike,
+    target: Path,
+    *,
+    episode: int | None = None,
+    best: int | None = None,
+    overlay: bool = False,
+    fps: float | None = None,
+    key: str | None = None,
+    force: bool = False,
+    progress: Progress = lambda _: nullcontext(lambda *_: None),
+) -> Film:
+    """A frame for each observation of the chosen episodes, their final ones included."""
+    check_target(target, force)
+    catalog = Catalog(path)
+    numbers, of_episodes = _choose_episodes(catalog, episode, best)
+    leaf, of_image = _choose_image(catalog, key)
+    fps, of_rate = _choose_rate(catalog, fps)
+    blank = as_panels(np.zeros((1, *leaf.shape), leaf.dtype), leaf.space)[0]
+    canvas = Canvas(tiled(blank).shape[:2], overlay)
+    count, steps = 0, int(catalog.episodes["length"][numbers].sum())
+
+    def frames(report: Callable[[int, int], None]) -> Iterator[Array]:
+        nonlocal count
+        for done, number in enumerate(numbers):
+            for picture, caption in _moments(catalog.open(number), number, leaf, overlay):
+                report(min(count - done, steps), done)
+                count += 1
+                yield canvas.frame(picture, caption)
+        report(steps, len(numbers))
+
+    with progress(steps) as report:
+        write_frames(target, frames(report), fps, force)
+    chosen = catalog.episodes[numbers]
+    listed = list(zip(numbers, chosen["length"].tolist(), chosen["score"].tolist(), strict=True))
+    remarks = [remark for remark in (of_episodes, of_image, of_rate) if remark]
+    return Film(listed, canvas.size, fps, count / fps, remarks)
+
+
+def _choose_episodes(
+    catalog: Catalog, episode: int | None, best: int | None
+) -> tuple[list[int], str | None]:
+    listed = catalog.episodes
+    if episode is not None and best is not None:
+        raise InvalidInput("give only one of --episode and --best")
+    if len(listed) == 0:
+        raise InvalidInput(f"{catalog.dataset.path} has no steps yet; record some first")
+    if episode is not None:
+        from_the_end = -len(listed) <= episode < 0
+        return [catalog.find(str(episode + len(listed) * from_the_end))], None
+
+    wanted = 1 if best is None else whole("--best", best)
+    # Part of an episode has no return to compare with those of whole ones.
+    is_whole = (listed["ending"] != ENDINGS.index("unfinished")) & (listed["flags"] & SPENT == 0)
+    kind = "whole episodes" if is_whole.any() else "episodes, none of which is whole"
+    numbers = np.flatnonzero(is_whole if is_whole.any() else listed["length"] > 0)
+    # NaN sorts last, and of equal returns the earlier episode wins.
+    ranked = numbers[np.argsort(-listed["score"][numbers], kind="stable")].tolist()
+    remark = None
+    if len(ranked) < wanted:
+        remark = f"Those are all the {kind}; {wanted:,} were asked for."
+    elif best is None and len(ranked) > 1:
+        remark = f"That is the best of {len(ranked):,} {kind}; --episode chooses another."
+    return ranked[:wanted], remark
+
+
+def _choose_image(catalog: Catalog, key: str | None) -> tuple[Leaf, str | None]:
+    assert catalog.dataset.layout is not None
+    leaves = catalog.dataset.layout.obs.leaves
+    images = {_key(leaf): leaf for leaf in leaves if is_picture(leaf.shape, leaf.dtype)}
+    if not images:
+        raise InvalidInput(
+            f"{catalog.dataset.path} has no images, only {', '.join(map(str, leaves)):.200}; "
+            "record again with render_mode='rgb_array' and the env wrapped in "
+            "gymnasium.wrappers.AddRenderObservation, which keeps the state too with "
+            "render_only=False"
+        )
+    names = ", ".join(images)
+    if key is None:
+        # MiniGrid's 7x7 codes pass for an image too, but a rendering beside them is larger.
+        name = max(images, key=lambda each: np.prod(images[each].shape))
+        others = f"It shows the image {name}; --key chooses among {names}."
+        return images[name], others if len(images) > 1 else None
+    for name, leaf in images.items():
+        if key in (name, leaf.name):
+            return leaf, None
+    raise InvalidInput(f"the observation has no image {key!r}; give --key one of: {names}")
+
+
+def _key(leaf: Leaf) -> str:
+    return title(leaf.name).removeprefix("obs/")
+
+
+def _choose_rate(catalog: Catalog, fps: float | None) -> tuple[float, str | None]:
+    if fps is not None:
+        return real("--fps", fps, SLOWEST_FPS, FASTEST_FPS), None
+    own, fix = catalog.fps, "--fps sets another rate"
+    if own is None:
+        return _ASSUMED_FPS, f"The env's own rate is unknown, so that one was assumed; {fix}."
+    rate = min(max(own, SLOWEST_FPS), FASTEST_FPS)
+    if rate != own:
+        return rate, f"No file can play the env's own {own:g} steps a second; {fix}."
+    if any(source.get("fps") != own for source in catalog.dataset.provenance["sources"]):
+        return rate, f"The dataset's envs differ in speed, and that is the first known; {fix}."
+    return rate, None
+
+
+def _moments(
+    episode: Episode, number: int, leaf: Leaf, captioned: bool
+) -> Iterator[tuple[Array, Caption | None]]:
+    """Each stored frame, with the action that was taken on seeing it and that action's reward."""
+    actions = episode.layout.action.leaves if captioned else ()
+    stretch = max(1, min(_STRETCH_BYTES // leaf.nbytes, _LONGEST_STRETCH))
+    headers, score = episode.headers, 0.0
+    last_step = int(headers["step"][-1])
+    for start in range(0, len(episode), stretch):
+        # One more, since the step that leaves an observation is in the next row.
+        rows = episode.read(range(start, min(start + stretch + 1, len(episode))), [leaf, *actions])
+        for at, value in enumerate(rows.records[leaf.name][:stretch]):
+            place, caption = start + at, None
+            if captioned:
+                action = reward = None
+                if episode.acts[place]:
+                    action = ", ".join(_spelled(rows, each, at + 1) for each in actions)
+                    reward = float(headers["reward"][place + 1])
+                    score += reward
+                step, ending = int(headers["step"][place]), _ending(episode, place)
+                caption = Caption(number, step, last_step, action, reward, score, ending)
+            yield tiled(as_panels(value[None], leaf.space)[0]), caption
+
+
+def _ending(episode: Episode, place: int) -> str:
+    """Why no step leaves this place, if none does."""
+    flags = episode.headers["flags"][place]
+    if flags & (TERMINATED | TRUNCATED):
+        return "terminated" if flags & TERMINATED else "truncated"
+    return "" if episode.acts[place] else "not recorded"
+
+
+def _spelled(rows: Rows, leaf: Leaf, at: int) -> str:
+    if not leaf.fixed:
+        index, values = rows.loose[leaf.name]
+        return " ".join(str(values[index.searchsorted(at)]).split())
+    # Signs and two decimals keep the numbers of an action from jumping sideways.
+    style = "{:+.2f}" if leaf.dtype.kind == "f" else "{:d}"
+    return " ".join(map(style.format, rows.records[leaf.name][at].ravel()[:64].tolist()))

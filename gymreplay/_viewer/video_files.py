@@ -1,0 +1,158 @@
+"""RGB frames to an MP4, WebM or GIF file, one frame at a time."""
+
+import contextlib
+import os
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from PIL import GifImagePlugin, Image
+
+from gymreplay._errors import InvalidInput, MissingExtra
+from gymreplay._store.rows import Array
+
+# Of the codecs in OpenCV's wheels, browsers play only VP8 and VP9. MP4 cannot hold the quicker.
+_CODECS = {".mp4": "vp09", ".webm": "VP80"}
+_GIF = ".gif"
+_GIF_TICKS_A_SECOND = 100
+_SHORTEST_GIF_DELAY = 2  # Browsers hold a frame with a shorter delay for a tenth of a second.
+_KEEP_FRAME = 1  # GIF's disposal method, so that the next frame need only cover what changed.
+
+SLOWEST_FPS = 0.01  # A GIF's delay has 16 bits.
+FASTEST_FPS = 1000  # WebM counts in milliseconds.
+
+
+def check_target(target: Path, force: bool) -> None:
+    """Raises unless a video may be written there."""
+    if target.suffix.lower() not in (*_CODECS, _GIF):
+        raise InvalidInput(f"the name {target} gives no format; end it in .mp4, .webm or .gif")
+    if os.path.isdir(target):
+        raise InvalidInput(f"{target} is a folder; give the name of a file")
+    if os.path.lexists(target) and not force:
+        raise InvalidInput(f"{target} already exists; give another name, or --force to replace it")
+
+
+def write_frames(target: Path, frames: Iterable[Array], fps: float, force: bool) -> None:
+    """Frames are uint8 (H, W, 3) of one even size. The file appears whole or not at all."""
+    suffix = target.suffix.lower()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # A folder, so that the file in it gets the user's usual permissions.
+        with tempfile.TemporaryDirectory(prefix=".video-", dir=target.parent) as folder:
+            draft = Path(folder, f"draft{suffix}").absolute()
+            if suffix == _GIF:
+                with draft.open("wb") as file:
+                    _write_gif(file, frames, fps)
+            else:
+                _write_movie(draft, frames, fps)
+            check_target(target, force)
+            draft.replace(target)
+    except OSError as error:
+        raise InvalidInput(
+            f"could not write {target} ({error.strerror or error}); "
+            "free some space or give another path"
+        ) from error
+
+
+def _write_movie(file: Path, frames: Iterable[Array], fps: float) -> None:
+    import cv2
+
+    writer, count = None, 0
+    try:
+        for frame in frames:
+            if writer is None:
+                codec = cv2.VideoWriter.fourcc(*_CODECS[file.suffix])
+                with _silenced():
+                    writer = cv2.VideoWriter(str(file), codec, fps, frame.shape[1::-1])
+                if not writer.isOpened():
+                    raise MissingExtra(
+                        f"this OpenCV lacks the codec for {file.suffix}; write a .gif, "
+                        "or run: pip install --force-reinstall opencv-python"
+                    )
+            writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
+            count += 1
+    finally:
+        if writer is not None:
+            writer.release()
+    # OpenCV raises nothing when it drops a frame or the disk fills.
+    if (held := _count_frames(file)) != count:
+        raise OSError(f"only {held:,} of its {count:,} frames can be read back")
+
+
+def _count_frames(file: Path) -> int:
+    import cv2
+
+    with _silenced():
+        reader, count = cv2.VideoCapture(str(file), cv2.CAP_FFMPEG), 0
+        try:
+            while reader.grab():
+                count += 1
+        finally:
+            reader.release()
+    return count
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """OpenCV prints that a WebM's codec "is not supported", from C, and then uses it."""
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)
+
+
+def _write_gif(file: BinaryIO, frames: Iterable[Array], fps: float) -> None:
+    """Frame by frame, since Pillow's `save` and OpenCV's both hold all of them in memory."""
+    shown = None
+    for frame, ticks in _with_gif_delays(frames, fps):
+        top, bottom, left, right = _changed_box(shown, frame)
+        patch = Image.fromarray(frame[top:bottom, left:right]).quantize(256)
+        if shown is None:
+            file.writelines(GifImagePlugin.getheader(patch.copy(), info={"loop": 0})[0])
+        pieces = GifImagePlugin.getdata(
+            patch,
+            (left, top),
+            duration=ticks * 1000 // _GIF_TICKS_A_SECOND,
+            disposal=_KEEP_FRAME,
+            include_color_table=True,
+        )
+        file.writelines(pieces)
+        pieces.clear()  # A class holds this list, which only the cycle collector frees.
+        shown = frame
+    file.write(b";")
+
+
+def _with_gif_delays(frames: Iterable[Array], fps: float) -> Iterator[tuple[Array, int]]:
+    """Each frame ends at the tick nearest to its true end, so rounding never adds up.
+
+    A frame that would be too brief gives its time to the next. The last one is always shown.
+    """
+    elapsed, waiting = 0, None
+    for count, frame in enumerate(frames):
+        ticks = round(count * _GIF_TICKS_A_SECOND / fps) - elapsed
+        if waiting is not None and ticks >= _SHORTEST_GIF_DELAY:
+            yield waiting, ticks
+            elapsed += ticks
+        waiting = frame
+    if waiting is not None:
+        ticks = round((count + 1) * _GIF_TICKS_A_SECOND / fps) - elapsed
+        yield waiting, max(ticks, _SHORTEST_GIF_DELAY)
+
+
+def _changed_box(before: Array | None, after: Array) -> tuple[int, int, int, int]:
+    """Top, bottom, left and right of the pixels that differ; at least one pixel."""
+    height, width, channels = after.shape
+    if before is None:
+        return 0, height, 0, width
+    differs = (before != after).reshape(height, -1)
+    rows = np.flatnonzero(differs.any(axis=1)).tolist() or [0]
+    columns = (np.flatnonzero(differs.any(axis=0)) // channels).tolist() or [0]
+    return rows[0], rows[-1] + 1, columns[0], columns[-1] + 1

@@ -1,0 +1,344 @@
+"""ShardedBuffer: the handle that recorders and learners share."""
+
+import atexit
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer, checked_view
+from gymreplay._buffer.feeds import Feed
+from gymreplay._buffer.pooling import by_source, checked_priorities
+from gymreplay._buffer.prefetch import BatchStream, stream_of
+from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._checks import flag, real, whole
+from gymreplay._errors import InvalidInput
+from gymreplay._locations.locations import Location, as_location
+from gymreplay._store.device import resolve_device
+from gymreplay._store.layout import Space
+from gymreplay._store.stats import Stats, summed
+from gymreplay._transforms import Transform
+from gymreplay._views import Batch, Prioritized, Transitions, View
+from gymreplay._views.reader import checked_transforms
+from gymreplay.distributed._calls import RETRY_SECONDS, Stalled, answer, answers, load_ray
+from gymreplay.distributed._pace import Pace
+from gymreplay.distributed._registry import Registry
+from gymreplay.distributed._sampling import Request, sample_shards
+from gymreplay.distributed._sender import Route, Sender
+from gymreplay.distributed._shard import Shard
+
+_TRANSITIONS = Transitions()
+# About what an empty shard takes. Ray spreads only actors that ask for something.
+_SHARD_OPTIONS = {
+    "num_cpus": 0,
+    "memory": 400 << 20,
+    "scheduling_strategy": "SPREAD",
+    "max_restarts": -1,
+}
+
+
+class ShardedBuffer:
+    """A replay buffer in several Ray actors, which many processes record into and sample from.
+
+    Pass it to Ray tasks and actors as an argument, and there to `Record` or `RecordVector`. It
+    lives as long as the process that made it. `view`, `device`, `dtype`, `transforms`, `priority`,
+    `compress`, `seed` and `flush_seconds` are as for `ReplayBuffer`.
+
+    Args:
+        capacity: Steps held in all; each shard holds an equal share. None: no limit.
+        shards: How many. A recorder writes to one, so have at least as many recorders.
+        path: A dataset, with a part for each shard, that all machines can reach. A shard that is
+            lost restarts from it and loses no step. Without one it restarts empty.
+        samples_per_insert: Recorders and learners wait for each other, so that this many items
+            are sampled for each step recorded after the first `min_steps`.
+        min_steps: Sampling waits until this many steps have been recorded.
+        slack: How many steps either side may get ahead of `samples_per_insert`.
+        timeout: Any wait longer than this many seconds raises `Stalled`.
+        shard_options: For Ray's `options()` of each shard, such as `memory` or `resources`.
+    """
+
+    def __init__(
+        self,
+        capacity: int | float | None,
+        view: View = _TRANSITIONS,
+        *,
+        shards: int = 2,
+        device: Any = "cpu",
+        dtype: Any = "float32",
+        transforms: Sequence[Transform] = (),
+        priority: Prioritized | None = None,
+        compress: bool | Literal["auto"] = "auto",
+        path: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        flush_seconds: float = 5.0,
+        samples_per_insert: float | None = None,
+        min_steps: int = 0,
+        slack: int = 1000,
+        timeout: float = 120.0,
+        shard_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        count = whole("shards", shards, most=4096)
+        shared = {"dtype": dtype, "transforms": transforms, "priority": priority, "seed": seed}
+        model = ReplayBuffer(
+            capacity, view, device=device, compress=compress, flush_seconds=flush_seconds, **shared
+        )
+        if model.capacity is not None and model.capacity < count:
+            raise InvalidInput(f"capacity must be at least shards, {count}, not {capacity}")
+        if samples_per_insert is not None:
+            samples_per_insert = real("samples_per_insert", samples_per_insert, 1e-9, 1e9)
+        pace = Pace(samples_per_insert, whole("min_steps", min_steps, 0), whole("slack", slack, 0))
+        self._is_paced = samples_per_insert is not None or pace.min_steps > 0
+        self._timeout = real("timeout", timeout, 0.001, 1e6)
+        self._capacity, self._view, self._device = model.capacity, view, model._sampler.device
+        self._priority, self._beta = priority, model.beta
+        lots, *seeds = np.random.SeedSequence(seed).generate_state(count + 1, np.uint64).tolist()
+        self._random = np.random.default_rng(lots)
+        self._senders: list[tuple[Sender, weakref.ref[Feed | VectorFeed]]] = []
+        self._is_owner = True
+        folder = None if path is None else as_location(path)
+        settings = model._settings()
+        of_shards = [
+            settings
+            | {"capacity": _share(model.capacity, count, at), "compress": compress, "seed": own}
+            for at, own in enumerate(seeds)
+        ]
+        options = _SHARD_OPTIONS | dict(shard_options or {})
+        self._start(settings, pace, folder, of_shards, options, flush_seconds)
+
+    def _start(
+        self,
+        settings: dict[str, Any],
+        pace: Pace,
+        folder: Location | None,
+        of_shards: list[dict[str, Any]],
+        options: dict[str, Any],
+        flush_seconds: float,
+    ) -> None:
+        ray = load_ray()
+        # Beside its owner, with whom Ray would end it anyway.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_own_node(), soft=True)
+        registry = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=10**6)(Registry)
+        # Shards find it by name: Ray cannot promise to restart an actor that was given a handle.
+        name = f"gymreplay-{uuid.uuid4().hex}"
+        self._registry = registry.options(name=name).remote(len(of_shards), settings, pace)
+        self._shards: list[Any] = []
+        try:
+            if folder is not None:
+                answer(self._registry.open_dataset.remote(folder), self._timeout)
+            shard = ray.remote(Shard).options(**options)
+            for number, own in enumerate(of_shards):
+                self._shards.append(shard.remote(number, name, own, flush_seconds))
+            self._ask_all(lambda each: each.stats.remote())
+        except BaseException:
+            for actor in (self._registry, *self._shards):
+                ray.kill(actor)
+            raise
+        if folder is not None:
+            atexit.register(self._close_at_exit)
+
+    @property
+    def capacity(self) -> int | None:
+        """The most steps that it holds."""
+        return self._capacity
+
+    @property
+    def view(self) -> View:
+        """What `sample` returns by default."""
+        return self._view
+
+    @property
+    def device(self) -> Any:
+        """The torch device where batches arrive."""
+        return resolve_device(self._device)
+
+    @property
+    def beta(self) -> float:
+        """The exponent of this handle's importance weights. Assign to it to anneal it."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._require_priorities()
+        self._beta = real("beta", beta, 0, 1)
+
+    @property
+    def stats(self) -> Stats:
+        """What it holds now, but for any shard that is restarting."""
+        return summed(list(self._ask_present(lambda shard: shard.stats.remote()).values()))
+
+    def __len__(self) -> int:
+        """The steps held."""
+        return self.stats.steps
+
+    def __repr__(self) -> str:
+        room = f" for {self._capacity:,} steps" if self._capacity else ""
+        return f"<ShardedBuffer of {len(self._shards)} shards{room}, {self._view}>"
+
+    def count(self, view: View | None = None) -> int:
+        """How many items the view has now."""
+        chosen = self._chosen(view)
+        sizes = self._ask_present(lambda shard: shard.size.remote(chosen, None))
+        return sum(size.count for size in sizes.values())
+
+    def sample(
+        self,
+        n: int,
+        view: View | None = None,
+        *,
+        replace: bool = True,
+        transforms: Sequence[Transform] | None = None,
+    ) -> Batch:
+        """As `ReplayBuffer.sample`: the draw and its weights are those of one buffer of all items.
+
+        While a shard restarts, they are those of the other shards' items.
+        """
+        chain = None if transforms is None else checked_transforms(transforms)
+        view, replace = self._chosen(view), flag("replace", replace)
+        request = Request(whole("n", n), view, view == self._view, replace, chain)
+        self._settle()
+        self._wait_for_pace(request.count)
+        try:
+            learner = self.device, self._beta, self._random
+            return sample_shards(self._shards, request, *learner, self._timeout)
+        except BaseException:
+            if self._is_paced:
+                self._registry.count.remote(0, -request.count)
+            raise
+
+    def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
+        """An endless iterator of `sample(n, view)`, with `prefetch` batches fetched ahead."""
+        return stream_of(self.sample, n, self._chosen(view), prefetch)
+
+    def update_priorities(self, key: Any, priority: Any) -> None:
+        """Set these items' priorities. Stale keys are ignored, as are a restarting shard's."""
+        self._require_priorities()
+        keys, values = checked_priorities(key, priority)
+        highest = float(values[keys >= 0].max(initial=0))
+        calls = {
+            number: self._shards[number].update_priorities.remote(own, values[is_own], highest)
+            for number, is_own, own in by_source(keys, len(self._shards))
+        }
+        answers(calls, self._timeout)
+
+    def lift_pace(self) -> None:
+        """End all waiting for `samples_per_insert` and `min_steps`, so that actors can finish."""
+        answer(self._registry.lift_pace.remote(), self._timeout)
+
+    def flush(self) -> None:
+        """Return once the dataset has the steps of this process, and all that the shards hold."""
+        for sender, _ in self._senders:
+            sender.flush()
+        self._ask_all(lambda shard: shard.flush.remote())
+
+    def close(self) -> None:
+        """Finish this process's recording. Where the buffer was made, also finish the dataset; so
+        let the actors close first. Sampling goes on working."""
+        senders, self._senders = self._senders, []
+        for sender, reference in senders:
+            if (feed := reference()) is not None:
+                feed.close()
+            sender.close()
+        if self._is_owner:
+            atexit.unregister(self._close_at_exit)
+            self._ask_all(lambda shard: shard.close.remote())
+            answer(self._registry.close.remote(), self._timeout)
+            self._is_owner = False
+
+    def __enter__(self) -> "ShardedBuffer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Each copy draws lots of its own.
+        [random] = self._random.spawn(1)
+        return vars(self) | {"_senders": [], "_is_owner": False, "_random": random}
+
+    def _chosen(self, view: View | None) -> View:
+        return self._view if view is None else checked_view(view)
+
+    def _require_priorities(self) -> None:
+        if self._priority is None:
+            raise InvalidInput(
+                "this buffer has no priorities; make it with priority=gr.Prioritized()"
+            )
+
+    def _settle(self) -> None:
+        """A process sees its own steps, as with a local buffer."""
+        for sender, _ in self._senders:
+            sender.settle()
+
+    def _wait_for_pace(self, count: int) -> None:
+        if not self._is_paced:
+            return
+        if pace := answer(self._registry.wait_to_sample.remote(count, self._timeout), None):
+            raise Stalled(
+                f"sampling has waited {self._timeout:g} s for new steps: {pace.inserted:,} were "
+                f"recorded and {pace.sampled:,} items sampled, with min_steps={pace.min_steps} and "
+                f"samples_per_insert={pace.samples_per_insert}; see that the actors are running"
+            )
+
+    def _ask_present(self, call: Callable[[Any], Any]) -> dict[int, Any]:
+        self._settle()
+        return answers(dict(enumerate(map(call, self._shards))), self._timeout)
+
+    def _ask_all(self, call: Callable[[Any], Any]) -> None:
+        """Waits for shards that are away."""
+        left, deadline = set(range(len(self._shards))), time.monotonic() + self._timeout
+        while left := left - set(answers({n: call(self._shards[n]) for n in left}, self._timeout)):
+            if time.monotonic() > deadline:
+                raise Stalled(
+                    f"shard {min(left)} has been loading or away for {self._timeout:g} s; "
+                    "see `ray status`, or give a longer timeout"
+                )
+            time.sleep(RETRY_SECONDS)
+
+    def _close_at_exit(self) -> None:
+        if load_ray().is_initialized():
+            self.close()
+
+    # For recorders
+
+    def _attach(
+        self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
+    ) -> Any:
+        call = self._registry.attach.remote(seen, stored, action, tuple(found), provenance)
+        return answer(call, self._timeout)
+
+    def _feed(self) -> Feed:
+        sender = self._sender(1)
+        feed = Feed(sender.store, 0, sender.close)
+        self._keep(sender, feed)
+        return feed
+
+    def _vector_feed(self, num_envs: int) -> VectorFeed:
+        sender = self._sender(num_envs)
+        feed = VectorFeed(sender.store, range(num_envs), sender.close)
+        self._keep(sender, feed)
+        return feed
+
+    def _sender(self, lanes: int) -> Sender:
+        lease = answer(self._registry.lease.remote(lanes), self._timeout)
+        shard = self._shards[lease.shard]
+        return Sender(Route(lease, shard, self._registry, self._is_paced, self._timeout))
+
+    def _keep(self, sender: Sender, feed: Feed | VectorFeed) -> None:
+        weakref.finalize(feed, sender.leave)
+        running = [pair for pair in self._senders if not pair[0].is_done]
+        self._senders = [*running, (sender, weakref.ref(feed))]
+
+
+def _share(capacity: int | None, shards: int, number: int) -> int | None:
+    return None if capacity is None else (capacity + shards - 1 - number) // shards
+
+
+def _own_node() -> str:
+    ray = load_ray()
+    if not ray.is_initialized():
+        raise InvalidInput("Ray is not running in this process; call ray.init() first")
+    return str(ray.get_runtime_context().get_node_id())

@@ -1,0 +1,52 @@
+"""Waiting for Ray's answers, and telling a shard that is away from one that refuses."""
+
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from gymreplay._errors import GymReplayError
+from gymreplay._extras import require
+
+RETRY_SECONDS = 0.1
+
+
+class Stalled(GymReplayError, TimeoutError):
+    """A sharded buffer waited for longer than its `timeout`."""
+
+
+class Away(GymReplayError):
+    """The actor is dead, restarting or still loading its dataset. Ask again later."""
+
+
+def load_ray() -> ModuleType:
+    return require("ray", "ray")
+
+
+def answer(call: Any, timeout: float | None) -> Any:
+    """The result of a remote call. Our own errors arrive as themselves."""
+    ray = load_ray()
+    errors = ray.exceptions
+    try:
+        return ray.get(call, timeout=timeout)
+    except errors.RayTaskError as error:
+        if isinstance(error.cause, GymReplayError):
+            raise error.cause from None
+        raise
+    except errors.GetTimeoutError:
+        raise Stalled(
+            f"an actor of the sharded buffer did not answer in {timeout:g} s; see `ray status`, "
+            "or give a longer timeout"
+        ) from None
+    except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
+        raise Away(f"an actor of the sharded buffer is gone: {error}") from None
+
+
+def answers(calls: Mapping[int, Any], timeout: float) -> dict[int, Any]:
+    """The results of those shards that are there."""
+    results = {}
+    for shard, call in calls.items():
+        try:
+            results[shard] = answer(call, timeout)
+        except Away:
+            continue
+    return results

@@ -1,0 +1,141 @@
+"""The actor that knows what all shards share: the spaces, who writes to which lanes, and the pace.
+
+No rows pass through it.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.persistence import description_of
+from gymreplay._buffer.sampler import Transforms
+from gymreplay._datasets import Dataset
+from gymreplay._datasets.index import lanes_in
+from gymreplay._datasets.sharing import SharedDataset
+from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._locations.locations import Location
+from gymreplay._store.layout import Layout, Space
+from gymreplay.distributed._pace import Pace
+
+
+@dataclass(frozen=True)
+class Lease:
+    """One recorder's lanes. They are never given to another."""
+
+    shard: int
+    lanes: range
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """What a shard must know when it starts, or starts again."""
+
+    layout: Layout | None
+    found: Transforms
+    part: Location | None
+    open_lanes: list[int]
+    is_closed: bool
+
+
+class Registry:
+    def __init__(self, shards: int, settings: dict[str, Any], pace: Pace) -> None:
+        # It never holds a step. It judges each recorder as a local buffer would.
+        self._model = ReplayBuffer(**settings)
+        self._dataset: SharedDataset | None = None
+        self._next_lanes = [0] * shards
+        self._open: list[set[range]] = [set() for _ in range(shards)]
+        self._is_closed = False
+        self._pace, self._changed = pace, asyncio.Condition()
+
+    async def open_dataset(self, folder: Location) -> None:
+        shards = len(self._open)
+        self._dataset = SharedDataset(folder, shards)
+        held = Dataset(folder)
+        if len(held.parts) > shards:
+            raise DatasetError(
+                f"{folder} has {len(held.parts)} parts, and each needs a shard; "
+                f"give shards={len(held.parts)} or more"
+            )
+        self._next_lanes = [lanes_in(segments) for segments in held.parts.values()]
+        self._model._provenance |= held.provenance
+        if held.layout is not None:
+            self._model._adopt(held.layout, held.found)
+
+    async def attach(
+        self, seen: Space, stored: Space, action: Space, found: Transforms, source: dict[str, Any]
+    ) -> Transforms:
+        self._require_open()
+        to_undo: Transforms = self._model._attach(seen, stored, action, found, source)
+        sources = self._model._provenance["sources"]
+        if source in sources[:-1]:  # A thousand actors are mostly one source.
+            sources.pop()
+        elif self._dataset is not None:
+            self._dataset.describe(description_of(self._model, "stream"))
+        return to_undo
+
+    async def lease(self, count: int) -> Lease:
+        """Lanes on the shard that has the fewest envs writing to it."""
+        self._require_open()
+        loads = [sum(map(len, leased)) for leased in self._open]
+        shard = min(range(len(loads)), key=lambda each: (loads[each], self._next_lanes[each]))
+        lanes = range(self._next_lanes[shard], self._next_lanes[shard] + count)
+        self._next_lanes[shard] = lanes.stop
+        self._open[shard].add(lanes)
+        assert self._model._store.layout is not None
+        return Lease(shard, lanes, self._model._store.layout)
+
+    async def release(self, lease: Lease) -> None:
+        self._open[lease.shard].discard(lease.lanes)
+
+    async def brief(self, shard: int) -> Briefing:
+        part = None if self._dataset is None else self._dataset.parts[shard]
+        lanes = [lane for leased in self._open[shard] for lane in leased]
+        return Briefing(self._model._store.layout, self._model._found, part, lanes, self._is_closed)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        for leased in self._open:
+            leased.clear()
+        if self._dataset is not None:
+            self._dataset.close()
+        await self.lift_pace()
+
+    async def wait_to_insert(self, seconds: float) -> bool:
+        return await self._wait(self._pace.may_insert, seconds)
+
+    async def wait_to_sample(self, count: int, seconds: float) -> Pace | None:
+        """Counts the batch. If its time runs out, gives the counts that stand in its way."""
+        if not await self._wait(self._pace.may_sample, seconds):
+            return self._pace
+        await self.count(0, count)
+        return None
+
+    async def count(self, inserted: int, sampled: int) -> None:
+        self._pace.inserted += inserted
+        self._pace.sampled += sampled
+        async with self._changed:
+            self._changed.notify_all()
+
+    async def lift_pace(self) -> None:
+        self._pace.samples_per_insert, self._pace.min_steps = None, 0
+        await self.count(0, 0)
+
+    async def _wait(self, is_allowed: Callable[[], bool], seconds: float) -> bool:
+        async def until_allowed() -> None:
+            async with self._changed:
+                await self._changed.wait_for(is_allowed)
+
+        if is_allowed():
+            return True
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(until_allowed(), seconds)
+            return True
+        return False
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InvalidInput("the sharded buffer is closed; make another with the same path")

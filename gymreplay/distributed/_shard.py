@@ -1,0 +1,210 @@
+"""The actor that holds one shard: an ordinary ReplayBuffer, and its part of the dataset."""
+
+import contextlib
+import threading
+import time
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.persistence import stream_to_part
+from gymreplay._buffer.sampler import Transforms
+from gymreplay._datasets.groups import selected
+from gymreplay._datasets.index import read_index
+from gymreplay._datasets.lock import Busy, Lock
+from gymreplay._datasets.parts import read_part
+from gymreplay._datasets.segments import read_groups
+from gymreplay._datasets.sharing import claim_part
+from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._locations.locations import Location
+from gymreplay._store.grid import POSITION_BITS
+from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows
+from gymreplay._store.stats import Stats
+from gymreplay._store.store import cut_markers
+from gymreplay._views import View
+from gymreplay._views.priorities import Priorities
+from gymreplay.distributed._blocks import Block, positions
+from gymreplay.distributed._calls import RETRY_SECONDS, Away, answer, load_ray
+from gymreplay.distributed._draws import Draw, Size, packed
+from gymreplay.distributed._registry import Briefing
+
+_LOCK_SECONDS = 10.0  # A shard that was killed may take a moment to let go of its part.
+_NEVER = 1e6
+
+
+class Shard:
+    def __init__(
+        self, number: int, registry: str, settings: dict[str, Any], flush_seconds: float
+    ) -> None:
+        self._number, self._registry = number, load_ray().get_actor(registry)
+        self._buffer = ReplayBuffer(**settings)
+        self._store, self._sampler = self._buffer._store, self._buffer._sampler
+        if self._sampler.priority is not None:
+            self._buffer.beta = 0.0  # Only the learner sees enough to weigh a batch.
+        self._has_dataset = self._is_closed = False
+        self._flushed = np.zeros(0, np.int64)  # By lane: the rows that the dataset has.
+        self._flushing = threading.Lock()
+        # On a thread, so that callers hear at once that this shard is away, and use the others.
+        self._loaded: Future[None] = Future()
+        threading.Thread(target=self._run, args=(flush_seconds,), daemon=True).start()
+
+    def put(self, lanes: range, block: Block, flush: bool) -> Ints | None:
+        """Stores the rows that it lacks. Gives how many of each lane need never be sent again, or
+        None if earlier blocks must come first."""
+        self._require_loaded()
+        if self._store.layout is None:
+            self._adopt(self._briefing())
+        assert self._store.layout is not None
+        self._store.add_lanes(lanes.stop)
+        held = self._held()[lanes.start : lanes.stop]
+        if self._has_dataset and (block.starts > held).any():
+            return None
+        if block.size:
+            self._append(block.rows(self._store.layout.record), block.starts, held, lanes.start)
+        if not self._has_dataset:
+            return block.stops
+        if flush:
+            self.flush()
+        return np.pad(self._flushed, (0, lanes.stop))[lanes.start : lanes.stop]
+
+    def size(self, view: View | None, transforms: Transforms | None) -> Size:
+        self._require_loaded()
+        view = view or self._sampler.view
+        if self._store.layout is None:
+            return Size(0, 0.0, False)
+        with self._store.lock:
+            reader, priorities = self._sampler.reader(view, transforms), self._priorities(view)
+            index = self._sampler.indexes.get(view._rule(reader.absorbing))
+            if priorities is not None:
+                return Size(index.count, priorities.total, False, priorities.least)
+            choices = view._choices(reader, index)
+            return Size(index.count, float(choices or index.count), choices is None)
+
+    def sample(
+        self, count: int, view: View | None, replace: bool, transforms: Transforms | None
+    ) -> Draw:
+        self._require_loaded()
+        view = view or self._sampler.view
+        with self._store.lock:
+            batch = self._sampler.sample(count, view, replace, transforms)
+            if (priorities := self._priorities(view)) is None:
+                return Draw(packed(batch), None)
+            chances, _ = priorities.weigh(batch.key.numpy(), 0.0, np.dtype(np.float64))
+            return Draw(packed(batch), chances)
+
+    def update_priorities(self, keys: Ints, values: Array, highest: float) -> None:
+        self._require_loaded()
+        priorities = self._sampler.priorities
+        assert priorities is not None
+        with self._store.lock:
+            # Rows that a restart lost, and that have not come again yet, are as good as evicted.
+            tails = self._store.pool.grid.lanes["tail"]
+            lanes = keys >> POSITION_BITS
+            is_here = (lanes < len(tails)) & (keys + 1 < tails[np.minimum(lanes, len(tails) - 1)])
+            if self._store.layout is not None:
+                is_here |= priorities.index.has(keys)
+                self._buffer.update_priorities(keys[is_here], values[is_here])
+            priorities.highest = max(priorities.highest, highest)
+
+    def stats(self) -> Stats:
+        self._require_loaded()
+        return self._buffer.stats
+
+    def flush(self) -> None:
+        self._require_loaded()
+        with self._flushing:
+            held = self._held()
+            self._buffer.flush()
+            self._flushed = held
+
+    def close(self) -> None:
+        self.flush()
+        self._is_closed = True
+        self._buffer.close()
+        self._store.sink = None
+
+    def _append(self, rows: Rows, starts: Ints, held: Ints, first_lane: int) -> None:
+        places, lanes = positions(rows.records, starts), rows.records["lane"]
+        is_new = places >= held[lanes]
+        for lane in np.flatnonzero(starts > held):
+            # Restarted without a dataset. The lane takes up at its next episode, under the keys
+            # that it would have had, so that older ones read as evicted.
+            opens = np.flatnonzero((lanes == lane) & (rows.records["flags"] & FIRST != 0))
+            first = opens[0] if len(opens) else len(rows)
+            is_new[:first] &= lanes[:first] != lane
+            if len(opens):
+                rows.records["flags"][first] |= GAP
+                state = self._store.pool.grid.lanes
+                for name in ("floor", "head", "tail"):
+                    state[name][first_lane + lane] += places[first]
+        if self._is_closed and (rows.records["flags"][is_new] != CUT).any():
+            raise InvalidInput("the sharded buffer is closed; close its recorders first")
+        rows = rows if is_new.all() else selected(rows, is_new)
+        rows.records["lane"] += first_lane
+        self._store.append(rows)
+
+    def _held(self) -> Ints:
+        """How many rows each lane has ever had."""
+        with self._store.lock:
+            self._store.commit()
+            return np.asarray(self._store.pool.grid.lanes["tail"] % (1 << POSITION_BITS))
+
+    def _priorities(self, view: View) -> Priorities | None:
+        return self._sampler.priorities if view == self._sampler.view else None
+
+    def _require_loaded(self) -> None:
+        if not self._loaded.done():
+            raise Away(f"shard {self._number} is loading its dataset")
+        self._loaded.result()
+
+    def _briefing(self) -> Briefing:
+        briefing: Briefing = answer(self._registry.brief.remote(self._number), None)
+        return briefing
+
+    def _adopt(self, briefing: Briefing) -> None:
+        if briefing.layout is not None:
+            self._buffer._adopt(briefing.layout, briefing.found)
+
+    def _run(self, flush_seconds: float) -> None:
+        try:
+            self._load()
+        except BaseException as error:
+            self._loaded.set_exception(error)
+            return
+        self._loaded.set_result(None)
+        while self._has_dataset and not self._is_closed:
+            time.sleep(flush_seconds)
+            with contextlib.suppress(DatasetError):  # The next `put` raises it too.
+                self.flush()
+
+    def _load(self) -> None:
+        briefing, store = self._briefing(), self._store
+        self._adopt(briefing)
+        self._is_closed, part = briefing.is_closed, briefing.part
+        if part is None:
+            return
+        lock = None if self._is_closed else _claimed(part)
+        if store.layout is not None:
+            for rows in read_part(
+                part, read_index(part), partial(read_groups, layout=store.layout)
+            ):
+                store.append(rows)
+            # The episodes of recorders that are still there go on, as if nothing had happened.
+            running = np.flatnonzero(store.pool.grid.lanes["episode"] >= 0)
+            left = np.setdiff1d(running, self._briefing().open_lanes)
+            store.append(Rows(cut_markers(store.layout, left)))
+        self._has_dataset, self._flushed = True, self._held()
+        if lock is not None:
+            stream_to_part(self._buffer, part, lock, _NEVER)
+
+
+def _claimed(part: Location) -> Lock:
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while time.monotonic() < deadline:
+        with contextlib.suppress(Busy):
+            return claim_part(part)
+        time.sleep(RETRY_SECONDS)
+    return claim_part(part)

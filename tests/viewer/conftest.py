@@ -1,0 +1,26 @@
+"""A real Chromium. Its tests skip where there is none, unless GYMREPLAY_REQUIRE_BROWSER is set."""
+
+import os
+import shutil
+
+import pytest
+
+NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
+
+
+@pytest.fixture(scope="session")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = next(filter(None, map(shutil.which, NAMES)), None)
+    if program is None:
+        assert not os.environ.get("GYMREPLAY_REQUIRE_BROWSER"), "there is no Chromium on PATH"
+        pytest.skip("there is no Chromium on PATH")
+    # No name resolves, so a page that needed the network would fail.
+    offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(
+            executable_path=program, args=["--disable-gpu", "--disable-quic", offline]
+        )
+        yield chromium
+        chromium.close()

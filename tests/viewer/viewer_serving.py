@@ -1,0 +1,67 @@
+"""The real server on a loopback port, and recordings with a log that owes nothing to the buffer."""
+
+import contextlib
+import copy
+import json
+import threading
+import urllib.error
+import urllib.parse
+import urllib.request
+
+import uvicorn
+
+import gymreplay as gr
+from gymreplay._viewer.server import listen, make_app
+from gymreplay.wrappers import Record
+
+
+@contextlib.contextmanager
+def served(folder, hosts=()):
+    with listen("127.0.0.1", 0) as listener:
+        server = uvicorn.Server(uvicorn.Config(make_app(folder, hosts), log_level="warning"))
+        thread = threading.Thread(target=server.run, args=([listener],))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        thread.start()
+        try:
+            yield url
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def fetch(url, **headers):
+    """The status and the body."""
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        with opener.open(urllib.request.Request(url, headers=headers)) as response:
+            return response.status, response.read()
+    except urllib.error.HTTPError as error:
+        with error:
+            return error.code, error.read()
+
+
+def ask(url, question, expect=200, **query):
+    status, body = fetch(f"{url}api/{question}?{urllib.parse.urlencode(query)}")
+    assert status == expect, body
+    return json.loads(body)
+
+
+def record(env, folder, limits):
+    """Plays an episode for each limit on its steps. Returns what the agent saw and did in each."""
+    log = []
+    with gr.ReplayBuffer(None, path=folder) as buffer:
+        env = Record(env, buffer)
+        env.action_space.seed(0)
+        for seed, limit in enumerate(limits):
+            obs, _ = env.reset(seed=seed)
+            episode = {"obs": [copy.deepcopy(obs)], "action": [], "reward": []}
+            for _ in range(limit):
+                action = env.action_space.sample()
+                obs, reward, terminated, truncated, _ = env.step(action)
+                for name, value in (("obs", obs), ("action", action), ("reward", reward)):
+                    episode[name].append(copy.deepcopy(value))
+                if terminated or truncated:
+                    break
+            log.append(episode)
+        env.close()
+    return log
