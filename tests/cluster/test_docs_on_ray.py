@@ -1,0 +1,22 @@
+"""The pages that start Ray, through the runner of tests/docs."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "docs"))
+
+from doc_pages import PAGES, starts_ray
+from doc_runner import run_page
+
+
+@pytest.mark.parametrize("page", list(filter(starts_ray, PAGES)), ids=lambda page: page.stem)
+def test_the_page_runs_on_ray(page, cluster, tmp_path, monkeypatch):
+    import ray
+
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)  # The page's ray.init() then joins it.
+    try:
+        run_page(page, tmp_path)
+    finally:
+        ray.shutdown()
