@@ -9,7 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.table import run
 from benchmarks.timing import Result
 
-WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling", "disk")
+WORKLOADS = ("recording", "states", "atari", "chunks", "targets", "scaling", "disk", "workers")
 
 
 def main() -> None:

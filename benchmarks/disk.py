@@ -15,7 +15,8 @@ import minari
 
 import gymreplay as gr
 from benchmarks.experience import STACK, atari_episodes
-from benchmarks.recording import CAPACITY, overhead, stepper
+from benchmarks.overhead import overhead, stepper
+from benchmarks.recording import CAPACITY
 from benchmarks.timing import OURS, Result, rounds_of
 from gymreplay.wrappers import Record
 

@@ -6,6 +6,7 @@ The cap is RLIMIT_DATA, which covers all that the process allocates. It does not
 system's cache of the files, which the system gives up when memory is short.
 """
 
+import os
 import resource
 import sys
 import time
@@ -19,6 +20,8 @@ VIEWS = gr.Transitions(3), gr.Sequences(16), gr.Episodes(16), gr.Unrolls(5, 10)
 
 
 def main(path: str) -> None:
+    # pyarrow's own allocator reserves 1 GB of addresses, which the cap would count.
+    os.environ["ARROW_DEFAULT_MEMORY_POOL"] = "system"
     resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP))
     start = time.perf_counter()
     buffer = gr.load(path, storage="disk")

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.experience import filled, state_episodes
-from benchmarks.recording import StillEnv, stepper
+from benchmarks.overhead import stepper
+from benchmarks.recording import StillEnv
 from benchmarks.timing import OURS, Result, race
 from gymreplay.wrappers import Record
 
