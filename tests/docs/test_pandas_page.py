@@ -1,12 +1,11 @@
 """The code of docs/pandas.md, on real recordings, against a log of what the envs returned."""
 
 import re
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
-from filtering_helpers import add
+from doc_pages import ROOT, blocks_of
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector, make_atari
@@ -14,8 +13,7 @@ from gymreplay.wrappers import Record, RecordVector, make_atari
 pytest.importorskip("pandas")
 pytest.importorskip("ale_py")
 
-PAGE = Path(__file__).parents[2] / "docs" / "pandas.md"
-_, *READING = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+READING = [block.text for block in blocks_of(ROOT / "docs/pandas.md") if block.kind == "python"]
 
 
 def record_cartpole(path, seed):
@@ -49,7 +47,7 @@ def record_pong(path):
 
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
-    runs = tmp_path_factory.mktemp("runs")
+    runs = tmp_path_factory.mktemp("page") / "runs"
     log = record_cartpole(runs / "cartpole", 0) + record_cartpole(runs / "other", 10)
     # The format allows several parts, and files that no list names.
     (runs / "other/part-0000").rename(runs / "cartpole/part-0001")
@@ -57,14 +55,16 @@ def page(tmp_path_factory):
     description.write_text(description.read_text().replace('-0000"', '-0000", "part-0001"'))
     segment = next(runs.glob("cartpole/part-0000/*.parquet"))
     segment.with_name("rows-000000000000-000000999999.parquet").write_bytes(segment.read_bytes())
-    names = {"runs": runs, "log": log, "seen": record_pong(runs / "pong")}
-    exec("\n".join(READING), names)
+    names = {"log": log, "seen": record_pong(runs / "pong")}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(runs.parent)
+        exec("\n".join(READING), names)
     return names
 
 
 def test_the_reading_code_imports_only_pandas_and_its_needs():
     imported = re.findall(r"^\s*(?:import|from) (\w+)", "\n".join(READING), re.MULTILINE)
-    assert set(imported) == {"json", "numpy", "pandas"}
+    assert set(imported) == {"json", "numpy", "pandas", "pathlib"}
 
 
 def test_transitions(page):
@@ -95,7 +95,7 @@ def test_frames(page):
 
 def test_a_save_with_evicted_steps_a_gap_and_a_sparse_extra(page, tmp_path):
     buffer = gr.ReplayBuffer(4)
-    add(buffer, 1, 5)
+    buffer.add_episode(np.arange(100, 106)[:, None], np.arange(5), np.zeros(5), terminated=True)
     buffer.add(np.array([200]), 0, 0.0, np.array([201]), False, False, extras={"id": 2**53 + 1})
     buffer.add(np.array([205]), 0, 0.0, np.array([206]), False, False, step=5)
     buffer.save(tmp_path)
