@@ -6,6 +6,9 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 # Some of the pinned versions do not exist for Python 3.10, which gets the newest that do.
 IS_OLD = $(filter 3.10.%,$(shell $(BIN)/python --version))
 INSTALL = $(PIP) install --quiet --no-compile $(if $(IS_OLD),torch==2.13.0,--constraint constraints.txt)
+# Modules are compiled when they are first imported. Without that cache, every process that the
+# tests start would compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-cluster test-oldest test-newest dist lint opencv bench bench-cluster
 
