@@ -23,7 +23,7 @@ from gymreplay.wrappers import Record
 _LOAD = """
 import sys, time, gymreplay as gr
 from benchmarks.million import megabytes
-gr.load(sys.argv[1], capacity=10)
+gr.load(sys.argv[1])
 before, start = megabytes("VmRSS"), time.perf_counter()
 buffer = gr.load(sys.argv[2])
 print(time.perf_counter() - start, megabytes("VmHWM") - before, buffer.stats.nbytes / 1e6)

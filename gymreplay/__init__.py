@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         Sequences,
         Transitions,
         Unrolls,
+        View,
     )
 
 __version__ = "0.1.0"
@@ -56,6 +57,7 @@ __all__ = [
     "Stats",
     "Transitions",
     "Unrolls",
+    "View",
     "distributed",
     "formats",
     "from_config",
@@ -89,6 +91,7 @@ _HOMES = {
         "Sequences",
         "Transitions",
         "Unrolls",
+        "View",
     ),
 }
 _SUBPACKAGES = ("distributed", "sb3", "formats", "wrappers")

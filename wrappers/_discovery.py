@@ -88,7 +88,7 @@ def _layer(wrapper: Any, above: Sequence[Layer]) -> Layer | None:
         if isinstance(layer.transform, Levels):
             if not _survives_rounding(transform, layer.transform):
                 return None
-            leaves = layer.transform.chosen(Tree("obs", layer.inner_space))
+            leaves = layer.transform._chosen(Tree("obs", layer.inner_space))
             space = as_bytes(space, [leaf.path for leaf in leaves])
     return Layer(transform, space)
 
@@ -101,7 +101,7 @@ def _survives_rounding(transform: Redoable, levels: Levels) -> bool:
     """Only a stack can be redone on Quantize's bytes, and zero padding only if 0.0 is byte 0."""
     if not isinstance(transform, Stack):
         return False
-    return transform.padding == "reset" or levels.undo(np.zeros(1))[0] == 0
+    return transform.padding == "reset" or levels._undo(np.zeros(1))[0] == 0
 
 
 def _transform(wrapper: Any) -> Redoable | None:
@@ -128,7 +128,7 @@ def _gymnasium_stack(wrapper: FrameStackObservation[Any, Any, Any]) -> Stack | N
 
 def _gives(stack: Stack, inner_space: gym.Space[Any], outer_space: gym.Space[Any]) -> bool:
     try:
-        redone = stack.space(inner_space)
+        redone = stack._space(inner_space)
     except InvalidInput:
         return False
     return _outline(redone) == _outline(outer_space)
@@ -172,14 +172,14 @@ def with_claim(layers: Sequence[Layer], seen_space: gym.Space[Any], stacked: Any
 def unstacked_space(stack: Stack, space: gym.Space[Any]) -> gym.Space[Any]:
     """The space of one frame of `space`."""
     inner_space = space
-    for leaf in stack.chosen(Tree("obs", space)):
+    for leaf in stack._chosen(Tree("obs", space)):
         box = value_at(space, leaf.path)
         if not isinstance(box, spaces.Box) or not _can_split(stack, leaf.shape):
             raise InvalidInput(
                 f"stacked: {leaf.name} is {box}, which is not {stack.size} frames on the "
                 f"{stack.axis} axis; describe the stack with gr.Stack(size, axis=, padding=, keys=)"
             )
-        low, high = stack.split(box.low)[-1], stack.split(box.high)[-1]
+        low, high = stack._split(box.low)[-1], stack._split(box.high)[-1]
         frame = spaces.Box(np.array(low), np.array(high), dtype=leaf.dtype.type)
         inner_space = with_space(inner_space, leaf.path, frame)
     return inner_space

@@ -40,10 +40,10 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         )
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Stack(size, axis=axis, padding=padding, keys=keys)
-        self._leaves = self._transform.chosen(Tree("obs", env.observation_space))
+        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
         size = self._transform.size
         self._frames = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._leaves]
-        self.observation_space = self._transform.space(env.observation_space)
+        self.observation_space = self._transform._space(env.observation_space)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -59,6 +59,6 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
             frames[:-1] = frames[1:]
             frames[-1] = value_at(observation, leaf.path)
-            stacked = np.array(self._transform.join(frames), order="C")
+            stacked = np.array(self._transform._join(frames), order="C")
             observation = with_value(observation, leaf.path, stacked)
         return observation

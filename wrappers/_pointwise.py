@@ -34,12 +34,12 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
         gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         transform = Dequantize(bits, keys=keys)
-        self._leaves = transform.chosen(Tree("obs", env.observation_space))
+        self._leaves = transform._chosen(Tree("obs", env.observation_space), self)
         self._transform = transform if dequantize else None
         self._kept_bits = np.uint8(256 - (1 << (8 - transform.bits)))
         self._noise = np.random.default_rng()
         if dequantize:
-            self.observation_space = transform.space(env.observation_space)
+            self.observation_space = transform._space(env.observation_space)
             return
         for leaf in self._leaves:
             assert isinstance(leaf.space, gym.spaces.Box)
@@ -63,7 +63,7 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
             if self._transform is None:
                 shown = pixels & self._kept_bits
             else:
-                shown = self._transform.apply(pixels, int(self._noise.integers(1 << 63)))
+                shown = self._transform._apply(pixels, int(self._noise.integers(1 << 63)))
             observation = with_value(observation, leaf.path, shown)
         return observation
 
@@ -87,7 +87,7 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
         named = None if paths == [()] else tuple(key_of(path) for path in paths)
         dtype = np.result_type(*(leaf.dtype for leaf in self._leaves))
         self._transform = Levels(low, high, dtype=dtype.name, keys=named)
-        self.observation_space = self._transform.space(as_bytes(env.observation_space, paths))
+        self.observation_space = self._transform._space(as_bytes(env.observation_space, paths))
 
     def observation(self, observation: Any) -> Any:
         """The observation with each pixel at its nearest level."""
@@ -95,7 +95,7 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
             image = np.asarray(value_at(observation, leaf.path))
             if np.isnan(image).any():
                 raise InvalidInput(f"Quantize has no level for the NaN in {leaf.name}")
-            rounded = self._transform.apply(self._transform.undo(image))
+            rounded = self._transform._apply(self._transform._undo(image))
             observation = with_value(observation, leaf.path, rounded)
         return observation
 
@@ -128,12 +128,12 @@ class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordCons
         gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Absorbing(keys=keys)
-        self._leaves = self._transform.chosen(Tree("obs", env.observation_space))
-        self.observation_space = self._transform.space(env.observation_space)
+        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
+        self.observation_space = self._transform._space(env.observation_space)
 
     def observation(self, observation: Any) -> Any:
         """The observation with its indicator."""
         for leaf in self._leaves:
             state = np.asarray(value_at(observation, leaf.path), leaf.dtype)
-            observation = with_value(observation, leaf.path, self._transform.apply(state))
+            observation = with_value(observation, leaf.path, self._transform._apply(state))
         return observation

@@ -14,6 +14,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
+from gymreplay._transforms.chain import changes
 from gymreplay.wrappers._discovery import Layer, Redoable
 from gymreplay.wrappers._nested import value_at, with_value
 from gymreplay.wrappers._provenance import unwrap
@@ -57,15 +58,10 @@ class StoredForm:
     ) -> None:
         self._batch_shape = () if num_envs is None else (num_envs,)
         self._undoings: list[tuple[Redoable, Leaf, StackCheck | None]] = []
-        for transform in transforms:
-            changed = {leaf.path for leaf in transform.chosen(Tree("obs", space))}
-            space = transform.space(space)
-            for leaf in Tree("obs", space).leaves:
-                if leaf.path in changed:
-                    check = None
-                    if isinstance(transform, Stack):
-                        check = StackCheck(transform, leaf, num_envs or 1)
-                    self._undoings.insert(0, (transform, leaf, check))
+        for transform, _, leaf in changes(Tree("obs", space), transforms):
+            is_stack = isinstance(transform, Stack)
+            check = StackCheck(transform, leaf, num_envs or 1) if is_stack else None
+            self._undoings.insert(0, (transform, leaf, check))
         # The Atari case: one env, whose observation is a stack on its first axis and nothing more.
         outermost, leaf, check = self._undoings[0]
         is_one_array = len(self._undoings) == 1 and num_envs is None and not leaf.path
@@ -86,7 +82,7 @@ class StoredForm:
                 value = check.newest(value, first, mask)
             else:
                 assert not isinstance(transform, Stack)
-                value = transform.undo(value)
+                value = transform._undo(value)
             obs = with_value(obs, leaf.path, value)
         return obs
 

@@ -14,7 +14,7 @@ from gymreplay._buffer.feeds import Feed
 from gymreplay._buffer.intake import Intake
 from gymreplay._buffer.items import Items
 from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.sampler import Sampler, Transforms
+from gymreplay._buffer.sampler import Sampler, Transforms, no_priorities
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._checks import flag, real, whole
 from gymreplay._errors import InvalidInput
@@ -26,10 +26,10 @@ from gymreplay._store.stats import Stats
 from gymreplay._store.storage import Storage
 from gymreplay._store.store import Store
 from gymreplay._transforms import Transform
+from gymreplay._transforms.chain import checked_transforms, transformed_space
 from gymreplay._views import Batch, Prioritized, Transitions, View
 from gymreplay._views.delivery import checked_device, checked_dtype
 from gymreplay._views.index import STEPS, Rule
-from gymreplay._views.reader import checked_transforms, transformed_space
 
 if TYPE_CHECKING:
     from gymreplay._datasets.streaming import Streamer
@@ -139,9 +139,7 @@ class ReplayBuffer:
     @beta.setter
     def beta(self, beta: float) -> None:
         if self._sampler.priority is None:
-            raise InvalidInput(
-                "beta needs priorities; make the buffer with priority=gr.Prioritized()"
-            )
+            raise no_priorities()
         self._sampler.beta = real("beta", beta, 0, 1)
 
     @property

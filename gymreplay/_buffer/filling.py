@@ -12,11 +12,13 @@ from gymreplay._datasets import Dataset
 from gymreplay._datasets.description import Description
 from gymreplay._datasets.folder import Damaged
 from gymreplay._datasets.rescue import rescued_rows
+from gymreplay._datasets.sparing import Room
 from gymreplay._datasets.survey import survey
 from gymreplay._errors import DatasetError, NotEnoughMemory
 from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._store.budget import FIXES
 from gymreplay._store.rows import Rows
+from gymreplay._store.store import Store
 
 if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
@@ -24,11 +26,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Input:
-    """A dataset's rows. `read` takes how many rows a frame stack reaches back."""
+    """A dataset's rows. `read` takes the store that they are for."""
 
     path: Location
     description: Description
-    read: Callable[[int], Iterator[Rows]]
+    read: Callable[[Store], Iterator[Rows]]
     damage: tuple[str, ...] = ()
     sound_steps: int = 0
     rows: int = 0  # If they are known beforehand.
@@ -45,16 +47,18 @@ def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
             )
         layout = description.layout
 
-        def read(history: int) -> Iterator[Rows]:
-            return rescued_rows(found.stretches, layout, history)
+        def read(store: Store) -> Iterator[Rows]:
+            return rescued_rows(found.stretches, layout, int(store.pool.counts["history"]))
 
         return Input(folder, description, read, found.damage, found.steps)
     return _whole(Dataset(folder))
 
 
 def _whole(dataset: Dataset) -> Input:
-    rows = sum(segments[-1].stop for segments in dataset.parts.values() if segments)
-    return Input(dataset.path, dataset.description, lambda _: dataset.read_for_buffer(), rows=rows)
+    def read(store: Store) -> Iterator[Rows]:
+        return dataset.read_for_buffer(Room.of(store))
+
+    return Input(dataset.path, dataset.description, read, rows=dataset.rows)
 
 
 def check_alike(inputs: Sequence[Input]) -> None:
@@ -117,7 +121,7 @@ def _append(buffer: ReplayBuffer, given: Input, first_lane: int) -> int:
     """A group at a time, and cuts what was running. Gives the first lane that is still free."""
     store, lanes_used = buffer._store, first_lane
     with _blamed_on(given.path):
-        for rows in given.read(int(store.pool.counts["history"])):
+        for rows in given.read(store):
             if len(rows):
                 rows.records["lane"] += first_lane
                 lanes_used = max(lanes_used, int(rows.records["lane"].max()) + 1)

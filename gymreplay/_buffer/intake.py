@@ -18,7 +18,7 @@ from gymreplay._store.rows import GAP, Loose
 from gymreplay._store.storage import Storage
 from gymreplay._store.store import Store
 from gymreplay._store.values import guess_space
-from gymreplay._views.reader import history_needed, transformed_space
+from gymreplay._transforms.chain import history_needed, transformed_space
 
 _SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
 

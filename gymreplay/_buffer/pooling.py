@@ -5,12 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.stored import as_keys
+from gymreplay._buffer.sampler import keyed_priorities
 from gymreplay._checks import real
-from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.rows import Array, Bools, Ints
-from gymreplay._store.values import as_array
 from gymreplay._views import Batch
 from gymreplay._views.priorities import HIGHEST_PRIORITY
 
@@ -35,11 +33,8 @@ def by_source(keys: Ints, sources: int) -> Iterator[tuple[int, Bools, Ints]]:
 
 
 def checked_priorities(key: Any, priority: Any) -> tuple[Ints, Array]:
-    """Flat keys, and a value for each. They are checked before any source changes."""
-    keys, values = as_keys(key).ravel(), as_array("priority", priority)
-    if values.ndim and values.size != keys.size:
-        raise InvalidInput(f"priority has the shape {values.shape}; give {len(keys)} numbers")
-    values = np.broadcast_to(values.ravel(), keys.shape)
+    """As `keyed_priorities`, with the values checked before any source changes."""
+    keys, values = keyed_priorities(key, priority)
     for extreme in (values.min(initial=0), values.max(initial=0)):
         real("a priority", float(extreme), 0, HIGHEST_PRIORITY)
     return keys, values

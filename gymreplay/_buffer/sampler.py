@@ -16,11 +16,12 @@ from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
+from gymreplay._transforms.chain import has_absorbing
 from gymreplay._views import Batch, View
 from gymreplay._views.delivery import Delivery
 from gymreplay._views.index import Index, Indexes
 from gymreplay._views.priorities import Priorities, Prioritized
-from gymreplay._views.reader import Reader, has_absorbing
+from gymreplay._views.reader import Reader
 
 Transforms = tuple[Transform, ...]
 
@@ -105,19 +106,12 @@ class Sampler:
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         if self.priorities is None:
-            raise InvalidInput(
-                "this buffer has no priorities; make it with priority=gr.Prioritized()"
-            )
-        keys, values = as_keys(key), as_array("priority", priority)
-        if values.size != keys.size and values.ndim:
-            raise InvalidInput(
-                f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
-            )
-        values = values if values.size == keys.size else np.full(keys.size, values)
+            raise no_priorities()
+        keys, values = keyed_priorities(key, priority)
         with self.store.lock:
             if self.store.staged or self.store.unfinished:
                 self.store.commit()
-            self.priorities.update(keys.ravel(), values.astype(np.float64).ravel())
+            self.priorities.update(keys, values)
 
     def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
         with self.store.lock:
@@ -198,13 +192,33 @@ class Sampler:
             self.seeds.state ^= Seeds(worker.seed).state
 
     def _too_few(self, view: View, items: int, wanted: int) -> NotEnoughData:
-        if items:
-            return NotEnoughData(
-                f"{wanted} different items were asked for, but {view} has {items}; "
-                "record more, or sample with replace=True"
-            )
         stats = self.store.stats()
+        held = f", and the buffer holds {stats.steps} steps and {stats.episodes} finished episodes"
+        return too_few(view, items, wanted, f"{held}; record more first")
+
+
+def too_few(view: View, items: int, wanted: int, if_none: str) -> NotEnoughData:
+    """`if_none` follows on from what the view needs."""
+    if items:
         return NotEnoughData(
-            f"{type(view).__name__} has no items yet: it needs {view._needs()}, and the buffer "
-            f"holds {stats.steps} steps and {stats.episodes} finished episodes; record more first"
+            f"{wanted} different items were asked for, but {view} has {items}; "
+            "record more, or sample with replace=True"
         )
+    return NotEnoughData(
+        f"{type(view).__name__} has no items yet: it needs {view._needs()}{if_none}"
+    )
+
+
+def no_priorities() -> InvalidInput:
+    return InvalidInput("this buffer has no priorities; make it with priority=gr.Prioritized()")
+
+
+def keyed_priorities(key: Any, priority: Any) -> tuple[Ints, Array]:
+    """Flat keys, and a float64 for each."""
+    keys, values = as_keys(key), as_array("priority", priority)
+    if values.size != keys.size and values.ndim:
+        raise InvalidInput(
+            f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
+        )
+    values = values if values.size == keys.size else np.full(keys.size, values)
+    return keys.ravel(), values.astype(np.float64).ravel()

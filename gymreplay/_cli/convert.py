@@ -131,7 +131,7 @@ def _read(form: str, source: str, arguments: dict[str, Any]) -> "ReplayBuffer":
 
 def _with_absorbing(buffer: "ReplayBuffer", arguments: dict[str, Any]) -> "ReplayBuffer":
     from gymreplay import Absorbing, formats
-    from gymreplay._views.reader import has_absorbing
+    from gymreplay._transforms.chain import has_absorbing
 
     own = buffer._sampler.own
     if has_absorbing((*buffer._found, *own)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,17 +13,25 @@ from gymreplay._datasets.columns import Column
 from gymreplay._datasets.description import DESCRIPTION_FILE, FORMAT_VERSION, read_description
 from gymreplay._datasets.episodes import episode_table, finished
 from gymreplay._datasets.folder import Damaged, Missing
-from gymreplay._datasets.index import INDEX_FILE, Segment, lanes_in, read_index
+from gymreplay._datasets.index import INDEX_FILE, Segment, lanes_in, read_index, rows_in
 from gymreplay._datasets.order import LaneOrder
 from gymreplay._datasets.parts import Read, read_part
 from gymreplay._datasets.relaning import in_fresh_lanes
 from gymreplay._datasets.segments import read_groups, read_headers, read_loose_columns
+from gymreplay._datasets.sparing import Room, sparing_read
 from gymreplay._datasets.state import STATE_FILE, read_state
 from gymreplay._errors import DatasetError
 from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.rows import RESETS, SPENT, Array, Rows
-from gymreplay._views.reader import transformed_space
+from gymreplay._transforms.chain import transformed_space
+
+
+class Extent(NamedTuple):
+    """The numbers that a part's lanes and rows have when the parts are read one after another."""
+
+    lanes: range
+    rows: range
 
 
 class Dataset:
@@ -43,6 +51,12 @@ class Dataset:
         self.found = self.description.found
         self.settings = self.description.settings
         self.provenance = self.description.provenance
+        self.extents: dict[Location, Extent] = {}
+        self.lanes = self.rows = 0
+        for part, segments in self.parts.items():
+            lanes, rows = self.lanes + lanes_in(segments), self.rows + rows_in(segments)
+            self.extents[part] = Extent(range(self.lanes, lanes), range(self.rows, rows))
+            self.lanes, self.rows = lanes, rows
 
     def _open(self) -> None:
         self.description = description = read_description(self.path)
@@ -72,9 +86,14 @@ class Dataset:
         for groups in self.read_parts():
             yield from groups
 
-    def read_for_buffer(self) -> Iterator[Rows]:
-        """As `read`, in lanes that a buffer of any capacity can take."""
-        return in_fresh_lanes(self.read(), sum(map(lanes_in, self.parts.values())))
+    def read_for_buffer(self, room: Room | None = None) -> Iterator[Rows]:
+        """As `read`, in lanes that a buffer of any capacity can take.
+
+        Given the buffer's `room`, rows that it would only evict again may come as bare headers.
+        """
+        if self.layout is not None:
+            read = sparing_read(self.parts, self.layout, room)
+            yield from in_fresh_lanes(self._read(read), self.lanes)
 
     def read_parts(self) -> Iterator[Iterator[Rows]]:
         """The groups of each part. No lane is in two parts."""
@@ -136,10 +155,8 @@ class Dataset:
             yield from groups
 
     def _read_parts(self, read: Read) -> Iterator[Iterator[Rows]]:
-        first_lane = 0
-        for part, segments in self.parts.items():
-            yield self._read_part(part, first_lane, read)
-            first_lane += lanes_in(segments)
+        for part, extent in self.extents.items():
+            yield self._read_part(part, extent.lanes.start, read)
 
     def _read_part(self, part: Location, first_lane: int, read: Read) -> Iterator[Rows]:
         order = LaneOrder()

@@ -32,7 +32,7 @@ from gymreplay._errors import DatasetError
 from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._locations.remote import RemotePath, Unreachable
 from gymreplay._store.layout import Layout
-from gymreplay._views.reader import transformed_space
+from gymreplay._transforms.chain import transformed_space
 
 FORMAT_VERSION = 1
 DESCRIPTION_FILE = "dataset.json"

@@ -43,6 +43,10 @@ def lanes_in(segments: Sequence[Segment]) -> int:
     return max((segment.lanes for segment in segments), default=0)
 
 
+def rows_in(segments: Sequence[Segment]) -> int:
+    return segments[-1].stop if segments else 0
+
+
 def write_index(part: Location, segments: Sequence[Segment]) -> bytes:
     entries = [{"file": segment.file, **vars(segment)} for segment in segments]
     return put_document(part / INDEX_FILE, {"segments": entries})
@@ -60,7 +64,7 @@ def read_index(part: Location) -> tuple[Segment, ...]:
             segment = Segment(**counts, sha256=str(entry["sha256"]))
             at_most(segment.lanes, MOST_LANES, "lanes in a part")
             at_most(segment.size, FILE_BYTES, "bytes in a file")
-            expected = segments[-1].stop if segments else 0
+            expected = rows_in(segments)
             if segment.start != expected or segment.rows < 1 or entry["file"] != segment.file:
                 raise ValueError(f"{entry['file']!r} does not follow on from row {expected}")
             segments.append(segment)

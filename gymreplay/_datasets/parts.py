@@ -9,7 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from gymreplay._datasets.columns import Column
 from gymreplay._datasets.folder import UNFINISHED, Missing, get_document, reading, remove
 from gymreplay._datasets.groups import grouped
-from gymreplay._datasets.index import INDEX_FILE, SEGMENT_NAME, Segment, read_index, write_index
+from gymreplay._datasets.index import (
+    INDEX_FILE,
+    SEGMENT_NAME,
+    Segment,
+    read_index,
+    rows_in,
+    write_index,
+)
 from gymreplay._datasets.segments import EVERY_ROW, Draft, read_groups, read_loose_columns, widened
 from gymreplay._locations.locations import Location
 from gymreplay._locations.remote import RemotePath
@@ -64,8 +71,7 @@ class PartWriter:
         if self._loose != held:
             self.seal()
         if self._draft is None:
-            start = self._segments[-1].stop if self._segments else 0
-            self._draft = Draft(layout, self._loose, start)
+            self._draft = Draft(layout, self._loose, rows_in(self._segments))
         self._draft.add(group)
         if self._draft.size >= SEGMENT_BYTES:
             self.seal()
@@ -156,7 +162,7 @@ def read_part(
     part: Location, segments: Sequence[Segment], read: Read, span: range = EVERY_ROW
 ) -> Iterator[Rows]:
     """The rows that `segments` listed, even if a live writer has merged those files since."""
-    done, stop = span.start, min(span.stop, segments[-1].stop if segments else 0)
+    done, stop = span.start, min(span.stop, rows_in(segments))
     while done < stop:
         segment = segments[bisect_right(segments, done, key=lambda each: each.stop)]
         try:
@@ -165,5 +171,5 @@ def read_part(
                 yield rows
         except Missing:
             segments = read_index(part)
-            if segment in segments or not segments or segments[-1].stop < stop:
+            if segment in segments or rows_in(segments) < stop:
                 raise

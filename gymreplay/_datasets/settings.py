@@ -82,11 +82,11 @@ def check_chain(space: Space, chain: Sequence[Any]) -> None:
     tree = Tree("obs", tree.with_spaces(_one_element))
     for transform in chain:
         if isinstance(transform, Stack):
-            for leaf in transform.chosen(tree):
+            for leaf in transform._chosen(tree):
                 elements[leaf.name] *= transform.size
             transform = dataclasses.replace(transform, size=1)
         if isinstance(transform, ObservationTransform):
-            tree = Tree("obs", transform.space(tree.space))
+            tree = Tree("obs", transform._space(tree.space))
             axes = max(len(leaf.shape) for leaf in tree.leaves)
             limits.at_most(axes, limits.AXES, "axes in an observation after its transforms")
             size = sum(elements[leaf.name] * leaf.dtype.itemsize for leaf in tree.leaves)

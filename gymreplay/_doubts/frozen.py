@@ -8,7 +8,6 @@ import numpy as np
 
 from gymreplay._datasets import plain
 from gymreplay._datasets.dataset import Dataset
-from gymreplay._datasets.index import lanes_in
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.segments import read_headers
 from gymreplay._locations.locations import Location
@@ -28,18 +27,15 @@ def frozen_leaves(dataset: Dataset, episodes: Array) -> dict[int, list[Leaf]]:
     for lane, first, last in episodes[["lane", "first_row", "last_row"]].tolist():
         spans[lane] = range(spans[lane].start if lane in spans else first, last + 1)
 
-    frozen, first_lane, first_row = {}, 0, 0
-    for part, segments in dataset.parts.items():
-        lanes = lanes_in(segments)
+    frozen = {}
+    for part, (lanes, rows) in dataset.extents.items():
         own = {
-            lane - first_lane: range(span.start - first_row, span.stop - first_row)
+            lane - lanes.start: range(span.start - rows.start, span.stop - rows.start)
             for lane, span in spans.items()
-            if first_lane <= lane < first_lane + lanes
+            if lane in lanes
         }
         for lane, leaves in _frozen_in_part(dataset, part, own):
-            frozen[first_lane + lane] = leaves
-        first_lane += lanes
-        first_row += segments[-1].stop if segments else 0
+            frozen[lanes[lane]] = leaves
     return dict(sorted(frozen.items()))
 
 

@@ -18,9 +18,8 @@ from gymreplay._store.grid import (
 )
 from gymreplay._store.ledger import COUNTS, EPISODE, NO_LIMIT, Ledger
 from gymreplay._store.memory import Region
-from gymreplay._store.rows import HEADER, HEADER_SIZE, Array, Ints
+from gymreplay._store.rows import BARE_RECORD, HEADER_SIZE, Array, Ints
 
-_HEADER = np.dtype(HEADER)
 # Kernels are compiled for headers that lie apart, so even these do.
 NARROWEST_ROW = HEADER_SIZE + 1
 _NO_ROWS = np.zeros((2, NARROWEST_ROW), np.uint8)
@@ -101,7 +100,7 @@ class Pool:
         """Run the ledger over contiguous records, from its cursor on."""
         # The second axis keeps even one record from looking contiguous, which is another type.
         shape, strides = (len(records), 2), (records.itemsize, 0)
-        headers = np.ndarray(shape, _HEADER, records.view(np.uint8), 0, strides)
+        headers = np.ndarray(shape, BARE_RECORD, records.view(np.uint8), 0, strides)
         while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
             if lack == ledger.NEEDS_RING:
                 self.grow_ring(int(records["lane"][self.counts["cursor"]]))

@@ -20,7 +20,8 @@ Bools = NDArray[np.bool_]
 # one that no step led to. The store fills in both, except the `step` of such a row.
 HEADER = [("reward", "<f8"), ("lane", "<i8"), ("step", "<i4"), ("age", "<i4"), ("flags", "u1")]
 HEADER_FORMAT = "<dqiiB"
-HEADER_SIZE = np.dtype(HEADER).itemsize
+BARE_RECORD = np.dtype(HEADER)  # Of a row without its leaves.
+HEADER_SIZE = BARE_RECORD.itemsize
 
 FIRST = 1  # Opens an episode. One that was still running in the lane is cut.
 GAP = 2  # Nothing reads across from the row before. Without FIRST, the same episode goes on.

@@ -17,7 +17,7 @@ from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.memory import Recycler
 from gymreplay._store.pool import NARROWEST_ROW, Pool
-from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows, join_loose
+from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
 from gymreplay._store.transfer import check_order, export_rows, lanes_named
@@ -129,12 +129,15 @@ class Store:
         return np.asarray(values if isinstance(values, np.ndarray) else values.cpu())
 
     def append(self, rows: Rows) -> None:
-        """Check and store rows that did not come from a recorder. They keep their lanes."""
+        """Check and store rows that did not come from a recorder. They keep their lanes.
+
+        Rows of `BARE_RECORD` only count: the caller must see that they are evicted before any read.
+        """
         with self.lock:
             self.commit()
             if not len(rows):
                 return
-            if self.layout is None or rows.records.dtype != self.layout.record:
+            if self.layout is None or rows.records.dtype not in (self.layout.record, BARE_RECORD):
                 raise InvalidInput("these rows have other spaces than the buffer")
             self.add_lanes(lanes_named(rows.records))
             check_order(self.pool, rows.records)
@@ -208,8 +211,9 @@ class Store:
             if len(freed):
                 column.release(freed)
         kept = slice(None) if rows.min() >= 0 else rows >= 0
-        for name, column in self._apart.items():
-            column.write(rows[kept], records[name][kept])
+        if records.itemsize > BARE_RECORD.itemsize:
+            for name, column in self._apart.items():
+                column.write(rows[kept], records[name][kept])
         for name, (index, values) in loose.items():
             own_rows = rows[index]
             self.loose.columns[name].write(own_rows[own_rows >= 0], values[own_rows >= 0])

@@ -4,13 +4,12 @@ Each transform is written once: its wrapper applies it live and the buffer appli
 """
 
 from gymreplay._transforms.absorbing import Absorbing
+from gymreplay._transforms.chain import Transform
 from gymreplay._transforms.levels import Dequantize, Levels, Scale
 from gymreplay._transforms.protocol import ObservationTransform, Read, Replay
 from gymreplay._transforms.reward import ClipReward
 from gymreplay._transforms.shift import RandomShift
 from gymreplay._transforms.stack import Stack
-
-Transform = ObservationTransform | ClipReward
 
 __all__ = [
     "Absorbing",

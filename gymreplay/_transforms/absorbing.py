@@ -39,7 +39,7 @@ class Absorbing(ObservationTransform):
     def __post_init__(self) -> None:
         settle(self, keys=checked_keys(self.keys))
 
-    def apply(self, vectors: Any) -> Any:
+    def _apply(self, vectors: Any) -> Any:
         """Append a zero."""
         shape = (*vectors.shape[:-1], vectors.shape[-1] + 1)
         is_array = isinstance(vectors, np.ndarray)
@@ -47,7 +47,7 @@ class Absorbing(ObservationTransform):
         longer[..., :-1] = vectors
         return longer
 
-    def undo(self, vectors: Array) -> Array:
+    def _undo(self, vectors: Array) -> Array:
         """Drop the indicator."""
         return vectors[..., :-1]
 
@@ -56,13 +56,13 @@ class Absorbing(ObservationTransform):
 
     def _leaf_space(self, leaf: Leaf) -> Space:
         assert isinstance(leaf.space, spaces.Box)
-        low, high = self.apply(leaf.space.low), self.apply(leaf.space.high)
+        low, high = self._apply(leaf.space.low), self._apply(leaf.space.high)
         high[-1] = 1
         return spaces.Box(low, high, dtype=leaf.dtype.type)
 
     def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
         def read(rows: Ints, batch_axis: int) -> Any:
-            vectors = self.apply(inner(rows, batch_axis))
+            vectors = self._apply(inner(rows, batch_axis))
             fill_where(vectors[..., -1], rows == ABSORBED, 1)
             return vectors
 

@@ -55,7 +55,7 @@ class Dequantize(_FromBytes):
     def __post_init__(self) -> None:
         settle(self, bits=whole("bits", self.bits, most=8), keys=checked_keys(self.keys))
 
-    def apply(self, pixels: Any, seed: int, recycler: Recycler | None = None) -> Any:
+    def _apply(self, pixels: Any, seed: int, recycler: Recycler | None = None) -> Any:
         """The formula, with the noise that `seed` gives."""
         if not isinstance(pixels, np.ndarray | np.generic):
             return self._apply_to_tensor(pixels, seed)
@@ -76,7 +76,7 @@ class Dequantize(_FromBytes):
         noise.random_(0, 2**_NOISE_BITS, generator=torch_generator(seed, pixels))
         return levels.add_(noise, alpha=2.0**-_NOISE_BITS).mul_(2.0**-self.bits).sub_(0.5)
 
-    def undo(self, floats: Array) -> Array:
+    def _undo(self, floats: Array) -> Array:
         """The bytes that gave these floats, with their low bits cleared. Exact."""
         scaled = (floats + np.float32(0.5)) * np.float32(256)
         return np.asarray(scaled.astype(np.uint8) & np.uint8(256 - 2 ** (8 - self.bits)))
@@ -86,7 +86,9 @@ class Dequantize(_FromBytes):
 
     def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
         def read(rows: Ints, batch_axis: int) -> Any:
-            floats = self.apply(inner(rows, batch_axis), replay.seeds.next(), replay.store.recycler)
+            floats = self._apply(
+                inner(rows, batch_axis), replay.seeds.next(), replay.store.recycler
+            )
             fill_where(floats, rows < 0, 0.0)
             return floats
 
@@ -143,12 +145,12 @@ class Levels(_FromBytes):
     def _table(self) -> Array:
         return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
 
-    def apply(self, pixels: Any) -> Any:
+    def _apply(self, pixels: Any) -> Any:
         if isinstance(pixels, np.ndarray | np.generic):
             return np.asarray(self._table()[np.asarray(pixels)])
         return as_tensor_like(self._table(), pixels)[pixels.long()]
 
-    def undo(self, floats: Array) -> Array:
+    def _undo(self, floats: Array) -> Array:
         """The nearest level."""
         levels = (np.asarray(floats, np.float64) - self.low) * (255 / (self.high - self.low))
         return np.asarray(np.clip(np.rint(levels), 0, 255).astype(np.uint8))
@@ -159,7 +161,7 @@ class Levels(_FromBytes):
 
     def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
         def read(rows: Ints, batch_axis: int) -> Any:
-            floats = self.apply(inner(rows, batch_axis))
+            floats = self._apply(inner(rows, batch_axis))
             fill_where(floats, rows < 0, 0.0)
             return floats
 

@@ -40,9 +40,9 @@ class ObservationTransform(ABC):
     def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
         """Read the transformed leaf, given a way to read the leaf as it was."""
 
-    def chosen(self, tree: Tree) -> list[Leaf]:
-        """The leaves that this changes."""
-        name = type(self).__name__
+    def _chosen(self, tree: Tree, wrapper: object = None) -> list[Leaf]:
+        """The leaves that this changes. Errors name the wrapper that applies it, if one does."""
+        name = type(self if wrapper is None else wrapper).__name__
         everything = ", ".join(str(leaf) for leaf in tree.leaves)
         if self.keys is None:
             chosen = [leaf for leaf in tree.leaves if leaf.fixed and self._suits(leaf)]
@@ -58,10 +58,10 @@ class ObservationTransform(ABC):
                     raise InvalidInput(f"{name} needs {self._needs}, but {key!r} is {leaf}")
         return [leaf for leaf in tree.leaves if any(is_under(leaf, key) for key in self.keys)]
 
-    def space(self, space: Space) -> Space:
+    def _space(self, space: Space) -> Space:
         """The observation space after this transform."""
         tree = Tree("obs", space)
-        chosen = {leaf.name for leaf in self.chosen(tree)}
+        chosen = {leaf.name for leaf in self._chosen(tree)}
         return tree.with_spaces(
             lambda leaf: self._leaf_space(leaf) if leaf.name in chosen else leaf.space
         )

@@ -40,7 +40,7 @@ class Stack(ObservationTransform):
         choice("Stack's padding", self.padding, ("reset", "zero"))
         settle(self, size=whole("Stack's size", self.size, most=4096), keys=checked_keys(self.keys))
 
-    def join(self, frames: Any, lead: int = 0) -> Any:
+    def _join(self, frames: Any, lead: int = 0) -> Any:
         """Lay out frames of shape (*`lead` axes, k, ...) as `axis` says."""
         shape = tuple(frames.shape)
         if self.axis == "first" or len(shape) == lead + 1:
@@ -51,8 +51,8 @@ class Stack(ObservationTransform):
             return np.ascontiguousarray(np.moveaxis(frames, lead, -1))
         return frames.movedim(lead, -1).contiguous()
 
-    def split(self, stacked: Array, lead: int = 0) -> Array:
-        """The inverse of `join`, as a view."""
+    def _split(self, stacked: Array, lead: int = 0) -> Array:
+        """The inverse of `_join`, as a view."""
         if self.axis == "first":
             return stacked
         if self.axis == "last":
@@ -70,7 +70,7 @@ class Stack(ObservationTransform):
         low, high = _bounds(space)
         if self.padding == "zero":
             low, high = np.minimum(low, np.zeros_like(low)), np.maximum(high, np.zeros_like(high))
-        low, high = (self.join(np.stack([bound] * self.size)) for bound in (low, high))
+        low, high = (self._join(np.stack([bound] * self.size)) for bound in (low, high))
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             return spaces.MultiDiscrete(high - low + 1, leaf.dtype.type, start=low)
         return spaces.Box(low, high, dtype=leaf.dtype.type)
@@ -86,7 +86,7 @@ class Stack(ObservationTransform):
             if is_four_bytes and isinstance(frames, np.ndarray):
                 stacks = _join_four_last(frames, leaf.nbytes, replay.store.recycler)
                 return stacks.reshape(*rows.shape, *leaf.shape, 4)
-            return self.join(frames, rows.ndim)
+            return self._join(frames, rows.ndim)
 
         return read
 

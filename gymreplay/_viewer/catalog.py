@@ -11,7 +11,7 @@ import numpy as np
 from gymreplay._datasets import Dataset
 from gymreplay._datasets.description import DESCRIPTION_FILE
 from gymreplay._datasets.episodes import EPISODE, episode_table, finished, finishing_order, is_step
-from gymreplay._datasets.index import INDEX_FILE, lanes_in
+from gymreplay._datasets.index import INDEX_FILE, rows_in
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.segments import EVERY_ROW, read_headers
 from gymreplay._errors import DatasetError, InvalidInput
@@ -56,13 +56,9 @@ class Catalog:
         self._progress: dict[Location, _Progress] = {
             part: self._caught_up(part, known.get(part, _Progress())) for part in dataset.parts
         }
-        self.version = "-".join(map(str, [*self._origin, self.rows]))
+        self.version = "-".join(map(str, [*self._origin, dataset.rows]))
         is_same = earlier is not None and earlier.version == self.version
         self.episodes: Array = earlier.episodes if earlier and is_same else self._listing()
-
-    @property
-    def rows(self) -> int:
-        return sum(progress.rows for progress in self._progress.values())
 
     @property
     def fps(self) -> float | None:
@@ -103,7 +99,7 @@ class Catalog:
 
     def _caught_up(self, part: Location, known: _Progress) -> _Progress:
         segments, layout = self.dataset.parts[part], self.dataset.layout
-        stop = segments[-1].stop if segments else 0
+        stop = rows_in(segments)
         if stop < known.rows:  # Another dataset has taken this one's place.
             known = _Progress()
         if layout is None or stop == known.rows:
@@ -123,19 +119,17 @@ class Catalog:
         return _Progress(stop, episode_table(counted(), known.rows, known.episodes), histograms)
 
     def _listing(self) -> Array:
-        pieces, joined, first_lane, first_row = [np.zeros(0, LISTED)], [np.zeros(0, EPISODE)], 0, 0
+        pieces, joined = [np.zeros(0, LISTED)], [np.zeros(0, EPISODE)]
         for number, (part, progress) in enumerate(self._progress.items()):
+            lanes, rows = self.dataset.extents[part]
             piece = np.zeros(len(progress.episodes), LISTED)
             piece[list(EPISODE.names or ())] = progress.episodes
-            piece["part"], piece["env"] = number, piece["lane"] + first_lane
+            piece["part"], piece["env"] = number, piece["lane"] + lanes.start
             pieces.append(piece)
-            # With the lanes and rows that it has when the parts are read one after another.
             joined.append(progress.episodes.copy())
             joined[-1]["lane"] = piece["env"]
-            joined[-1]["first_row"] += first_row
-            joined[-1]["last_row"] += first_row
-            first_lane += lanes_in(self.dataset.parts[part])
-            first_row += progress.rows
+            joined[-1]["first_row"] += rows.start
+            joined[-1]["last_row"] += rows.start
         listing, table = np.concatenate(pieces), np.concatenate(joined)
         flags, is_over = table["flags"], finished(table, cut_at_end=False)
         signs = [flags & TERMINATED != 0, flags & TRUNCATED != 0, is_over, np.True_]

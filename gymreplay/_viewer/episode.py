@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
@@ -12,9 +11,10 @@ from gymreplay._datasets.groups import selected
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.segments import read_headers
 from gymreplay._locations.locations import Location
-from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_loose
 from gymreplay._transforms import Dequantize, Stack
+from gymreplay._transforms.chain import Change, changes, history_needed
 
 
 class Episode:
@@ -29,6 +29,7 @@ class Episode:
         self._dataset = dataset
         self.layout, self.found = dataset.layout, dataset.found
         self._part, self._segments, self._lane = part, dataset.parts[part], lane
+        self._changes = list(changes(self.layout.obs, self.found))
         headers, numbers = [], []
         start = span.start
         for rows in read_part(part, self._segments, read_headers, span):
@@ -78,17 +79,12 @@ class Episode:
                 "the dataset"
             ) from error
 
-    def stored(self, leaf: Leaf, places: range) -> Array:
-        """A fixed leaf's values at these places."""
-        values: Array = self.read(places, [leaf]).records[leaf.name]
-        return values
-
     def seen(self, leaf: Leaf, places: range) -> Array:
         """What the agent saw of a fixed leaf: its values after the transforms that were found."""
-        chain = [transform for transform, _ in self.chain(leaf)]
-        history = sum(each.size - 1 for each in chain if isinstance(each, Stack))
+        chain = [change.transform for change in self.chain(leaf)]
+        history = history_needed(chain)
         earliest = max(places.start - history, -self._hidden)
-        values = self.stored(leaf, range(earliest, places.stop))
+        values: Array = self.read(range(earliest, places.stop), [leaf]).records[leaf.name]
         ages = self._ages[earliest + self._hidden : places.stop + self._hidden]
         for transform in chain:
             if isinstance(transform, Stack):
@@ -98,20 +94,14 @@ class Episode:
                 values = _stacked(transform, values, ages, unused)
                 earliest, ages = earliest + unused, ages[unused:]
             elif isinstance(transform, Dequantize):
-                values = transform.apply(values, places.start)
+                values = transform._apply(values, places.start)
             else:
-                values = transform.apply(values)
+                values = transform._apply(values)
         return values[places.start - earliest :]
 
-    def chain(self, leaf: Leaf) -> list[tuple[Any, Leaf]]:
-        """The found transforms that change this leaf, each with the leaf as it is afterwards."""
-        tree, chain = self.layout.obs, []
-        for transform in self.found:
-            is_changed = any(each.name == leaf.name for each in transform.chosen(tree))
-            tree = Tree("obs", transform.space(tree.space))
-            if is_changed:
-                chain += [(transform, each) for each in tree.leaves if each.name == leaf.name]
-        return chain
+    def chain(self, leaf: Leaf) -> list[Change]:
+        """What the found transforms do to this leaf."""
+        return [change for change in self._changes if change.before.name == leaf.name]
 
 
 def _stacked(stack: Stack, values: Array, ages: Ints, start: int) -> Array:
@@ -122,5 +112,5 @@ def _stacked(stack: Stack, values: Array, ages: Ints, start: int) -> Array:
     frames = values[np.maximum(places, 0)]
     if stack.padding == "zero":
         frames[back > ages[:, None]] = 0
-    joined: Array = stack.join(frames, 1)
+    joined: Array = stack._join(frames, 1)
     return joined

@@ -30,7 +30,9 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
     layout = episode.layout
     places = range(start, min(start + stretch_length(episode), len(episode)))
     with_next = range(start, min(places.stop + 1, len(episode)))
-    rows = episode.read(with_next, layout.leaves, episode.loose_columns)
+    changed = {leaf.name for leaf in layout.obs.leaves if as_seen and episode.chain(leaf)}
+    as_stored = [leaf for leaf in layout.leaves if leaf.name not in changed]
+    rows = episode.read(with_next, as_stored, episode.loose_columns)
     acts = episode.acts[places.start : places.stop]
 
     def of_steps(texts: list[str | None]) -> list[str | None]:
@@ -50,7 +52,7 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
         if not leaf.fixed:
             values[title(leaf.name)] = texts_of(leaf.name)[: len(places)]
             continue
-        is_changed = as_seen and bool(episode.chain(leaf))
+        is_changed = leaf.name in changed
         shown = episode.seen(leaf, places) if is_changed else rows.records[leaf.name][: len(places)]
         if is_picture(leaf.shape, leaf.dtype):
             pictures.append(_picture(episode, leaf, shown, is_changed))
@@ -70,16 +72,16 @@ def _ending(flags: int) -> str | None:
 
 
 def _as_seen(episode: Episode, leaf: Leaf) -> Leaf:
-    return [leaf, *(after for _, after in episode.chain(leaf))][-1]
+    return [leaf, *(change.after for change in episode.chain(leaf))][-1]
 
 
 def _picture(episode: Episode, leaf: Leaf, values: Array, is_changed: bool) -> dict[str, Any]:
     shown = _as_seen(episode, leaf) if is_changed else leaf
-    stacks = [each for each, _ in episode.chain(leaf) if is_changed and isinstance(each, Stack)]
+    stacks = [each for each, *_ in episode.chain(leaf) if is_changed and isinstance(each, Stack)]
     # Taken apart as they were put together, so no guess from the shape can reorder a stack.
     frames = values
     for stack in reversed(stacks):
-        parts = stack.split(frames, 1)
+        parts = stack._split(frames, 1)
         frames = parts.reshape(-1, *parts.shape[2:])
     panels = as_panels(frames, shown.space)
     panels = panels.reshape(len(values), -1, *panels.shape[2:])

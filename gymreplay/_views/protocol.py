@@ -9,6 +9,8 @@ from gymreplay._views.reader import Reader
 
 
 class View(ABC):
+    """The type of every view, for annotations and `isinstance`. It is not for subclassing."""
+
     @abstractmethod
     def _rule(self, absorbing: bool) -> Rule:
         """Which rows start an item."""

@@ -5,23 +5,21 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.columns import gather_steps
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.grid import step_rows
-from gymreplay._store.layout import Leaf, Space, Tree
+from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
 from gymreplay._store.store import Store
 from gymreplay._transforms import (
-    Absorbing,
     ObservationTransform,
     RandomShift,
     Read,
     Replay,
-    Stack,
     Transform,
 )
+from gymreplay._transforms.chain import changes, has_absorbing, history_needed
 from gymreplay._transforms.reward import reward_bounds
 from gymreplay._views.batch import Batch
 from gymreplay._views.delivery import Delivery
@@ -71,12 +69,9 @@ class Reader:
     def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
         tree, replay = self.layout.obs, Replay(self.store, self.seeds)
         reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
-        for transform in transforms:
-            if isinstance(transform, ObservationTransform):
-                for leaf in transform.chosen(tree):
-                    reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
-                    self.transformed.add(leaf.name)
-                tree = Tree("obs", transform.space(tree.space))
+        for transform, leaf, _ in changes(tree, transforms):
+            reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
+            self.transformed.add(leaf.name)
         return list(reads.values())
 
     def _stored(self, leaf: Leaf) -> Read:
@@ -155,29 +150,3 @@ def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
         present = column.present(rows)
         weights[present] = column.gather(rows[present])
     return weights
-
-
-def has_absorbing(transforms: Sequence[Transform]) -> bool:
-    return any(isinstance(transform, Absorbing) for transform in transforms)
-
-
-def history_needed(transforms: Sequence[Transform]) -> int:
-    """How many rows before an observation the transforms read."""
-    return sum(transform.size - 1 for transform in transforms if isinstance(transform, Stack))
-
-
-def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
-    listed = (transforms,) if isinstance(transforms, Transform) else transforms
-    if not isinstance(listed, list | tuple) or not all(isinstance(t, Transform) for t in listed):
-        raise InvalidInput(
-            f"transforms must be a list such as [gr.Stack(4), gr.Scale()], not {transforms!r}"
-        )
-    return tuple(listed)
-
-
-def transformed_space(space: Space, transforms: Sequence[Transform]) -> Space:
-    """The space of a batch's observations. Raises if a transform does not suit."""
-    for transform in transforms:
-        if isinstance(transform, ObservationTransform):
-            space = transform.space(space)
-    return space

@@ -14,6 +14,7 @@ from gymreplay._buffer.buffer import ReplayBuffer, checked_view
 from gymreplay._buffer.feeds import Feed
 from gymreplay._buffer.pooling import by_source, checked_priorities
 from gymreplay._buffer.prefetch import BatchStream, stream_of
+from gymreplay._buffer.sampler import no_priorities
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._checks import flag, real, whole
 from gymreplay._errors import InvalidInput
@@ -22,8 +23,8 @@ from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Space
 from gymreplay._store.stats import Stats, summed
 from gymreplay._transforms import Transform
+from gymreplay._transforms.chain import checked_transforms
 from gymreplay._views import Batch, Prioritized, Transitions, View
-from gymreplay._views.reader import checked_transforms
 from gymreplay.distributed._calls import RETRY_SECONDS, Stalled, answer, answers, load_ray
 from gymreplay.distributed._pace import Pace
 from gymreplay.distributed._registry import Registry
@@ -264,9 +265,7 @@ class ShardedBuffer:
 
     def _require_priorities(self) -> None:
         if self._priority is None:
-            raise InvalidInput(
-                "this buffer has no priorities; make it with priority=gr.Prioritized()"
-            )
+            raise no_priorities()
 
     def _settle(self) -> None:
         """A process sees its own steps, as with a local buffer."""
@@ -323,7 +322,8 @@ class ShardedBuffer:
         return feed
 
     def _sender(self, lanes: int) -> Sender:
-        lease = answer(self._registry.lease.remote(lanes), self._timeout)
+        silences = self._ask_present(lambda shard: shard.silences.remote())
+        lease = answer(self._registry.lease.remote(lanes, silences), self._timeout)
         shard = self._shards[lease.shard]
         return Sender(Route(lease, shard, self._registry, self._is_paced, self._timeout))
 

@@ -13,11 +13,11 @@ from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.persistence import description_of
 from gymreplay._buffer.sampler import Transforms
 from gymreplay._datasets import Dataset
-from gymreplay._datasets.index import lanes_in
 from gymreplay._datasets.sharing import SharedDataset
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._locations.locations import Location
 from gymreplay._store.layout import Layout, Space
+from gymreplay.distributed._leases import Leases, Silences
 from gymreplay.distributed._pace import Pace
 
 
@@ -46,21 +46,19 @@ class Registry:
         # It never holds a step. It judges each recorder as a local buffer would.
         self._model = ReplayBuffer(**settings)
         self._dataset: SharedDataset | None = None
-        self._next_lanes = [0] * shards
-        self._open: list[set[range]] = [set() for _ in range(shards)]
+        self._shards, self._leases = shards, Leases([0] * shards)
         self._is_closed = False
         self._pace, self._changed = pace, asyncio.Condition()
 
     async def open_dataset(self, folder: Location) -> None:
-        shards = len(self._open)
-        self._dataset = SharedDataset(folder, shards)
+        self._dataset = SharedDataset(folder, self._shards)
         held = Dataset(folder)
-        if len(held.parts) > shards:
+        if len(held.parts) > self._shards:
             raise DatasetError(
                 f"{folder} has {len(held.parts)} parts, and each needs a shard; "
                 f"give shards={len(held.parts)} or more"
             )
-        self._next_lanes = [lanes_in(segments) for segments in held.parts.values()]
+        self._leases = Leases([len(extent.lanes) for extent in held.extents.values()])
         self._model._provenance |= held.provenance
         if held.layout is not None:
             self._model._adopt(held.layout, held.found)
@@ -77,29 +75,23 @@ class Registry:
             self._dataset.describe(description_of(self._model, "stream"))
         return to_undo
 
-    async def lease(self, count: int) -> Lease:
-        """Lanes on the shard that has the fewest envs writing to it."""
+    async def lease(self, count: int, silences: Silences) -> Lease:
         self._require_open()
-        loads = [sum(map(len, leased)) for leased in self._open]
-        shard = min(range(len(loads)), key=lambda each: (loads[each], self._next_lanes[each]))
-        lanes = range(self._next_lanes[shard], self._next_lanes[shard] + count)
-        self._next_lanes[shard] = lanes.stop
-        self._open[shard].add(lanes)
+        shard, lanes = self._leases.take(count, silences)
         assert self._model._store.layout is not None
         return Lease(shard, lanes, self._model._store.layout)
 
     async def release(self, lease: Lease) -> None:
-        self._open[lease.shard].discard(lease.lanes)
+        self._leases.release(lease.shard, lease.lanes)
 
     async def brief(self, shard: int) -> Briefing:
         part = None if self._dataset is None else self._dataset.parts[shard]
-        lanes = [lane for leased in self._open[shard] for lane in leased]
+        lanes = self._leases.open_lanes(shard)
         return Briefing(self._model._store.layout, self._model._found, part, lanes, self._is_closed)
 
     async def close(self) -> None:
         self._is_closed = True
-        for leased in self._open:
-            leased.clear()
+        self._leases.release_all()
         if self._dataset is not None:
             self._dataset.close()
         await self.lift_pace()

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.pooling import pool_keys
-from gymreplay._buffer.sampler import Transforms
+from gymreplay._buffer.sampler import Transforms, too_few
 from gymreplay._errors import NotEnoughData
 from gymreplay._views import Batch, Episodes, View
 from gymreplay._views.joining import join_batches, lengthened, reordered
@@ -107,12 +107,5 @@ def _joined(
 
 
 def _too_few(request: Request, items: int) -> NotEnoughData:
-    if items:
-        return NotEnoughData(
-            f"{request.count} different items were asked for, but {request.view} has {items}; "
-            "record more, or sample with replace=True"
-        )
-    return NotEnoughData(
-        f"{type(request.view).__name__} has no items yet: it needs {request.view._needs()}; "
-        "record more first, or give min_steps so that sampling waits"
-    )
+    fix = "; record more first, or give min_steps so that sampling waits"
+    return too_few(request.view, items, request.count, fix)

@@ -4,7 +4,6 @@ import contextlib
 import threading
 import time
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,8 @@ from gymreplay._datasets.groups import selected
 from gymreplay._datasets.index import read_index
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.segments import read_groups
 from gymreplay._datasets.sharing import claim_part
+from gymreplay._datasets.sparing import Room, sparing_read
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._locations.locations import Location
 from gymreplay._store.grid import POSITION_BITS
@@ -47,6 +46,7 @@ class Shard:
         self._has_dataset = self._is_closed = False
         self._flushed = np.zeros(0, np.int64)  # By lane: the rows that the dataset has.
         self._flushing = threading.Lock()
+        self._heard: dict[int, float] = {}  # By a recorder's first lane: when it last sent steps.
         # On a thread, so that callers hear at once that this shard is away, and use the others.
         self._loaded: Future[None] = Future()
         threading.Thread(target=self._run, args=(flush_seconds,), daemon=True).start()
@@ -63,12 +63,18 @@ class Shard:
         if self._has_dataset and (block.starts > held).any():
             return None
         if block.size:
+            self._heard[lanes.start] = time.monotonic()
             self._append(block.rows(self._store.layout.record), block.starts, held, lanes.start)
         if not self._has_dataset:
             return block.stops
         if flush:
             self.flush()
         return np.pad(self._flushed, (0, lanes.stop))[lanes.start : lanes.stop]
+
+    def silences(self) -> dict[int, float]:
+        self._require_loaded()
+        now = time.monotonic()
+        return {lane: now - heard for lane, heard in self._heard.items()}
 
     def size(self, view: View | None, transforms: Transforms | None) -> Size:
         self._require_loaded()
@@ -188,9 +194,9 @@ class Shard:
             return
         lock = None if self._is_closed else _claimed(part)
         if store.layout is not None:
-            for rows in read_part(
-                part, read_index(part), partial(read_groups, layout=store.layout)
-            ):
+            segments = read_index(part)
+            read = sparing_read({part: segments}, store.layout, Room.of(store))
+            for rows in read_part(part, segments, read):
                 store.append(rows)
             # The episodes of recorders that are still there go on, as if nothing had happened.
             running = np.flatnonzero(store.pool.grid.lanes["episode"] >= 0)

@@ -13,7 +13,8 @@ from gymreplay._store.grid import POSITION_BITS, rows_of
 from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Loose
 from gymreplay._store.transfer import chunk_rows
-from gymreplay._transforms import Dequantize, ObservationTransform, Read, Replay, Transform
+from gymreplay._transforms import Dequantize, Read, Replay, Transform
+from gymreplay._transforms.chain import changes, transformed_space
 from gymreplay.formats._infos import can_write
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked
@@ -38,12 +39,10 @@ class Held:
         self.first: Bools = np.roll(self.ends_episode, 1)
         tree, replay = store.layout.obs, Replay(store, Seeds(0))
         self._reads = {leaf.name: self._stored(leaf) for leaf in store.layout.leaves}
-        for transform in chain:
-            assert isinstance(transform, ObservationTransform)
-            for leaf in transform.chosen(tree):
-                self._reads[leaf.name] = transform._reader(self._reads[leaf.name], leaf, replay)
-            tree = Tree("obs", transform.space(tree.space))
-        self.layout = Layout(tree.space, store.layout.action.space, store.layout.declared)
+        for transform, leaf, _ in changes(tree, chain):
+            self._reads[leaf.name] = transform._reader(self._reads[leaf.name], leaf, replay)
+        seen = transformed_space(tree.space, chain)
+        self.layout = Layout(seen, store.layout.action.space, store.layout.declared)
         self.extras = {
             name: column
             for name, column in store.loose.columns.items()

@@ -17,7 +17,7 @@ from gymreplay._store.extras import WEIGHT
 from gymreplay._store.grid import ABSORBED, PADDING
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Absorbing
-from gymreplay._views.reader import has_absorbing
+from gymreplay._transforms.chain import has_absorbing
 from gymreplay.formats import _table
 from gymreplay.formats._absorbing import unwrapped
 from gymreplay.formats._allowance import Allowance, check_members, check_size

@@ -186,16 +186,38 @@ def test_a_killed_shard_restarts_from_its_dataset_and_no_step_is_lost_or_doubled
 
     ray.get(remote.play_and_flush.remote(10))
     ray.kill(remote)  # An actor that dies loses only what it had not sent.
+    here.play_and_flush(5)
+    Player(buffer, 4).play_and_close(3)  # Its replacement takes over its shard.
+    assert len(gr.load(tmp_path)) == 715 + 140 + 3
     buffer.close()
-    expected = counted(1, 710, 50) + counted(2, 140, 50)
+    expected = counted(1, 715, 50) + counted(2, 140, 50) + counted(4, 3)
+    assert [stats.steps for stats in ray.get([s.stats.remote() for s in buffer._shards])] == [
+        715,
+        143,
+    ]
     assert gr.load(tmp_path)["obs"].ravel().tolist() == expected
     assert len(buffer.sample(8)) == 8
 
     with ShardedBuffer(10_000, path=tmp_path) as again:
         Player(again, 3).play(9)
         batch = everything(again)
-        assert sorted(newest(batch)) == expected + counted(3, 9)
-        assert sorted(np.array(newest(batch))[batch.truncated]) == [101_509, 200_339]
+        assert sorted(newest(batch)) == sorted(expected + counted(3, 9))
+        assert sorted(np.array(newest(batch))[batch.truncated]) == [101_514, 200_339, 400_102]
+
+
+def test_a_full_shard_restarts_with_the_steps_and_keys_that_it_held(ray, tmp_path):
+    with ShardedBuffer(20, shards=1, path=tmp_path) as buffer:
+        busy, paused = Player(buffer, 1, length=50), Player(buffer, 2, length=50)
+        paused.play_and_flush(10)
+        busy.play_and_flush(930)
+        before = everything(buffer)
+        os.kill(on_shard(ray, buffer, 0, os.getpid), signal.SIGKILL)
+        paused.play_and_flush(2)  # Its stacks reach back to before all that the shard holds.
+        after = everything(buffer)
+        assert sorted(newest(after)) == counted(1, 930, 50)[-18:] + counted(2, 12, 50)[-2:]
+        assert_true_steps(after)
+        assert len(set(after.key.tolist()) & set(before.key.tolist())) == 18
+        assert buffer.stats.total_steps == 942
 
 
 def test_a_block_that_comes_twice_is_stored_once_and_a_shard_without_a_dataset_starts_empty(

@@ -148,7 +148,7 @@ def test_episodes_are_numbered_as_a_loaded_buffer_numbers_them(tmp_path):
         assert catalog.histograms()["reward"].counts.tolist() == [len(loaded)]
         for number in range(len(catalog.episodes)):
             episode = catalog.open(number)
-            shown = episode.stored(episode.layout.obs.leaves[0], range(len(episode)))
+            shown = episode.read(range(len(episode)), episode.layout.obs.leaves).records["obs"]
             np.testing.assert_array_equal(shown, loaded.episode(number)["obs"])
 
 

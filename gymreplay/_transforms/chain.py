@@ -1,0 +1,56 @@
+"""Several transforms, one after another."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Leaf, Space, Tree
+from gymreplay._transforms.absorbing import Absorbing
+from gymreplay._transforms.protocol import ObservationTransform
+from gymreplay._transforms.reward import ClipReward
+from gymreplay._transforms.stack import Stack
+
+Transform = ObservationTransform | ClipReward
+
+
+class Change(NamedTuple):
+    """What one transform does to one leaf."""
+
+    transform: Any
+    before: Leaf
+    after: Leaf
+
+
+def changes(tree: Tree, transforms: Iterable[Transform]) -> Iterator[Change]:
+    """In the order in which they happen. Raises if a transform does not suit."""
+    for transform in transforms:
+        if isinstance(transform, ObservationTransform):
+            chosen, tree = transform._chosen(tree), Tree("obs", transform._space(tree.space))
+            after = {leaf.name: leaf for leaf in tree.leaves}
+            yield from (Change(transform, leaf, after[leaf.name]) for leaf in chosen)
+
+
+def transformed_space(space: Space, transforms: Iterable[Transform]) -> Space:
+    """The space of a batch's observations. Raises if a transform does not suit."""
+    for transform in transforms:
+        if isinstance(transform, ObservationTransform):
+            space = transform._space(space)
+    return space
+
+
+def has_absorbing(transforms: Iterable[Transform]) -> bool:
+    return any(isinstance(transform, Absorbing) for transform in transforms)
+
+
+def history_needed(transforms: Iterable[Transform]) -> int:
+    """How many rows before an observation the transforms read."""
+    return sum(transform.size - 1 for transform in transforms if isinstance(transform, Stack))
+
+
+def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
+    listed = (transforms,) if isinstance(transforms, Transform) else transforms
+    if not isinstance(listed, list | tuple) or not all(isinstance(t, Transform) for t in listed):
+        raise InvalidInput(
+            f"transforms must be a list such as [gr.Stack(4), gr.Scale()], not {transforms!r}"
+        )
+    return tuple(listed)
