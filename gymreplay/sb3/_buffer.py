@@ -140,17 +140,25 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _by_env(self, obs: Any) -> list[Parts]:
         space: Any = self.observation_space
-        arrays: dict[Any, tuple[Any, ...]]
+        shape: Any = self.obs_shape
         if isinstance(space, spaces.Dict):
-            shapes: Any = self.obs_shape
-            arrays = {key: (obs[key], space[key].dtype, shapes[key]) for key in space}
+            batches = {key: self._batch(obs[key], space[key], shape[key]) for key in space}
         else:
-            arrays = {None: (obs, space.dtype, self.obs_shape)}
-        batches = {
-            key: np.asarray(values, dtype).reshape(self.n_envs, *shape)
-            for key, (values, dtype, shape) in arrays.items()
-        }
+            batches = {None: self._batch(obs, space, shape)}
         return [{key: batch[env] for key, batch in batches.items()} for env in range(self.n_envs)]
+
+    def _batch(self, values: Any, space: spaces.Space[Any], shape: tuple[int, ...]) -> Array:
+        """Only axes of length 1 may differ: reshaping a channels-last image would scramble it."""
+        batch, wanted = np.asarray(values, space.dtype), (self.n_envs, *shape)
+        if batch.shape == wanted:
+            return batch
+        if batch.squeeze().shape != tuple(length for length in wanted if length != 1):
+            raise gr.InvalidInput(
+                f"observations have the shape {batch.shape}, not {wanted}; the buffer gets them "
+                "from VecNormalize if there is one, so put that outside VecTransposeImage and "
+                "VecFrameStack"
+            )
+        return batch.reshape(wanted)
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A uniform batch, normalised by `env` if that is a `VecNormalize`."""

@@ -120,3 +120,13 @@ def test_optimize_memory_usage_is_accepted_and_unknown_arguments_are_not():
         trained(
             DQN, "MlpPolicy", "CartPole-v1", 9, ReplayBuffer, replay_buffer_kwargs={"n_step": 3}
         )
+
+
+def test_images_from_beneath_the_transpose_are_refused_and_not_scrambled():
+    def as_image(env):
+        space = gym.spaces.Box(0, 255, (6, 8, 3), np.uint8)
+        return gym.wrappers.TransformObservation(env, lambda _: space.sample(), space)
+
+    envs = VecNormalize(make_vec_env("CartPole-v1", 2, wrapper_class=as_image), norm_obs=False)
+    with pytest.raises(gr.InvalidInput, match=r"\(2, 6, 8, 3\), not \(2, 3, 6, 8\).*VecNormalize"):
+        trained(DQN, "MlpPolicy", envs, 10, ReplayBuffer)
