@@ -51,7 +51,7 @@ def describe_wrappers(wrappers: Sequence[Any]) -> list[dict[str, Any]]:
     return [
         {
             "name": type(wrapper).__name__,
-            "entry_point": _import_name(type(wrapper)),
+            "entry_point": vars(wrapper).get("_saved_entry_point") or _import_name(type(wrapper)),
             **_arguments(vars(wrapper).get("_saved_kwargs")),
         }
         for wrapper in reversed(wrappers)

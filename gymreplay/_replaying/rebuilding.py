@@ -6,11 +6,13 @@ import importlib.util
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from gymreplay._runs.callables import import_file
 from gymreplay.wrappers._exact import from_exact
 from gymreplay.wrappers._gl import choose_backend
 from gymreplay.wrappers._provenance import env_names, unwrap
@@ -48,7 +50,7 @@ class Recipe:
     def modules(self) -> list[str]:
         """What `make` imports."""
         named = [self.entry_point or self.env_module, *(each.entry_point for each in self.wrappers)]
-        return [name.partition(":")[0] for name in named]
+        return [name.rsplit(":", 1)[0] for name in named]
 
     def make(self) -> gym.Env[Any, Any]:
         try:
@@ -161,8 +163,11 @@ def _looks_on(entry_point: str) -> bool:
 
 
 def _load(entry_point: str) -> Any:
-    module, _, name = entry_point.partition(":")
-    found = importlib.import_module(module)
+    source, _, name = entry_point.rpartition(":")
+    if not source.endswith(".py"):
+        found: Any = importlib.import_module(source)
+    elif (found := import_file(source, [Path.cwd()])) is None:
+        raise CannotRebuild(f"{source} is not in {Path.cwd()}; run this in the config's folder")
     for part in name.split("."):
         found = getattr(found, part)
     return found

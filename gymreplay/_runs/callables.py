@@ -9,7 +9,7 @@ import re
 import reprlib
 import sys
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
@@ -45,7 +45,10 @@ def import_callable(reference: str, path: KeyPath, places: Places) -> Callable[.
     expose_user_modules(places)
     found: Any
     if source.endswith(".py"):
-        found = _import_file(source, path, places)
+        found = import_file(source, search_folders(places))
+        if found is None:
+            where = f"beside the config or in {Path.cwd()}"
+            raise places.error(path, f"names {source}, which is not {where}")
     else:
         found = import_module(source, path, places)
     for part in name.split("."):
@@ -69,11 +72,12 @@ def import_module(name: str, path: KeyPath, places: Places) -> ModuleType:
         raise places.error(path, f"needs the module {error.name}; {fix}") from error
 
 
-def _import_file(name: str, path: KeyPath, places: Places) -> ModuleType:
-    candidates = [folder / os.path.expanduser(name) for folder in search_folders(places)]
+def import_file(name: str, folders: Sequence[Path]) -> ModuleType | None:
+    """From the first of the folders that has it; None if none does."""
+    candidates = [folder / os.path.expanduser(name) for folder in folders]
     file = next((each.resolve() for each in candidates if each.is_file()), None)
     if file is None:
-        raise places.error(path, f"names {name}, which is not beside the config or in {Path.cwd()}")
+        return None
     # Named after its whole path, so that it hides no module and two policy.py can both load.
     module_name = f"{file.stem}_{hashlib.sha256(os.fsencode(file)).hexdigest()[:8]}"
     if module_name in sys.modules:

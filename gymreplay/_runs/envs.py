@@ -138,6 +138,10 @@ class EnvMaker:
             raise self.places.error(path, "must return a Gymnasium env")
         if type(wrapped) is wrapper:
             vars(wrapped).setdefault("_saved_kwargs", kwargs)  # for verify --replay
+        source = call.name.strip().rpartition(":")[0]
+        if source.endswith(".py") and type(wrapped).__module__ == wrapper.__module__:
+            # A file's module has a name that only this process knows.
+            vars(wrapped)["_saved_entry_point"] = f"{source}:{type(wrapped).__qualname__}"
         return wrapped
 
 

@@ -208,6 +208,24 @@ def test_a_configs_own_wrapper_and_async_workers(record, replay, tmp_path_factor
     replay(0, "own_bonus", "matches in all 50 steps")
 
 
+def test_a_wrapper_from_a_file(record, replay, tmp_path_factory, monkeypatch):
+    code = tmp_path_factory.mktemp("code")
+    (code / "own_file.py").write_text(
+        "import gymnasium\n"
+        "class Double(gymnasium.RewardWrapper):\n"
+        "    def reward(self, reward):\n"
+        "        return 2 * reward\n"
+    )
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(code)
+    record("cartpole", "run.steps=20", "wrappers=[own_file.py:Double]")
+    for name in [name for name in sys.modules if name.startswith("own_file")]:
+        del sys.modules[name]  # as in a new process
+    replay(0, "own_file.py", "matches in all 20 steps")
+    monkeypatch.chdir(code.parent)
+    replay(2, "own_file.py is not in", "run this in the config's folder")
+
+
 def test_only_a_replay_imports_and_it_says_so_first(command, replay, tmp_path, monkeypatch):
     recorded(tmp_path, gym.make("CartPole-v1"), seed=0)
     for name in ("own_world", "own_policy"):
