@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from gymreplay._replaying.lone_atari import ATARI_VECTOR_ENV, LoneAtari, describe_one_game
 from gymreplay._runs.callables import import_file
 from gymreplay.wrappers._exact import from_exact
 from gymreplay.wrappers._gl import choose_backend
@@ -70,6 +71,8 @@ class Recipe:
 
     def _make_core(self) -> gym.Env[Any, Any]:
         kwargs = dict(self.kwargs)
+        if self.entry_point == ATARI_VECTOR_ENV:
+            return LoneAtari(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
         if kwargs.get("render_mode") == "human":
             kwargs["render_mode"] = None
         if self.env_id.startswith("dm_control/") and importlib.util.find_spec("dm_control"):
@@ -128,7 +131,9 @@ def read_recipes(sources: Sequence[Mapping[str, Any]]) -> dict[str | None, Recip
 
 def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> Recipe | str:
     vector_class = source.get("vector_class")
-    if vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
+    if description["env_class"] == ATARI_VECTOR_ENV:
+        description = describe_one_game(description)
+    elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
         return (
             f"{vector_class} steps its envs as one, and a replay needs them one by one; record "
             'with vectorization_mode="sync" or "async"'
@@ -138,7 +143,7 @@ def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> R
             return f"the vector wrapper {wrapper['name']} cannot be applied to one env alone"
     env_id, env_class = description["env_id"], description["env_class"]
     if env_id is None:
-        return f"{env_class} was made by hand, not by gymnasium.make, so its arguments are unknown"
+        return f"{env_class} was made by hand, not from an id, so its arguments are unknown"
     listed = [each for each in description["wrappers"] if not _looks_on(each["entry_point"])]
     if any(each["name"] == "Autoreset" for each in listed[:-1]):
         return "the wrappers above Autoreset took resets for steps"

@@ -164,6 +164,21 @@ def test_added_steps_do_not_pass(replay, tmp_path):
     replay(2, "1 step cannot be replayed", "add()", "matches in the other 4 steps")
 
 
+def test_ales_vector_env_game_by_game(replay, tmp_path):
+    gym.register_envs(pytest.importorskip("ale_py"))
+    arguments = {"episodic_life": True, "autoreset_mode": gym.vector.AutoresetMode.NEXT_STEP}
+    with gr.ReplayBuffer(None, path=tmp_path) as buffer:
+        envs = RecordVector(gym.make_vec("ALE/Breakout-v5", 2, **arguments), buffer)
+        envs.reset(seed=0)
+        for step in range(80):
+            envs.step(np.array([1, step % 4]))
+        envs.close()
+    assert buffer["terminated"].sum() >= 2
+    replay(0, "ale_py.vector_env", f"matches in all {len(buffer)} steps")
+    falsify(tmp_path, 1, 1, 3, "reward", lambda _: 0.5)
+    replay(1, "lane 1, episode 1, step 2, in reward")
+
+
 def test_a_native_vector_env_does_not_pass(replay, tmp_path):
     with gr.ReplayBuffer(None, path=tmp_path) as buffer:
         envs = RecordVector(gym.make_vec("CartPole-v1", 2, "vector_entry_point"), buffer)
