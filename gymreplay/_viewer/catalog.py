@@ -51,12 +51,13 @@ class Catalog:
         self.dataset = dataset = Dataset(folder)
         files = [part / each.file for part, listed in dataset.parts.items() for each in listed]
         _require_inside(folder, files)
-        self._origin = dataset.provenance.get("created"), dataset.description.state
-        known = earlier._progress if earlier and earlier._origin == self._origin else {}
+        # It tells a dataset that has grown from another that has taken its place.
+        self.origin = f"{dataset.provenance.get('created')}-{dataset.description.state}"
+        known = earlier._progress if earlier and earlier.origin == self.origin else {}
         self._progress: dict[Location, _Progress] = {
             part: self._caught_up(part, known.get(part, _Progress())) for part in dataset.parts
         }
-        self.version = "-".join(map(str, [*self._origin, dataset.rows]))
+        self.version = f"{self.origin}-{dataset.rows}"
         is_same = earlier is not None and earlier.version == self.version
         self.episodes: Array = earlier.episodes if earlier and is_same else self._listing()
 

@@ -23,6 +23,7 @@ def overview(catalog: Catalog) -> dict[str, Any]:
         means = [whole[key].mean() if len(whole) else np.nan for key in ("score", "length")]
     return {
         "version": catalog.version,
+        "origin": catalog.origin,
         "name": dataset.path.name,
         "envs": sorted({str(each["env_id"]) for each in sources if each.get("env_id")}),
         "steps": int(episodes["length"].sum()),

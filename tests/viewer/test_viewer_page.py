@@ -194,6 +194,56 @@ def test_the_page_keeps_up_with_a_recording(page, tmp_path):
         expect(page.locator("#episode")).to_have_text("Episode 1")
 
 
+def poll(page):
+    """Skips the wait between the page's questions. The test must have installed a clock."""
+    page.clock.fast_forward(2000)
+
+
+def test_an_open_episode_keeps_its_zoom_and_learns_of_the_next(page, tmp_path):
+    page.clock.install()
+    with gr.ReplayBuffer(None, path=tmp_path) as buffer, served(tmp_path) as url:
+        for t in range(50):
+            buffer.add([float(t)], 0, 1.0, [t + 1.0], False, False)
+        buffer.flush()
+        page.goto(f"{url}#episode=0")
+        expect(page.locator(".cursor")).to_have_count(3)
+        plots = page.locator("#plots .plot")
+        plots.first.evaluate("(plot) => Plotly.relayout(plot, {'xaxis.range': [10, 20]})")
+
+        buffer.add([50.0], 0, 1.0, [51.0], True, False)
+        buffer.flush()
+        poll(page)
+        expect(page.locator("#summary")).to_contain_text("51 steps · terminated")
+        expect(page.locator(".cursor")).to_have_count(3)
+        assert plots.last.evaluate("(plot) => plot.layout.xaxis.range") == [10, 20]
+
+        buffer.add([0.0], 0, 1.0, [1.0], True, False)
+        buffer.flush()
+        poll(page)
+        expect(page.locator("#next-episode")).to_have_attribute("href", "#episode=1")
+
+
+def test_nothing_is_left_of_a_dataset_that_was_replaced(page, tmp_path):
+    def save(action, reward):
+        buffer = gr.ReplayBuffer(None)
+        buffer.add([0.0], action, reward, [1.0], True, False)
+        buffer.save(tmp_path)
+
+    page.clock.install()
+    save([0.5, 0.25], 3.0)
+    with served(tmp_path) as url:
+        page.goto(url)
+        expect(page.locator("#distributions .js-plotly-plot")).to_have_count(4)
+        column(page, 0).click()
+        at_step(page, 0)
+        save(2, 7.0)
+        poll(page)
+        expect(page.locator("#values dd")).to_have_text(["2", "7.0", "terminated", "[0.0]"])
+        page.get_by_role("link", name="All episodes").click()
+        expect(page.locator("#distributions .card")).to_have_count(3)
+        expect(page.locator("#live")).to_be_hidden()
+
+
 def test_a_link_to_no_episode_says_so_and_the_theme_is_remembered(page, tmp_path):
     record(gym.make("CartPole-v1"), tmp_path, [500])
     with served(tmp_path) as url:

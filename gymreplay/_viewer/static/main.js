@@ -11,12 +11,14 @@ const LIVE_MS = 15000; // three of a recorder's flushes
 let data = null;
 let grewAt = -Infinity;
 let isLost = false;
+let firstPageScroll = 0;
 
 async function route() {
   const asked = new URLSearchParams(location.hash.slice(1));
   showProblem(null);
   if (asked.has("episode")) {
     try {
+      if (!$("overview").hidden) firstPageScroll = scrollY;
       $("overview").hidden = true;
       scrollTo(0, 0);
       const step = Math.floor(Number(asked.get("step"))) || 0;
@@ -28,6 +30,7 @@ async function route() {
   closeEpisode();
   $("player").hidden = true;
   $("overview").hidden = false;
+  scrollTo(0, firstPageScroll);
   await showFirstPage();
 }
 
@@ -42,12 +45,15 @@ async function poll() {
     if (isLost) showProblem(null);
     isLost = false;
     if (answer.version !== data?.version) {
-      if (data) grewAt = performance.now();
+      // Another dataset has taken this one's place, so nothing on the page holds any more.
+      if (data && answer.origin !== data.origin) return location.reload();
+      const hasGrown = data !== null;
+      if (hasGrown) grewAt = performance.now();
       data = answer;
       document.title = `${data.name} \u00b7 gymreplay`;
       $("name").textContent = data.name;
       $("envs").textContent = data.envs.join(", ");
-      await Promise.all([showFirstPage(), refreshEpisode()]);
+      await Promise.all([showFirstPage(), hasGrown && refreshEpisode()]);
     }
     $("live").hidden = performance.now() - grewAt > LIVE_MS;
     await showWarnings(data.version);

@@ -2,7 +2,7 @@
 
 import { $, ask, element, fillFacts, linkTo, number, showProblem } from "./page.js";
 import { decoded, showPictures } from "./pictures.js";
-import { moveCursor, showPlots } from "./plots.js";
+import { moveCursor, resetZoom, showPlots } from "./plots.js";
 import { endingOf } from "./table.js";
 
 const DEFAULT_FPS = 15;
@@ -23,6 +23,10 @@ export async function openEpisode(reference, step, seen) {
   if (turn !== opening) return;
   $("seen").checked = seen;
   $("player").hidden = false;
+  // Until the first stretch comes, the last episode's frame would pass for this one's.
+  $("stage").ariaBusy = "true";
+  $("step").replaceChildren("Loading\u2026");
+  resetZoom();
   await show(answer, placeOf(answer, step));
 }
 
@@ -33,12 +37,15 @@ export function closeEpisode() {
   clearTimeout(linkTimer);
 }
 
-// The dataset has grown, and this episode may have too.
+// The dataset has grown. This episode may have too, and its number and neighbours may be others.
 export async function refreshEpisode() {
-  if (episode?.ending !== "unfinished") return;
+  if (!episode) return;
   const turn = opening;
   const answer = await ask("episode", { episode: episode.identity });
-  if (turn === opening) await show(answer, place);
+  if (turn !== opening) return;
+  if (answer.places !== episode.places || answer.ending !== episode.ending) return show(answer, place);
+  introduce(answer);
+  updateLinks();
 }
 
 export function redrawEpisode() {
@@ -46,8 +53,13 @@ export function redrawEpisode() {
 }
 
 async function show(answer, at) {
-  episode = answer;
   stretches.clear();
+  introduce(answer);
+  await Promise.all([drawPlots(), seek(at)]);
+}
+
+function introduce(answer) {
+  episode = answer;
   $("episode").textContent = `Episode ${episode.episode}`;
   $("summary").textContent = [
     `return ${episode.return}`,
@@ -58,7 +70,6 @@ async function show(answer, at) {
   $("scrubber").max = episode.places - 1;
   $("seen-switch").hidden = !episode.transforms;
   $("seen-switch").title = episode.transforms;
-  await Promise.all([drawPlots(), seek(at)]);
 }
 
 function drawPlots() {
@@ -115,6 +126,7 @@ async function paintLatest() {
 }
 
 function paint({ start, pictures, values }, at) {
+  $("stage").ariaBusy = null;
   showPictures(pictures, at - start, $("contrast").checked);
   $("contrast-switch").hidden = !pictures.length;
   $("switches").hidden = !pictures.length && !episode.transforms;

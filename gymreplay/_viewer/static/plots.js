@@ -9,16 +9,24 @@ const DENSE = 150; // points
 let drawn = [];
 let whole, range, cursorStep;
 
+export function resetZoom() {
+  range = whole;
+}
+
 export async function showPlots(plots, [first, last], seek) {
   clear($("plots"));
   const own = (drawn = []);
-  range = whole = [first - (last - first) / 200, last + (last - first) / 200];
+  const isZoomed = String(range) !== String(whole);
+  whole = [first - (last - first) / 200, last + (last - first) / 200];
+  if (!isZoomed) range = whole;
   const cards = plots.map(plotCard);
   $("plots").append(...cards.map(({ card }) => card));
   for (const [index, { plot }] of cards.entries()) {
     const { traces, yaxis } = isCrowded(plots[index]) ? heatmap(plots[index]) : lineChart(plots[index]);
-    const xaxis = { range: [...range], ...wholeTicks([first, last]) };
+    // A double click goes back to the range that a plot was first drawn with.
+    const xaxis = { range: [...whole], ...wholeTicks([first, last]) };
     if (!(await draw(plot, traces, { xaxis, yaxis, hovermode: "closest", hoverdistance: -1 }))) return;
+    if (range !== whole) setRange(plot, range);
     const cursor = element("div", "cursor");
     plot.append(cursor);
     own.push({ plot, cursor });
@@ -29,8 +37,9 @@ export async function showPlots(plots, [first, last], seek) {
 }
 
 export function moveCursor(step) {
+  const hasMoved = step !== cursorStep;
   cursorStep = step;
-  if (step < range[0] || step > range[1]) {
+  if (hasMoved && (step < range[0] || step > range[1])) {
     const width = range[1] - range[0];
     const start = Math.max(whole[0], Math.min(step - width / 10, whole[1] - width));
     zoom([start, start + width]);
