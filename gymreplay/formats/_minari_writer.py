@@ -13,7 +13,7 @@ import numpy as np
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
-from gymreplay._store.layout import Tree
+from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import EXTRAS, RESETS, Ints
 from gymreplay.formats import _minari_files as files
 from gymreplay.formats._files import Location, as_path, whole_target
@@ -76,6 +76,7 @@ def _dataset_id(folder: Path) -> str:
 def _checked_space(tree: Tree) -> gym.Space[Any]:
     serialize = require("minari.serialization", "minari").serialize_space
     for leaf in tree.leaves:
+        _check_keys(tree, leaf)
         try:
             serialize(leaf.space)
         except (NotImplementedError, TypeError):
@@ -89,6 +90,18 @@ def _checked_space(tree: Tree) -> gym.Space[Any]:
     return tree.with_spaces(
         lambda leaf: leaf.space if leaf.fixed or type(leaf.space) is gym.spaces.Text else any_text
     )
+
+
+def _check_keys(tree: Tree, leaf: Leaf) -> None:
+    """Minari takes a Dict's keys as HDF5 names, and could not read back what a slash split."""
+    space: Any = tree.space
+    for key in leaf.path:
+        if isinstance(space, gym.spaces.Dict) and (not isinstance(key, str) or "/" in key):
+            raise InvalidInput(
+                f"Minari cannot hold the key {key!r} of {tree.root}: its keys are text with no "
+                "slash; rename it with a wrapper, or choose another format"
+            )
+        space = space[key]
 
 
 def _episodes(held: Held, infos: list[str]) -> Iterator[dict[str, Any]]:
@@ -182,6 +195,8 @@ def _env_spec(source: Mapping[str, Any]) -> str | None:
     kwargs = source.get("kwargs", {})
     has_objects = '"<' in json.dumps(kwargs)  # Provenance keeps only their names.
     if spec is None or has_objects or not wrappers or wrappers.keys() - _MADE_BY_GYMNASIUM:
+        return None
+    if source.get("vector_wrappers") or "sub_envs" in source:  # The rest describes one env of many.
         return None
     limit = wrappers.get("TimeLimit", {}).get("max_episode_steps")
     try:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 import gymreplay as gr
 from gymreplay.formats import from_minari, to_minari
-from gymreplay.wrappers import Record
+from gymreplay.wrappers import Record, RecordVector
 
 minari = pytest.importorskip("minari", reason="Minari needs Python 3.11")
 pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:.*is set to None|env_spec is None")]
@@ -140,3 +140,32 @@ def test_the_env_that_a_dataset_names_is_never_made(tmp_path, monkeypatch):
     assert not (tmp_path / "imported").exists()
     with pytest.raises(gr.DatasetError, match="minari download"):
         from_minari("toy/absent-v0")
+
+
+@pytest.mark.parametrize("key", ["arm/left", 0])
+def test_keys_that_minari_could_not_read_back_are_refused(tmp_path, key):
+    space = spaces.Dict({key: spaces.Box(0, 999, (1,))})
+    buffer = gr.ReplayBuffer(None, observation_space=space, action_space=spaces.Discrete(2))
+    buffer.add_episode({key: column(100, 101)}, [0], [1.0], terminated=True)
+    with pytest.raises(gr.InvalidInput, match=f"cannot hold the key {key!r} of obs"):
+        to_minari(buffer, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("gravities", "wrapper", "has_spec"),
+    [
+        ((9.0, 9.0), lambda envs: envs, True),
+        ((9.0, 1.0), lambda envs: envs, False),
+        ((9.0, 9.0), gym.wrappers.vector.NormalizeReward, False),
+    ],
+)
+def test_a_vector_env_gets_a_spec_only_if_that_makes_its_steps(
+    tmp_path, gravities, wrapper, has_spec
+):
+    envs = gym.vector.SyncVectorEnv([lambda g=g: gym.make("Pendulum-v1", g=g) for g in gravities])
+    envs = RecordVector(wrapper(envs), gr.ReplayBuffer(None))
+    envs.reset(seed=0)
+    envs.step(envs.action_space.sample())
+    folder = to_minari(envs.buffer, tmp_path / "out")
+    assert (minari.MinariDataset(folder / "data").env_spec is not None) == has_spec
