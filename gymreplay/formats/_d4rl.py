@@ -35,6 +35,7 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
 
 
 def _read_table(columns: _table.Columns) -> _table.Table:
+    _table.require_arrays(columns, "observations", "actions", "rewards", "terminals")
     count = _table.row_count(columns, "rewards")
     has_next = _table.under(columns, "next_observations")
     _table.assume_no_timeouts(columns, count)

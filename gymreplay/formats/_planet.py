@@ -53,6 +53,7 @@ def from_planet(
     path = as_path(source)
     terminates = ends is None or choice("ends", ends, ("terminated", "truncated")) == "terminated"
     with reading(path, "planet"), open_npz(path) as columns:
+        _table.require_arrays(columns, "observations", "actions", "rewards", "nonterminal")
         size = _table.row_count(columns, "rewards")
         idx, full, bits, steps, episodes = (
             _table.take_whole_number(columns, name)

@@ -58,10 +58,20 @@ def _no_rows(part: Any) -> Any:
     return np.zeros((0, *part.shape[1:]), part.dtype.newbyteorder("="))
 
 
+def require_arrays(columns: Columns, *names: str) -> None:
+    """Before any is taken, so that the error can say what the source does hold."""
+    for name in names:
+        if not under(columns, name):
+            held = ", ".join(dict.fromkeys(path.partition("/")[0] for path in columns))
+            raise ValueError(
+                f"it has no array {name!r}, only {held or 'nothing'}; it needs {', '.join(names)}"
+            )
+
+
 def row_count(columns: Columns, name: str) -> int:
     """How many rows there are, by one column."""
     if name not in columns or not columns[name].shape:
-        raise ValueError(f"it has no array {name!r}, only {', '.join(columns) or 'nothing'}")
+        raise ValueError(f"it has no array {name!r} with a row for each step")
     return int(columns[name].shape[0])
 
 

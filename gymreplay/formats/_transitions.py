@@ -72,6 +72,7 @@ def from_transitions(
 
 
 def _read_table(columns: _table.Columns) -> _table.Table:
+    _table.require_arrays(columns, "states", "actions", "rewards", "next_states", "terminals")
     count = _table.row_count(columns, "rewards")
     _table.assume_no_timeouts(columns, count)
     table = _table.Table(

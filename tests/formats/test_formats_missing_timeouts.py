@@ -21,3 +21,11 @@ def test_only_terminals_end_an_episode(tmp_path, name):
         buffer = getattr(formats, f"from_{name}")(source)
     assert buffer["terminated"].tolist() == [False, True]
     assert buffer["truncated"].tolist() == [False, False]
+
+
+def test_a_missing_array_is_named_beside_those_that_the_source_has():
+    source = {"states": STATES[:-1], "next_states": STATES[1:], **REST}
+    source["dones"] = source.pop("terminals")
+    message = "no array 'terminals', only states, next_states, actions, rewards, dones; it needs"
+    with pytest.raises(ValueError, match=message):
+        formats.from_transitions(source)
