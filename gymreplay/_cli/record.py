@@ -101,7 +101,18 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
         raise typer.Exit(1)
     if run.has_workers:
         fill_for_a_batch(recording.buffer, config)
+    else:
+        _note_absent_keys(recording.buffer, config)
     return recording.buffer
+
+
+def _note_absent_keys(buffer: "ReplayBuffer", config: "Config") -> None:
+    """An info entry may come and go, so a misspelt one shows only once the run is over."""
+    asked, loose = config.settings.record, buffer._store.loose
+    buffer._store.commit()
+    for key in (*asked.info_keys, *asked.obs_info_keys):
+        if key not in loose.of_steps and key not in loose.of_observations:
+            complain(f"note: no info had {key!r}, so there is no such extra; check its spelling")
 
 
 def _amount(tally: "Tally") -> str:

@@ -47,6 +47,12 @@ class EnvSettings(Section):
         default_factory=dict, description="Arguments for the preset, or else for gymnasium.make."
     )
 
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        complaint = super().unknown(key)
+        is_like_none = "; choose from" in complaint
+        return complaint + ("; the env's own arguments go under kwargs" if is_like_none else "")
+
 
 class RecordSettings(Section):
     """The arguments of Record and RecordVector."""
@@ -220,7 +226,10 @@ class Settings(Section):
 
     @field_validator("output")
     @classmethod
-    def _printable(cls, output: str | None) -> str | None:
+    def _as_meant(cls, output: str | None) -> str | None:
+        if found := re.search(r"^\$\w+|\$\{[^}]*\}", output or ""):
+            fix = "write the path out, or let the shell do it with output=PATH"
+            raise refusal(f"has {found[0]}, but a config has no variables; {fix}")
         if found := re.search(r"[\x00-\x1f]", output or ""):
             fix = "a path with backslashes needs single quotes or none"
             raise refusal(f"has the control character {found[0]!r}; {fix}")

@@ -132,6 +132,9 @@ def read_arguments(
             value = convert(value, _LIKE_DEFAULT.get(type(defaults.get(key))))
         if isinstance(value, str) and (wanted := instead_of_text(hints.get(key))):
             raise places.error((*path, key), f"must be {wanted}, not {reprlib.repr(value)}")
+        if isinstance(value, str) and typing.get_origin(hints.get(key)) is Callable:
+            fix = "write a class that passes it, and name that as file.py:Class"
+            raise places.error((*path, key), f"is a function, which YAML cannot hold; {fix}")
         is_in_home = isinstance(value, str) and value.startswith(("~/", f"~{os.sep}"))
         arguments[key] = os.path.expanduser(value) if is_in_home else value
     return arguments

@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -111,6 +112,9 @@ class EnvMaker:
 
     def _registered_id(self) -> str:
         module, _, env_id = self.settings.id.rpartition(":")
+        if module.endswith(".py"):
+            fix = f"write {Path(module).stem}:{env_id}, with that file beside the config"
+            raise self.places.error(("env", "id"), f"takes a module, not a file; {fix}")
         if module:
             expose_user_modules(self.places)
             import_module(module, ("env", "id"), self.places)
@@ -152,6 +156,9 @@ def _has_text(value: Any) -> bool:
 def _wrapper_hint(name: str) -> str:
     if snake_case(name) in ("record", "record_vector"):
         return "the recorder is added for you, so remove this entry"
+    module, _, last = name.rpartition(".")
+    if module and last != "py":
+        return f"did you mean {module}:{last}?"
     for theirs in gym.wrappers.__all__:
         if snake_case(theirs) == snake_case(name):
             return f"did you mean gymnasium.wrappers:{theirs}?"

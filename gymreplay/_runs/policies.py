@@ -1,6 +1,7 @@
 """The policy of a run: random, or the user's own."""
 
 import copy
+import inspect
 import random
 import sys
 from collections.abc import Callable, Mapping
@@ -41,8 +42,27 @@ def make_policy(config: Config, env: Any) -> Policy:
         return _random_policy(env.action_space, seed)
     else:
         act = import_callable(settings.function, ("policy",), places)
+        if inspect.isclass(act):
+            fix = f"write policy: {{factory: '{settings.function}'}} to have it made once"
+            raise places.error(("policy",), f"names a class; {fix}")
+    if not _takes_one_argument(act):
+        fix = "a policy is called with the observation alone, and a factory can give it the rest"
+        raise places.error(("policy",), f"takes {inspect.signature(act)}; {fix}")
     _seed_global_generators(seed)  # the factory may only now have imported torch
     return lambda obs: _split(act(obs), env.action_space)
+
+
+def _takes_one_argument(act: Callable[..., Any]) -> bool:
+    try:
+        # Not that of a function beneath a decorator, which may supply arguments.
+        signature = inspect.signature(act, follow_wrapped=False)
+    except (TypeError, ValueError):  # compiled code that does not say
+        return True
+    try:
+        signature.bind(None)
+    except TypeError:
+        return False
+    return True
 
 
 def _random_policy(action_space: spaces.Space[Any], seed: int) -> Policy:
@@ -76,8 +96,10 @@ def _seed_global_generators(seed: int) -> None:
 
 def _split(result: Any, space: spaces.Space[Any]) -> tuple[Any, Mapping[str, Any]]:
     """Tell `(action, extras)` from an action of a Tuple space that happens to end in a Dict."""
-    is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-    if is_pair and not _has_form(result, space):
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if is_pair and result[1] is None:  # as from Stable-Baselines3's predict
+        return _without_tensors(result[0]), {}
+    if is_pair and isinstance(result[1], Mapping) and not _has_form(result, space):
         return _without_tensors(result[0]), result[1]
     return _without_tensors(result), {}
 

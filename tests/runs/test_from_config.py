@@ -72,6 +72,10 @@ def test_ids_of_installed_packages_need_no_import():
     [
         ("wrappers: [frame_stak]", "wrappers.0.frame_stak .* did you mean frame_stack"),
         ("wrappers: [time_limit]", "did you mean gymnasium.wrappers:TimeLimit"),
+        ("wrappers: [gymnasium.wrappers.ClipAction]", "mean gymnasium.wrappers:ClipAction"),
+        ("wrappers: ['gymnasium.wrappers:TransformReward': abs]", "func is a function"),
+        ("output: $SCRATCH/run", r"has \$SCRATCH, but a config has no variables"),
+        ("output: runs/${env.id}", r"has \${env.id}, but"),
         ("wrappers: [record]", "added for you"),
         ("wrappers: [frame_stack: {sise: 4}]", "frame_stack.sise .* did you mean size"),
         ("wrappers: [frame_stack: {size: 0}]", "wrappers.0.frame_stack: .*size"),
@@ -105,6 +109,8 @@ def test_a_refused_argument_is_blamed_where_it_was_written(tmp_path):
     ("env", "message"),
     [
         ({"id": "CartPol-v1"}, "CartPole"),
+        ({"id": "maze.py:Maze-v0"}, "not a file; write maze:Maze-v0"),
+        ({"id": "CartPole-v1", "max_episode_steps": 5}, "arguments go under kwargs"),
         ({"id": "CartPole-v1", "kwargs": {"gravty": 1}}, "gravty"),
         ({"id": "CartPole-v1", "preset": "Atari"}, "not an Atari game"),
         ({"id": "ALE/Pong-v5", "preset": "atari", "kwargs": {"num_envs": 2}}, "env.num_envs"),

@@ -5,6 +5,7 @@ import pytest
 from runs_playground import ACTION_SPACES, COUNTER
 
 import gymreplay as gr
+from gymreplay._cli.record import record
 from gymreplay._config.config import read_config
 from gymreplay._runs.recording import open_recording
 
@@ -142,3 +143,30 @@ def test_shipped_unrolls(num_envs):
 def test_shipped_absorbing():
     batch = everything(run("output=null", "run.episodes=3", config="absorbing"))
     assert batch.obs[batch.absorbing].tolist() == [[0, 0, 0, 0, 1]] * 3
+
+
+@pytest.fixture
+def agents(tmp_path):
+    (tmp_path / "agents.py").write_text(
+        "class Agent: pass\ndef with_info(obs, info): pass\ndef predict(obs): return 1, None\n"
+    )
+    return tmp_path / "agents.py"
+
+
+def test_none_stands_for_no_extras(agents):
+    assert run("run.steps=2", f"policy={agents}:predict")["action"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("Agent", "names a class; write policy: {factory"), ("with_info", r"takes \(obs, info\)")],
+)
+def test_what_is_no_function_of_the_observation_is_refused(agents, name, message):
+    with pytest.raises(gr.ConfigError, match=f"override: policy {message}"):
+        run("run.steps=2", f"policy={agents}:{name}")
+
+
+def test_an_info_key_that_never_came_is_noted(capsys):
+    record("cartpole", [f"env={COUNTER}", "output=null", "run.steps=3", "record.info_keys=[t, tt]"])
+    notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note:")]
+    assert notes == ["note: no info had 'tt', so there is no such extra; check its spelling"]
