@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, SupportsFloat
+from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -75,6 +75,12 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
         """The env's own spec: it makes the env again, without a recorder or a buffer."""
         return self.env.spec
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise InvalidInput(
+            "a recorder cannot be copied; to plan without recording, copy the env beneath it: "
+            "copy.deepcopy(recorder.env)"
+        )
 
     def annotate(self, **extras: Any) -> None:
         """Attaches named values to the next step. They are checked and copied now."""

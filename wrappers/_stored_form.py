@@ -19,6 +19,7 @@ from gymreplay.wrappers._discovery import Layer, Redoable
 from gymreplay.wrappers._nested import value_at, with_value
 from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck
+from gymreplay.wrappers._sub_envs import in_a_worker
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
@@ -35,8 +36,17 @@ def attach(
     num_envs: int | None = None,
 ) -> StoredForm | None:
     """Joins a recorder to the buffer. None if observations are stored as they are seen."""
+    if isinstance(buffer, type):
+        raise InvalidInput(f"buffer is the class {buffer.__name__}; make one, with a capacity")
     if not hasattr(buffer, "_attach"):
         raise InvalidInput(f"buffer must be a gymreplay.ReplayBuffer, not {type(buffer).__name__}")
+    if in_a_worker() and getattr(buffer, "_stream", True) is None:
+        warnings.warn(
+            "this recorder is in a vector env's worker process, so its steps never reach the "
+            "parent's buffer; put RecordVector around the vector env, or with Stable-Baselines3 "
+            "use gymreplay.sb3.ReplayBuffer",
+            stacklevel=3,
+        )
     if any(vars(inner).get("buffer") is buffer for inner in unwrap(env)[0]):
         twice = "this env already records into this buffer, so each step will be stored twice"
         warnings.warn(f"{twice}; from_config's env needs no Record of yours", stacklevel=3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,13 @@ from gymreplay.wrappers._nested import copied
 Result = TypeVar("Result")
 
 _VISITOR = "_gymreplay_visitor"
+
+
+def in_a_worker() -> bool:
+    """Whether this process runs a sub-environment, for Gymnasium or Stable-Baselines3."""
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    module = getattr(target, "__module__", None) or ""
+    return module.startswith(("gymnasium.vector.", "stable_baselines3.common.vec_env."))
 
 
 def visit(

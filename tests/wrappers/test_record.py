@@ -1,4 +1,7 @@
+import copy
 import json
+import os
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -280,3 +283,31 @@ def test_a_second_recorder_into_the_same_buffer_warns():
     env, buffer = gr.from_config("cartpole", "output=null")
     with pytest.warns(UserWarning, match="each step will be stored twice"):
         Record(env, buffer)
+
+
+def test_a_planner_is_told_what_to_copy():
+    env, buffer = recorded(Counter())
+    env.reset()
+    with pytest.raises(gr.InvalidInput, match=r"deepcopy\(recorder.env\)"):
+        copy.deepcopy(env)
+    copy.deepcopy(env.env).step(0)
+    assert len(buffer) == 0
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.parametrize("has_a_dataset", [False, True])
+def test_a_recorder_in_a_worker_warns_unless_it_has_a_dataset(tmp_path, has_a_dataset):
+    parents = gr.ReplayBuffer(10)
+
+    def make():
+        own = gr.ReplayBuffer(10, path=tmp_path / str(os.getpid())) if has_a_dataset else None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            env = Record(Counter(), parents if own is None else own)
+        env.said = [str(one.message) for one in caught]
+        return env
+
+    envs = gym.vector.AsyncVectorEnv([make], context="fork")
+    [said] = envs.get_attr("said")
+    envs.close()
+    assert ["put RecordVector around" in line for line in said] == [True] * (not has_a_dataset)
