@@ -15,5 +15,6 @@ def opencv() -> ModuleType:
         raise MissingExtra(
             f"OpenCV cannot be imported ({error}). Either install the system libraries that "
             "opencv-python needs (`apt install libgl1 libglib2.0-0`), or use the wheel that needs "
-            "none (`pip uninstall -y opencv-python && pip install opencv-python-headless`)"
+            "none (`pip uninstall -y opencv-python opencv-python-headless`, then "
+            "`pip install opencv-python-headless`)"
         ) from error
