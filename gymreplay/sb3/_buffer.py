@@ -141,6 +141,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def _by_env(self, obs: Any) -> list[Parts]:
         space: Any = self.observation_space
         shape: Any = self.obs_shape
+        batches: Parts
         if isinstance(space, spaces.Dict):
             batches = {key: self._batch(obs[key], space[key], shape[key]) for key in space}
         else:
