@@ -1,6 +1,7 @@
 """Which arrays are pictures, and how to show them."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from numpy.typing import NDArray
 _SHORTEST_SIDE = 16  # Of a float matrix; smaller ones are more often stacked states.
 _SHORTEST_SIDE_OF_BYTES = 5
 _MOST_PANELS = 16
+_LONGEST_GRID_SIDE = 32  # A larger picture is a camera's, and if that is dark it should look so.
+_HIGHEST_CODE = 15
 
 
 def is_picture(shape: tuple[int, ...], dtype: Any) -> bool:
@@ -29,6 +32,19 @@ def as_panels(values: NDArray[Any], space: spaces.Space[Any]) -> NDArray[np.uint
     not finite, over each value's own range.
     """
     return np.ascontiguousarray(_laid_out(_as_bytes(values, space)))
+
+
+def code_gain(batches: Iterable[NDArray[np.uint8]]) -> int:
+    """The factor that makes a grid of small codes, such as MiniGrid's, visible; else 1.
+
+    `batches` are from `as_panels`. Any other picture is known for one by the first of them.
+    """
+    low, high = 255, 0
+    for panels in batches:
+        low, high = min(low, int(panels.min())), max(high, int(panels.max()))
+        if max(panels.shape[2:4]) > _LONGEST_GRID_SIDE or high > _HIGHEST_CODE:
+            return 1
+    return 255 // high if low < high else 1
 
 
 def tiled(panels: NDArray[np.uint8]) -> NDArray[np.uint8]:

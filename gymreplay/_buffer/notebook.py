@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gymreplay._pictures import as_panels, is_picture, tiled
+from gymreplay._pictures import as_panels, code_gain, is_picture, tiled
 from gymreplay._store.grid import rows_of
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints
@@ -146,6 +146,7 @@ def _strip(store: Store, leaf: Leaf, first: int, last: int) -> str:
     grid = store.pool.grid
     rows = rows_of(grid, _spread(first, last))
     frames = as_panels(store.gather_on_host(leaf, rows), leaf.space)
+    frames = frames * code_gain([frames])
     cells = (
         _div("text-align:center", _image(tiled(panels), step) + _div(_FAINT, f"step {step:,}"))
         for panels, step in zip(frames, grid.headers["step"][rows].tolist(), strict=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gymreplay._doubts.doubts import find_doubts
 from gymreplay._errors import InvalidInput
+from gymreplay._pictures import is_picture
 from gymreplay._store.rows import START
 from gymreplay._viewer.catalog import Catalog
 from gymreplay._viewer.episode import Episode
@@ -64,6 +65,9 @@ class Answers:
             "stretch": stretch_length(episode),
             "fps": catalog.fps,
             "transforms": ", ".join(map(repr, episode.found)),
+            "has_pictures": any(
+                is_picture(leaf.shape, leaf.dtype) for leaf in episode.layout.obs.leaves
+            ),
             "plots": episode_plots(episode),
         }
 

@@ -11,6 +11,7 @@ from gymreplay._viewer.labels import plottable
 from gymreplay._wording import one_line
 
 _MOST_POINTS = 1000
+_MOST_RUNS = 200  # Fewer, so that each mean is of enough episodes to show a trend.
 
 
 def overview(catalog: Catalog) -> dict[str, Any]:
@@ -51,7 +52,7 @@ def _is_partial(episodes: Array) -> Array:
 
 def _curve(values: Array) -> dict[str, Any]:
     """A point for each episode or, if they are many, the mean and range of each run of them."""
-    each = max(1, -(-len(values) // _MOST_POINTS))
+    each = 1 if len(values) <= _MOST_POINTS else -(-len(values) // _MOST_RUNS)
     starts = np.arange(0, len(values), each)
     with np.errstate(all="ignore"):
         mean = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._pictures import as_panels, is_picture
+from gymreplay._pictures import as_panels, code_gain, is_picture
 from gymreplay._store.layout import Leaf
-from gymreplay._store.rows import EXTRAS, TERMINATED, TRUNCATED, Array
+from gymreplay._store.rows import EXTRAS, RESETS, TERMINATED, TRUNCATED, Array
 from gymreplay._transforms import Stack
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.labels import spelled, title
@@ -59,16 +59,26 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
         else:
             values[title(leaf.name)] = [spelled(value) for value in shown]
     for column in episode.loose_columns:
-        if title(column) not in values:
+        if column != RESETS and title(column) not in values:
             texts = texts_of(column)
             is_of_steps = column.startswith(EXTRAS)
             values[title(column)] = of_steps(texts) if is_of_steps else texts[: len(places)]
+    if RESETS in rows.loose:
+        calls = dict(zip(*rows.loose[RESETS], strict=True))
+        values["reset with"] = [_reset_arguments(calls.get(at)) for at in range(len(places))]
     return {"start": start, "pictures": pictures, "values": list(values.items())}
 
 
 def _ending(flags: int) -> str | None:
     names = {"terminated": TERMINATED, "truncated": TRUNCATED}
     return " and ".join(name for name, flag in names.items() if flags & flag) or None
+
+
+def _reset_arguments(calls: list[dict[str, Any]] | None) -> str | None:
+    """Of the last call, which gave the observation."""
+    call = calls[-1] if calls else {}
+    given = [f"{name}={call[name]}" for name in ("seed", "options") if call.get(name) is not None]
+    return spelled(", ".join(given)) or None
 
 
 def _as_seen(episode: Episode, leaf: Leaf) -> Leaf:
@@ -94,6 +104,7 @@ def _picture(episode: Episode, leaf: Leaf, values: Array, is_changed: bool) -> d
         "name": title(leaf.name),
         "about": f"{shown.dtype} {shown.shape}",
         "captions": captions,
+        "is_codes": code_gain([panels]) > 1,
         "shape": panels.shape,
         "bytes": base64.b64encode(np.ascontiguousarray(panels).data).decode(),
     }

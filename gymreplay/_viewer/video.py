@@ -10,7 +10,7 @@ import numpy as np
 from gymreplay._checks import real, whole
 from gymreplay._errors import InvalidInput
 from gymreplay._locations.locations import LocationLike
-from gymreplay._pictures import as_panels, is_picture, tiled
+from gymreplay._pictures import as_panels, code_gain, is_picture, tiled
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, TERMINATED, TRUNCATED, Array, Rows
 from gymreplay._viewer.catalog import ENDINGS, Catalog
@@ -58,6 +58,8 @@ def write_video(
     fps, of_rate = _choose_rate(catalog, fps)
     blank = as_panels(np.zeros((1, *leaf.shape), leaf.dtype), leaf.space)[0]
     canvas = Canvas(tiled(blank).shape[:2], overlay)
+    gain = code_gain(each for number in numbers for each in _panels(catalog.open(number), leaf))
+    of_gain = f"Its bytes are small codes, so they are shown times {gain}." if gain > 1 else None
     count, steps = 0, int(catalog.episodes["length"][numbers].sum())
 
     def frames(report: Callable[[int, int], None]) -> Iterator[Array]:
@@ -66,14 +68,14 @@ def write_video(
             for picture, caption in _moments(catalog.open(number), number, leaf, overlay):
                 report(min(count - done, steps), done)
                 count += 1
-                yield canvas.frame(picture, caption)
+                yield canvas.frame(picture * gain, caption)
         report(steps, len(numbers))
 
     with progress(steps) as report:
         write_frames(target, frames(report), fps, force)
     chosen = catalog.episodes[numbers]
     listed = list(zip(numbers, chosen["length"].tolist(), chosen["score"].tolist(), strict=True))
-    remarks = [remark for remark in (of_episodes, of_image, of_rate) if remark]
+    remarks = [remark for remark in (of_episodes, of_image, of_gain, of_rate) if remark]
     return Film(listed, canvas.size, fps, count / fps, remarks)
 
 
@@ -143,6 +145,12 @@ def _choose_rate(catalog: Catalog, fps: float | None) -> tuple[float, str | None
     if any(source.get("fps") != own for source in catalog.dataset.provenance["sources"]):
         return rate, f"The dataset's envs differ in speed, and that is the first known; {fix}."
     return rate, None
+
+
+def _panels(episode: Episode, leaf: Leaf) -> Iterator[Array]:
+    for _, rows in episode.scan(range(len(episode)), [leaf]):
+        if len(rows):
+            yield as_panels(rows.records[leaf.name], leaf.space)
 
 
 def _moments(

@@ -45,6 +45,12 @@ def test_the_repr_is_one_line_without_default_arguments():
     assert repr(gr.ReplayBuffer(None)).startswith("<ReplayBuffer 0 steps, 0 episodes, ")
 
 
+def test_a_grid_of_codes_is_visible():
+    obs = np.zeros((11, 7, 7), np.uint8)
+    obs[:, 0, :2] = 1, 5
+    assert np.unique(Card(filled(obs)).images).tolist() == [0, 51, 255]
+
+
 def test_an_empty_buffer_says_how_to_fill_it():
     assert "Empty. Wrap an env in Record" in Card(gr.ReplayBuffer(10)).text
 

@@ -158,6 +158,16 @@ def test_a_large_odd_frame_is_padded_and_not_cropped(tmp_path):
     assert frame.shape == (302, 260, 3)
 
 
+@pytest.mark.parametrize(("side", "levels"), [(7, [0, 50, 250]), (64, [0, 2, 10])])
+def test_a_grid_of_codes_is_brightened_and_a_dark_camera_is_not(tmp_path, side, levels):
+    obs = np.zeros((3, side, side), np.uint8)
+    obs[:, 0, 0], obs[2, 1, 1] = 2, 10
+    film = write_video(saved(tmp_path / "data", obs), tmp_path / "out.gif")
+    frames, _ = read_gif(tmp_path / "out.gif")
+    assert [np.unique(frame).tolist() for frame in frames] == [levels[:2], levels[:2], levels]
+    assert any("times 25" in remark for remark in film.remarks) == (side == 7)
+
+
 def test_key_chooses_an_image(tmp_path):
     images = {"top": np.full((3, 8, 8), 10, np.uint8), "wrist": np.full((3, 16, 16), 99, np.uint8)}
     path, file = saved(tmp_path / "data", images), tmp_path / "out.gif"

@@ -129,13 +129,13 @@ def test_cartpole_values_plots_and_cursor_follow_the_step(page, tmp_path):
         at_step(page, last)
         assert list(values(page)) == ["obs"]
 
-        # A click under the axis's "10" goes to step 10, and the cursor comes to stand there.
-        tick = states.locator(".xtick text", has_text="10").first.bounding_box()
+        # A click under the axis's "20" goes to step 20, and the cursor comes to stand there.
+        tick = states.locator(".xtick text", has_text="20").first.bounding_box()
         middle = tick["x"] + tick["width"] / 2
         page.mouse.move(middle - 3, tick["y"] - 40)
         states.locator(".hovertext").wait_for()
         page.mouse.click(middle, tick["y"] - 40)
-        at_step(page, 10)
+        at_step(page, 20)
         assert states.locator(".cursor").bounding_box()["x"] == pytest.approx(middle, abs=3)
 
         page.keyboard.press("Space")

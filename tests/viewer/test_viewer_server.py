@@ -60,6 +60,16 @@ def test_the_table_sorts_filters_and_pages(small):
     assert (action["edges"], action["counts"]) == ([0, 1], [400, 420])
 
 
+def test_many_episodes_are_drawn_as_means_of_runs(tmp_path):
+    with gr.ReplayBuffer(None, path=tmp_path) as buffer:
+        for n in range(1200):
+            buffer.add([0.0], 0, float(n), [1.0], True, False)
+    with served(tmp_path) as url:
+        curve = ask(url, "overview")["returns"]
+    assert curve["mean"] == [first + 2.5 for first in range(0, 1200, 6)]
+    assert (curve["low"][1], curve["high"][1]) == (6, 11)
+
+
 def test_only_the_page_is_served_and_only_under_known_names(small):
     with served(small, ["lab-box"]) as url:
         for host in ("localhost:1", "127.0.0.1", "[::1]:80", "LAB-BOX:8750"):
@@ -77,6 +87,14 @@ def test_only_the_page_is_served_and_only_under_known_names(small):
             ("table", {"min_return": "nan"}),
         ]:
             assert "error" in ask(url, question, expect=400, **query)
+
+
+def test_the_first_step_names_its_seed_and_knows_a_grid_of_codes(tmp_path):
+    record(Flicker((7, 7, 3), high=9), tmp_path, [2, 2])
+    with served(tmp_path) as url:
+        answer = ask(url, "steps", episode=1)
+    assert dict(answer["values"])["reset with"] == ["seed=1", None, None]
+    assert answer["pictures"][0]["is_codes"]
 
 
 def test_a_link_out_of_the_dataset_is_not_followed(tmp_path):

@@ -75,5 +75,7 @@ export function extent(values) {
 // Ticks between whole numbers mean nothing for steps, episodes and discrete actions.
 export function wholeTicks(values) {
   const [low, high] = extent(values);
-  return high - low <= 6 && values.every((value) => value % 1 === 0 && Math.abs(value) < 1e6) ? { dtick: 1 } : {};
+  const areFew = high - low <= 6 && values.every((value) => value % 1 === 0 && Math.abs(value) < 1e6);
+  // Listed, since around a lone value Plotly would also label its neighbours, such as episode -1.
+  return areFew ? { tickvals: Array.from({ length: high - low + 1 }, (_, at) => low + at) } : {};
 }

@@ -38,8 +38,12 @@ export async function showWarnings(version) {
   if (warningsVersion === version) return;
   const answer = await ask("warnings");
   warningsVersion = answer.version;
-  $("warnings").replaceChildren(...answer.warnings.map((text) => element("li", "", text)));
+  $("warnings").replaceChildren(...answer.warnings.map(warning));
   $("warnings").hidden = !answer.warnings.length;
+}
+
+function warning(text) {
+  return element("li", "", ...text.split("`").map((piece, at) => (at % 2 ? element("code", "", piece) : piece)));
 }
 
 function place({ title, note = "", parent, traces }) {
@@ -73,7 +77,7 @@ function curve(title, { each, x, mean, low, high }, hue) {
       mode: each > 1 ? "lines" : x.length > 100 ? "markers" : "lines+markers",
       line: { color: colour(hue), width: 1.5 },
       marker: { color: colour(hue), size: x.length > 100 ? 4 : 6 },
-      hovertemplate: "episode %{x:,}: %{y:,.6~g}<extra></extra>",
+      hovertemplate: `${each > 1 ? "mean from episode" : "episode"} %{x:,}: %{y:,.6~g}<extra></extra>`,
     },
   ];
   if (each > 1) {
@@ -131,7 +135,7 @@ function histogram({ name, edges, counts, width, not_finite }) {
   }
   return {
     title: name[0].toUpperCase() + name.slice(1),
-    note: not_finite ? `and ${number(not_finite)} NaN or infinite` : "steps with each value",
+    note: not_finite ? `and ${number(not_finite)} NaN or infinite` : `steps ${width ? "in each range" : "with each value"}`,
     parent: "distributions",
     traces: [bars],
     layout: { xaxis, yaxis: { range: [0, 1.18 * Math.max(...counts, 1)] } },

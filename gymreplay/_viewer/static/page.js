@@ -9,14 +9,19 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// Only what differs is rewritten, so a long value stays scrolled to where it was.
 export function fillFacts(list, pairs) {
-  list.replaceChildren(
-    ...pairs.flatMap(([name, value]) => [element("dt", "", name), element("dd", "", value)]),
-  );
+  const texts = pairs.flat();
+  while (list.children.length > texts.length) list.lastChild.remove();
+  texts.forEach((text, at) => {
+    const cell = list.children[at] ?? list.appendChild(element(at % 2 ? "dd" : "dt"));
+    if (cell.textContent !== text) cell.textContent = text;
+  });
 }
 
 export function number(value) {
   if (value === null) return "\u2013";
+  if (value && (Math.abs(value) < 1e-4 || Math.abs(value) >= 1e12)) return Number(value.toPrecision(4)).toExponential();
   const digits = Math.abs(value) < 1000 ? { maximumSignificantDigits: 4 } : { maximumFractionDigits: 0 };
   return value.toLocaleString("en-US", digits);
 }

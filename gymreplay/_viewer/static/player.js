@@ -13,6 +13,7 @@ let episode = null;
 let place = 0;
 let opening = 0;
 let playing = null;
+let isContrastChosen = false;
 let linkTimer, ownHash;
 
 export async function openEpisode(reference, step, seen) {
@@ -68,6 +69,7 @@ function introduce(answer) {
     `env ${episode.env}`,
   ].join(" \u00b7 ");
   $("scrubber").max = episode.places - 1;
+  $("player").classList.toggle("states", !episode.has_pictures);
   $("seen-switch").hidden = !episode.transforms;
   $("seen-switch").title = episode.transforms;
 }
@@ -127,6 +129,8 @@ async function paintLatest() {
 
 function paint({ start, pictures, values }, at) {
   $("stage").ariaBusy = null;
+  // Byte for byte, a grid of small codes is black.
+  if (!isContrastChosen) $("contrast").checked = pictures.every((picture) => picture.is_codes);
   showPictures(pictures, at - start, $("contrast").checked);
   $("contrast-switch").hidden = !pictures.length;
   $("switches").hidden = !pictures.length && !episode.transforms;
@@ -205,7 +209,11 @@ document.addEventListener("keydown", (event) => {
 });
 $("scrubber").oninput = () => goTo(Number($("scrubber").value));
 $("play").onclick = togglePlay;
-$("seen").onchange = $("contrast").onchange = () => seek(place);
+$("seen").onchange = () => seek(place);
+$("contrast").onchange = () => {
+  isContrastChosen = true;
+  return seek(place);
+};
 // A click leaves no focus behind, so that Space then plays.
 $("player").addEventListener("click", ({ detail, target }) => {
   if (detail && target.matches("button, input")) target.blur();

@@ -50,7 +50,8 @@ export function moveCursor(step) {
 // Many long lines of actions or extras hide each other. Lines that were thinned share no steps.
 function isCrowded({ lines, held }) {
   const { x } = lines[0];
-  return held && lines.length > 1 && x.length > DENSE && lines.every((line) => String(line.x) === String(x));
+  const isBusy = lines.length > 1 && lines.length * x.length > 2 * DENSE;
+  return held && isBusy && lines.every((line) => String(line.x) === String(x));
 }
 
 function heatmap({ title, lines }) {
