@@ -29,6 +29,8 @@ def info(
     summary["size_on_disk"] = decimal(size)
     if summary["steps"]:
         summary["size_on_disk"] += f" ({size / summary['steps']:,.1f} bytes a step)"
+    if not summary["episodes"]:  # A mean return of 0 would read as a result.
+        summary |= dict.fromkeys(("min_length", "mean_length", "max_length", "mean_return"))
     summary["transforms"] = ", ".join(summary["transforms"]) or None
     table([(name, _readable(value)) for name, value in summary.items()])
     if provenance:

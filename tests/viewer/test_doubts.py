@@ -244,3 +244,9 @@ def test_info_warns_and_succeeds(tmp_path):
     [warning] = json.loads(data.stdout)["warnings"]
     assert warning.startswith("Every reward is 0, in 30 steps; ")
     assert f"warning: {warning}\n" in text.output
+
+
+def test_info_gives_no_mean_return_of_no_episodes(tmp_path):
+    gr.ReplayBuffer(1).save(tmp_path)
+    lines = CliRunner().invoke(app, ["info", str(tmp_path)]).output.splitlines()
+    assert ["mean_return", "-"] in [line.split() for line in lines]
