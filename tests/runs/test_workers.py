@@ -226,5 +226,10 @@ def test_a_submitted_job_keeps_its_own_working_dir(monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", job)
     write("configs/a.yaml")
     Path("configs/a.yaml").write_text(Path("run.yaml").read_text())
-    with shipped(read_config("configs/a.yaml", ["run.address=auto"])) as (folders, runtime_env):
+    config = read_config("configs/a.yaml", ["run.address=auto", "output=../shared"])
+    with shipped(config) as (folders, runtime_env):
         assert (folders.working, folders.config, runtime_env) == (Path(), Path("configs"), {})
+
+    config = read_config("configs/a.yaml", ["run.address=auto", "output=runs/lost"])
+    with pytest.raises(gr.ConfigError, match="inside the job's working_dir"), shipped(config):
+        pass

@@ -40,9 +40,10 @@ class RayTasks:
             folders, runtime_env = stack.enter_context(shipped(config))
             stack.callback(ray.shutdown)
             _connect(config, runtime_env)
-            # Beside the driver, so that losing another node does not lose it.
+            # Beside the driver, so that losing another node does not lose it. Not soft: Ray would
+            # then put an actor that asks for no resources on any node.
             here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=True
+                ray.get_runtime_context().get_node_id(), soft=False
             )
             self._mail = ray.remote(num_cpus=0, scheduling_strategy=here)(_Mail).remote()
             task = ray.remote(**_task_options(config))(_record_share)

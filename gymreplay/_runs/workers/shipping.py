@@ -36,6 +36,12 @@ def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, Any]]]:
         yield Folders(working, beside), {}
         return
     if _job_has_working_dir():  # then that is our working folder, and the tasks' too
+        if isinstance(config.output, Path) and config.output.resolve().is_relative_to(working):
+            complaint = (
+                "is inside the job's working_dir, a temporary copy that each node has for itself; "
+                "give a URI, or the absolute path of a folder that all nodes share"
+            )
+            raise config.places.error(("output",), complaint)
         is_inside = beside is not None and beside.is_relative_to(working)
         yield Folders(Path(), beside.relative_to(working) if beside and is_inside else beside), {}
         return
