@@ -6,6 +6,7 @@ import time
 import uuid
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import numpy as np
@@ -120,8 +121,9 @@ class ShardedBuffer:
         flush_seconds: float,
     ) -> None:
         ray = load_ray()
-        # Beside its owner, with whom Ray would end it anyway.
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_own_node(), soft=True)
+        # Beside its owner, with whom Ray would end it anyway. Not soft: Ray would then put an
+        # actor that asks for no resources on any node.
+        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_own_node(), False)
         registry = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=10**6)(Registry)
         # Shards find it by name: Ray cannot promise to restart an actor that was given a handle.
         name = f"gymreplay-{uuid.uuid4().hex}"
@@ -239,15 +241,13 @@ class ShardedBuffer:
         """Finish this process's recording. Where the buffer was made, also finish the dataset; so
         let the actors close first. Sampling goes on working."""
         senders, self._senders = self._senders, []
-        for sender, reference in senders:
-            if (feed := reference()) is not None:
-                feed.close()
-            sender.close()
-        if self._is_owner:
-            atexit.unregister(self._close_at_exit)
-            self._ask_all(lambda shard: shard.close.remote())
-            answer(self._registry.close.remote(), self._timeout)
-            self._is_owner = False
+        with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
+            if self._is_owner:
+                stack.callback(self._close_shards)
+            for sender, reference in senders:
+                stack.callback(sender.close)
+                if (feed := reference()) is not None:
+                    stack.callback(feed.close)
 
     def __enter__(self) -> "ShardedBuffer":
         return self
@@ -296,6 +296,12 @@ class ShardedBuffer:
                     "see `ray status`, or give a longer timeout"
                 )
             time.sleep(RETRY_SECONDS)
+
+    def _close_shards(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        self._ask_all(lambda shard: shard.close.remote())
+        answer(self._registry.close.remote(), self._timeout)
+        self._is_owner = False
 
     def _close_at_exit(self) -> None:
         if load_ray().is_initialized():

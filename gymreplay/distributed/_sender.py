@@ -45,7 +45,8 @@ class Sender:
         self._stops = np.zeros(len(route.lease.lanes), np.int64)
         self._taken: Rows | None = None
         self._flush_before = 0
-        self._may_wait, self._is_leaving = True, False
+        self._may_wait = True
+        self._is_leaving = self._is_closed = self._has_left = False
         self._hindrance: str | None = None
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="gymreplay-sender", daemon=True)
@@ -66,16 +67,20 @@ class Sender:
 
     def flush(self) -> None:
         """Returns when the shard's dataset has every step so far. The pace does not hold it up."""
-        with self.store.lock:
+        while not self.store.lock.acquire(timeout=RETRY_SECONDS):
+            self._ask_for_flush()  # The env's thread may have the lock, and wait for the pace.
+        try:
             self._commit_if_free()
+        finally:
+            self.store.lock.release()
+        wanted = self._ask_for_flush()
         with self._changed:
-            wanted = self._flush_before = self._accepted
-            self._changed.notify_all()
             self._wait(lambda: self._safe >= wanted)
 
     def close(self) -> None:
         try:
-            if not self._is_leaving:
+            if not self._is_closed:
+                self._is_closed = True
                 self.flush()
         finally:
             self.leave()
@@ -91,6 +96,12 @@ class Sender:
     def _accepted(self) -> int:
         return self._safe + len(self._kept)
 
+    def _ask_for_flush(self) -> int:
+        with self._changed:
+            self._flush_before = self._accepted
+            self._changed.notify_all()
+            return self._flush_before
+
     def _commit_if_free(self) -> None:
         """Never waits: a recorder that is held up holds the lock, and its learner may be us."""
         if self.store.lock.acquire(blocking=False):
@@ -103,10 +114,12 @@ class Sender:
 
     def _accept(self, rows: Rows) -> None:
         with self._changed:
-            if self._failure is not None:
+            if self._failure is not None or self._has_left:
                 if (rows.records["flags"] == CUT).all():
                     return
-                raise self._failure
+                raise self._failure or InvalidInput(
+                    "the sharded buffer is closed; close its recorders first"
+                )
             if rows is not self._taken:  # After a Ctrl-C in here the store offers them again.
                 self._kept.append(rows)
                 self._taken = rows
@@ -130,6 +143,7 @@ class Sender:
         try:
             while not self._is_leaving or self._kept or self.store.staged:
                 self._take_turn()
+            self._has_left = self.store.sink_failed = True
             answer(_connected(route.registry).release.remote(route.lease), None)
         except Exception as error:
             with self._changed:
@@ -141,6 +155,8 @@ class Sender:
             has_work = self._changed.wait_for(self._has_work, _SEND_SECONDS)
         if not has_work or self._is_leaving:
             self._commit_if_free()
+        if self._is_leaving:  # A recorder that was only dropped: its process may soon end.
+            self._ask_for_flush()
         if self._sent < self._accepted:
             block = self._next_block()
             if self._may_send():

@@ -106,12 +106,10 @@ class Shard:
         priorities = self._sampler.priorities
         assert priorities is not None
         with self._store.lock:
-            # Rows that a restart lost, and that have not come again yet, are as good as evicted.
-            tails = self._store.pool.grid.lanes["tail"]
-            lanes = keys >> POSITION_BITS
-            is_here = (lanes < len(tails)) & (keys + 1 < tails[np.minimum(lanes, len(tails) - 1)])
             if self._store.layout is not None:
-                is_here |= priorities.index.has(keys)
+                # After a restart, an item is as good as evicted until all its rows have come again.
+                judged, lanes = priorities.index.marks.lanes["scanned"], keys >> POSITION_BITS
+                is_here = keys < np.append(judged, 0)[np.minimum(lanes, len(judged))]
                 self._buffer.update_priorities(keys[is_here], values[is_here])
             priorities.highest = max(priorities.highest, highest)
 
@@ -177,6 +175,7 @@ class Shard:
     def _run(self, flush_seconds: float) -> None:
         try:
             self._load()
+            self._warm_up()
         except BaseException as error:
             self._loaded.set_exception(error)
             return
@@ -205,6 +204,11 @@ class Shard:
         self._has_dataset, self._flushed = True, self._held()
         if lock is not None:
             stream_to_part(self._buffer, part, lock, _NEVER)
+
+    def _warm_up(self) -> None:
+        """A first draw loads torch and the kernels. The learner would wait for that."""
+        with contextlib.suppress(Exception):  # The learner's own draw raises it again.
+            self._sampler.sample(1, self._sampler.view, True, None)
 
 
 def _claimed(part: Location) -> Lock:

@@ -1,6 +1,7 @@
 """ShardedBuffer on a real cluster of two nodes. Each test starts actors, so each shows a lot."""
 
 import collections
+import gc
 import os
 import signal
 import threading
@@ -220,6 +221,44 @@ def test_a_full_shard_restarts_with_the_steps_and_keys_that_it_held(ray, tmp_pat
         assert buffer.stats.total_steps == 942
 
 
+def test_keys_of_sequences_that_a_restart_half_lost_are_stale_and_closing_is_final(ray, tmp_path):
+    view, priority = gr.Sequences(5, boundary="within"), gr.Prioritized(alpha=1, eps=0)
+    buffer = ShardedBuffer(
+        100, view, shards=1, priority=priority, path=tmp_path, flush_seconds=1000
+    )
+    node = buffer._registry.__ray_call__.remote(lambda _: ray.get_runtime_context().get_node_id())
+    assert ray.get(node) == ray.get_runtime_context().get_node_id()
+    remote = ray.remote(num_cpus=0)(Player).remote(buffer, 1, 50)
+    ray.get(remote.play_and_flush.remote(10))
+    ray.get(remote.__ray_call__.remote(lambda player: len(player.play(10).env.buffer)))
+    before = everything(buffer)
+    assert len(before) == 16
+    ray.kill(remote)  # As when their machine goes: nobody sends the last 10 steps again.
+    os.kill(on_shard(ray, buffer, 0, os.getpid), signal.SIGKILL)
+    buffer.flush()
+    buffer.update_priorities(before.key, before.step + 1.0)
+    after = everything(buffer)
+    np.testing.assert_allclose(after.probability, (after.step + 1) / 21, rtol=1e-6)
+
+    Player(buffer, 2).play(9)  # Dropped, not closed. It does not wait for `flush_seconds`.
+    gc.collect()
+    until(lambda: len(gr.load(tmp_path)) == 19)
+
+    sound, failing, late = (Player(buffer, name) for name in (3, 4, 5))
+    sound.env.annotate(value=np.zeros(2))
+    sound.play_and_flush(1)
+    failing.env.annotate(value=np.zeros(3))
+    failing.play(1)
+    late.play(4)
+    with pytest.raises(gr.InvalidInput, match="value"):
+        buffer.close()
+    gr.ReplayBuffer(100, path=tmp_path).close()  # The folder is free all the same.
+    assert len(gr.load(tmp_path)) == 19 + 1 + 4
+    late.env.reset()
+    with pytest.raises(gr.InvalidInput, match="is closed"):
+        late.play(1)
+
+
 def test_a_block_that_comes_twice_is_stored_once_and_a_shard_without_a_dataset_starts_empty(
     ray, monkeypatch
 ):
@@ -271,6 +310,8 @@ def test_the_pace_holds_each_side_back_and_times_out_instead_of_deadlocking():
     while (steps := len(buffer)) < 6000:
         assert abs(steps - 100 - sampled / 4) <= 50 + 2 * 512  # A block from each recorder.
         sampled += len(buffer.sample(400))
+    until(lambda: buffer._senders[-1][0]._hindrance and len(buffer._senders[-1][0]._kept) > 2)
+    buffer.flush()  # Though the actor's thread is held back, in the middle of a commit.
     buffer.lift_pace()
     actor.join()
     assert len(buffer) > 50_000
