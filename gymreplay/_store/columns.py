@@ -172,36 +172,6 @@ class ObjectColumn:
         return 70 * sum(map(len, self._blocks.values()))
 
 
-def gather_steps(obs: ArrayColumn, action: ArrayColumn, rows: Ints) -> tuple[Array, Array, Array]:
-    """Three gathers from one region in one call, since calls cost more than small rows do."""
-    count = rows.shape[1]
-    size = (count * obs.width + 7) & -8  # Keeps the next array aligned.
-    out = np.empty(2 * size + count * action.width, np.uint8)
-    spans = obs.offset, obs.width, action.offset, action.width
-    _copy_steps(obs.region.data, *spans, rows, size, out)
-    return (
-        np.ndarray((count, *obs.shape), obs.dtype, out),
-        np.ndarray((count, *action.shape), action.dtype, out, 2 * size),
-        np.ndarray((count, *obs.shape), obs.dtype, out, size),
-    )
-
-
-@hot_kernel
-def _copy_steps(
-    source: Array,
-    obs_offset: int,
-    obs_width: int,
-    action_offset: int,
-    action_width: int,
-    rows: Ints,
-    size: int,
-    out: Array,
-) -> None:
-    _copy(source, obs_offset, obs_width, rows[0], out)
-    _copy(source, action_offset, action_width, rows[1], out[2 * size :])
-    _copy(source, obs_offset, obs_width, rows[2], out[size:])
-
-
 @hot_kernel
 def _copy_rows(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
     if width < LARGE_LEAF_BYTES:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymreplay._kernels import inlined, kernel
-from gymreplay._kernels.machine import LINE, prefetch
-from gymreplay._store.rows import HEADER, STEPPED, Array, Ints
+from gymreplay._kernels.machine import prefetch
+from gymreplay._store.rows import HEADER, HEADER_SIZE, STEPPED, Array, Ints
 
 BLOCK_BITS = 6
 BLOCK = 1 << BLOCK_BITS  # So that one int64 has a bit for each row of a block.
@@ -81,16 +81,10 @@ def header_of(grid: Grid, key: Any) -> Any:
 
 @inlined
 def prefetch_row(grid: Grid, row: Any) -> None:
-    prefetch(np.int64(grid.headers.ctypes.data) + row * grid.headers.strides[0])
-
-
-@inlined
-def prefetch_step(grid: Grid, row: Any) -> None:
-    """Start loading a row and the one after it, unless they are long."""
-    width = grid.headers.strides[0]
-    start = np.int64(grid.headers.ctypes.data) + row * width
-    for address in range(start & -LINE, start + min(2 * width, 6 * LINE), LINE):
-        prefetch(address)
+    """Start loading a row's header, which may lie across two cache lines."""
+    start = np.int64(grid.headers.ctypes.data) + row * grid.headers.strides[0]
+    prefetch(start)
+    prefetch(start + HEADER_SIZE - 1)
 
 
 @inlined

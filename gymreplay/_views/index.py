@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymreplay._kernels import hot_kernel, inlined, kernel
-from gymreplay._kernels.machine import count_bits
+from gymreplay._kernels.machine import count_bits, prefetch
 from gymreplay._kernels.random import Seeds, random_below
 from gymreplay._store.grid import (
     BLOCK_BITS,
@@ -256,12 +256,20 @@ def _draw(grid: Grid, marks: Marks, seed: int, keys: Ints) -> None:
         return
     # Most rows are items, so trying rows takes at most two tries on average and beats searching.
     ends, place, tries = marks.lanes["rows_end"], 0, 0
+    blocks = np.int64(marks.blocks.ctypes.data)
     while place < len(keys):
-        rank = random_below(seed, tries, last.rows_end)
-        own = marks.lanes[_lane_at(ends, rank)]
-        keys[place] = own.scanned - (own.rows_end - rank)
-        place += is_item(grid, marks, keys[place])
-        tries += 1
+        # In loops this short, a large buffer's cache misses overlap.
+        tried = keys[place:]
+        for at in range(len(tried)):
+            rank = random_below(seed, tries + at, last.rows_end)
+            own = marks.lanes[_lane_at(ends, rank)]
+            tried[at] = own.scanned - (own.rows_end - rank)
+        for key in tried:
+            prefetch(blocks + slot_of(grid, key) * marks.blocks.itemsize)
+        for key in tried:
+            keys[place] = key
+            place += is_item(grid, marks, key)
+        tries += len(tried)
 
 
 @kernel

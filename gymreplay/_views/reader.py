@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gymreplay._kernels.random import Seeds
-from gymreplay._store.columns import gather_steps
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.grid import step_rows
 from gymreplay._store.layout import Leaf
+from gymreplay._store.packed import gather_steps
 from gymreplay._store.rows import Array, Ints
 from gymreplay._store.store import Store
 from gymreplay._transforms import (

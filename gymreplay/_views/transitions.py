@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gymreplay._checks import real, settle, whole
-from gymreplay._kernels import hot_kernel
+from gymreplay._kernels import hot_kernel, inlined
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_step, row_of
+from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_row, row_of
 from gymreplay._store.rows import STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
 from gymreplay._views.batch import Batch
 from gymreplay._views.index import STEPS, STEPS_AND_TERMINALS, Rule
@@ -15,6 +15,8 @@ from gymreplay._views.protocol import View
 from gymreplay._views.reader import Reader
 
 _RULES = Rule(STEPS), Rule(STEPS_AND_TERMINALS)
+_ITEMS_AHEAD = 8
+_MOST_ROWS_AHEAD = 6  # In a longer run of rows, the processor fetches ahead by itself.
 
 
 @dataclass(frozen=True)
@@ -76,10 +78,12 @@ def _sum_steps(
     obs_rows, action_rows, next_rows, steps = places[0], places[1], places[2], places[3]
     for item, key in enumerate(keys):
         obs_rows[item] = row_of(grid, key)
-    for row in obs_rows:  # A loop this tight has many misses on their way at once.
-        for ahead in range(0, min(n_step, 5) + 1, 2):
-            prefetch_step(grid, row + ahead)
+    for row in obs_rows[:_ITEMS_AHEAD]:
+        _prefetch_steps(grid, row, n_step)
     for item, key in enumerate(keys):
+        # Only so far ahead: the processor stalls when more loads than it can track are waiting.
+        if item + _ITEMS_AHEAD < len(keys):
+            _prefetch_steps(grid, obs_rows[item + _ITEMS_AHEAD], n_step)
         row = obs_rows[item]
         header = grid.headers[row]
         steps[item], action_rows[item] = header.step, PADDING
@@ -100,3 +104,9 @@ def _sum_steps(
         next_rows[item] = row
         sums[0, item], sums[1, item], sums[2, item] = reward, 0.0 if terminated else discount, 1.0
         flags[0, item], flags[1, item], flags[2, item] = terminated, truncated, taken == 0
+
+
+@inlined
+def _prefetch_steps(grid: Grid, row: int, n_step: int) -> None:
+    for later in range(min(n_step + 1, _MOST_ROWS_AHEAD)):
+        prefetch_row(grid, row + later)

@@ -81,3 +81,18 @@ def test_extend_keeps_what_an_import_replays():
         warnings.simplefilter("ignore", gr.formats.ConversionWarning)
         copied.extend(gr.formats.from_transitions(rows, absorbing=True))
     assert next(copied.batches(9, shuffle=False)).obs.tolist() == [[5, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("count", [1, 16, 17, 90])
+def test_values_of_every_width_are_copied_whole(count):
+    """The copy differs with a value's width, and looks some items ahead."""
+    random = np.random.default_rng(0)
+    for width in (*range(1, 50), 127, 128, 129, 513, 1023):
+        obs = random.integers(256, size=(31, width), dtype=np.uint8)
+        action = random.integers(256, size=(30, width % 140 + 1), dtype=np.uint8)
+        buffer = gr.ReplayBuffer(30, gr.Transitions(2), seed=width)
+        buffer.add_episode(obs, action, np.zeros(30), terminated=False)
+        batch = buffer.sample(count).numpy()
+        assert np.array_equal(batch.obs, obs[batch.step])
+        assert np.array_equal(batch.action, action[batch.step])
+        assert np.array_equal(batch.next_obs, obs[np.minimum(batch.step + 2, 30)])
