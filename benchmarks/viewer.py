@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Page, sync_playwright
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, make_atari
 
-STEPS, PLAYED, RUNS = 1_000_000, 10_000, 5
+STEPS, PLAYED, RUNS = 1_000_000, 10_000, range(5)
 
 
 def write_dataset(env: gym.Env, folder: Path) -> None:
@@ -35,10 +35,10 @@ def write_dataset(env: gym.Env, folder: Path) -> None:
             buffer.extend(played)
 
 
-def look(browser: Browser, folder: Path) -> dict[str, float]:
-    """Seconds for each stage, with a new server and an empty browser cache."""
-    page, seconds = browser.new_page(), {}
-    command = [sys.executable, "-m", "gymreplay", "view", str(folder), "--port=0", "--no-browser"]
+def look(page: Page, folder: Path) -> dict[str, float]:
+    """Seconds for each stage, with a new server."""
+    seconds = {}
+    command = [sys.executable, "-m", "gymreplay", "view", str(folder), "--no-browser"]
 
     def until(stage: str, selector: str, since: float) -> None:
         page.wait_for_function("(wanted) => document.querySelector(wanted)", arg=selector)
@@ -63,18 +63,28 @@ def look(browser: Browser, folder: Path) -> dict[str, float]:
     return seconds
 
 
+def report(title: str, runs: list[dict[str, float]]) -> None:
+    for stage in runs[0]:
+        print(f"{title}, {stage}: {statistics.median(run[stage] for run in runs):.2f} s")
+
+
 def main() -> None:
     envs = {
         "Pong": make_atari("ALE/Pong-v5"),
         "CartPole": gym.make("CartPole-v1", max_episode_steps=10),
     }
     with tempfile.TemporaryDirectory() as scratch, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        chromium, program = playwright.chromium, shutil.which("chromium")
         for name, env in envs.items():
-            write_dataset(env, Path(scratch, name))
-            runs = [look(browser, Path(scratch, name)) for _ in range(RUNS)]
-            for stage in runs[0]:
-                print(f"{name}, {stage}: {statistics.median(run[stage] for run in runs):.2f} s")
+            folder = Path(scratch, name)
+            write_dataset(env, folder)
+            with chromium.launch(executable_path=program) as browser:
+                report(f"{name}, first visit", [look(browser.new_page(), folder) for _ in RUNS])
+            profile = Path(scratch, f"{name} profile")
+            with chromium.launch_persistent_context(profile, executable_path=program) as used:
+                for _ in range(2):  # Chromium keeps a script's compiled code at its second use.
+                    look(used.new_page(), folder)
+                report(f"{name}, later visits", [look(used.new_page(), folder) for _ in RUNS])
 
 
 if __name__ == "__main__":

@@ -103,7 +103,13 @@ def _plotly() -> Path:
 
 
 def _file(file: Path) -> Callable[[Request], Response]:
-    return lambda _: FileResponse(file, headers=_HEADERS, media_type=_TYPES[file.suffix])
+    def respond(request: Request) -> Response:
+        whole = FileResponse(file, 200, _HEADERS, _TYPES[file.suffix], stat_result=file.stat())
+        # A browser that may keep Plotly's script also keeps its compiled code.
+        is_known = request.headers.get("if-none-match") == whole.headers["etag"]
+        return Response(None, 304, _HEADERS) if is_known else whole
+
+    return respond
 
 
 def _json(answer: Callable[[Query], dict[str, Any]]) -> Callable[[Request], Response]:

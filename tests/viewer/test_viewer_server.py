@@ -10,7 +10,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from viewer_serving import ask, fetch, record, served
+from viewer_serving import OPENER, ask, fetch, record, served
 
 import gymreplay as gr
 from gymreplay._pictures import as_panels, is_picture
@@ -87,6 +87,14 @@ def test_only_the_page_is_served_and_only_under_known_names(small):
             ("table", {"min_return": "nan"}),
         ]:
             assert "error" in ask(url, question, expect=400, **query)
+
+
+def test_a_browser_may_keep_the_scripts_until_they_change(small):
+    with served(small) as url:
+        with OPENER.open(f"{url}plotly.js") as response:
+            known = {"If-None-Match": response.headers["ETag"]}
+        assert fetch(f"{url}plotly.js", **known) == (304, b"")
+        assert fetch(f"{url}main.js", **known)[0] == 200
 
 
 def test_the_first_step_names_its_seed_and_knows_a_grid_of_codes(tmp_path):

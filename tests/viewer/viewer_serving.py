@@ -14,6 +14,8 @@ import gymreplay as gr
 from gymreplay._viewer.server import listen, make_app
 from gymreplay.wrappers import Record
 
+OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 
 @contextlib.contextmanager
 def served(folder, hosts=()):
@@ -31,9 +33,8 @@ def served(folder, hosts=()):
 
 def fetch(url, **headers):
     """The status and the body."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(urllib.request.Request(url, headers=headers)) as response:
+        with OPENER.open(urllib.request.Request(url, headers=headers)) as response:
             return response.status, response.read()
     except urllib.error.HTTPError as error:
         with error:
