@@ -1,5 +1,6 @@
 """Where each setting was written, so that an error can point at it."""
 
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -51,10 +52,16 @@ class Places:
         except ConfigError:
             raise
         except _REFUSALS as error:
-            reason = " ".join(str(error).split()) or type(error).__name__
+            reason = " ".join(str(error).split()) or _where_raised(error)
             # A reason that starts with an argument's name gets that argument's line.
             origin = self.origin((*path, reason.split()[0].rstrip(":")))
             raise ConfigError(f"{origin}: {dotted(path)}: {reason}") from error
+
+
+def _where_raised(error: BaseException) -> str:
+    """For an error without a message, such as a bare assert's."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {frame.filename}:{frame.lineno}, `{frame.line}`"
 
 
 def dotted(path: KeyPath) -> str:

@@ -62,6 +62,13 @@ def test_a_wrapper_in_a_file_beside_the_config(tmp_path):
     assert buffer["reward"].tolist() == [0.1]
 
 
+def test_a_refusal_without_words_is_quoted(tmp_path):
+    (tmp_path / "picky.py").write_text("def wrap(env, size):\n    assert size > 0\n")
+    (tmp_path / "run.yaml").write_text("env: CartPole-v1\nwrappers:\n- picky.py:wrap: 0\n")
+    with pytest.raises(gr.ConfigError, match=r"run.yaml:3: .*picky.py:2, `assert size > 0`"):
+        gr.from_config(tmp_path / "run.yaml")
+
+
 def test_ids_of_installed_packages_need_no_import():
     env, _ = gr.from_config({"env": "MiniGrid-Empty-5x5-v0"})
     assert isinstance(env.observation_space["image"], gym.spaces.Box)
