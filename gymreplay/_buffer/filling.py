@@ -125,7 +125,7 @@ def _append(buffer: ReplayBuffer, given: Input, first_lane: int) -> int:
             if len(rows):
                 rows.records["lane"] += first_lane
                 lanes_used = max(lanes_used, int(rows.records["lane"].max()) + 1)
-                store.append(rows)
+                store.append(rows, copy=False)
         store.cut_all()
     return lanes_used
 

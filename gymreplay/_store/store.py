@@ -128,10 +128,11 @@ class Store:
         values = self.columns[leaf.name].gather(rows)
         return np.asarray(values if isinstance(values, np.ndarray) else values.cpu())
 
-    def append(self, rows: Rows) -> None:
+    def append(self, rows: Rows, *, copy: bool = True) -> None:
         """Check and store rows that did not come from a recorder. They keep their lanes.
 
         Rows of `BARE_RECORD` only count: the caller must see that they are evicted before any read.
+        Without `copy`, the caller must not change the records afterwards.
         """
         with self.lock:
             self.commit()
@@ -142,7 +143,8 @@ class Store:
             self.add_lanes(lanes_named(rows.records))
             check_order(self.pool, rows.records)
             loose = self.loose.admit(rows.loose)
-            self._begin(Rows(rows.records.copy(), loose), 0)
+            records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
+            self._begin(Rows(records, loose), 0)
             self.commit()
 
     def cut_all(self) -> None:

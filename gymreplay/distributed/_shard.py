@@ -196,7 +196,7 @@ class Shard:
             segments = read_index(part)
             read = sparing_read({part: segments}, store.layout, Room.of(store))
             for rows in read_part(part, segments, read):
-                store.append(rows)
+                store.append(rows, copy=False)
             # The episodes of recorders that are still there go on, as if nothing had happened.
             running = np.flatnonzero(store.pool.grid.lanes["episode"] >= 0)
             left = np.setdiff1d(running, self._briefing().open_lanes)
