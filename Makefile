@@ -10,7 +10,8 @@ INSTALL = $(PIP) install --quiet --no-compile $(if $(IS_OLD),torch==2.13.0,--con
 # tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-oldest test-newest dist lint opencv bench bench-cluster
+.PHONY: demo test test-cluster test-oldest test-oldest-extras test-newest dist lint opencv bench \
+	bench-cluster
 
 ## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
 demo: .venv/.installed-atari
@@ -39,23 +40,32 @@ CORE_TESTS := tests/fixtures "tests/buffer/test_buffer_against_model.py::test_ra
 		record record_vector) \
 	-m "not browser and not gl" -k "not pong and not Atari and not installed_packages"
 
-## Run the core tests on the lower bound of every dependency, or on the newest of each.
+EXTRAS := atari dmc examples hdf5 mujoco ray sb3 zstd
+EXTRAS_TESTS := tests/cluster tests/examples tests/formats tests/trainers tests/verify \
+	tests/buffer/test_buffer_memory.py $(patsubst %,tests/wrappers/test_%.py,atari dmc real_envs)
+
+## Run the core tests on the lower bound of every dependency, or on the newest of each; or the
+## extras' tests on their lower bounds, which need newer base dependencies than the oldest.
 ## Each makes an environment of its own, which is several GB with PyTorch's CUDA libraries.
 test-oldest: VERSIONS := --resolution lowest-direct
-test-oldest: INTERPRETER := $(OLDEST_PYTHON)
+test-oldest test-oldest-extras: INTERPRETER := $(OLDEST_PYTHON)
+test-oldest test-newest: TESTS = $(CORE_TESTS)
 # Gymnasium 1.3's own vector RecordEpisodeStatistics miscounts with same-step autoreset.
 test-oldest: CORE_TESTS += --deselect \
 	"tests/wrappers/test_record_vector.py::test_episode_statistics_land_on_last_steps[True-SameStep]"
+test-oldest-extras: VERSIONS := --resolution lowest-direct $(addprefix --extra=,$(EXTRAS))
+test-oldest-extras: TESTS := $(EXTRAS_TESTS)
+test-oldest-extras: LAUNCHER := tests/cluster/isolated
 test-newest: VERSIONS := --resolution highest
 test-newest: INTERPRETER := $(NEWEST_PYTHON)
-test-oldest test-newest: test-%:
+test-oldest test-oldest-extras test-newest: test-%:
 	$(INTERPRETER) -m venv --clear .venv-$*
 	.venv-$*/bin/python -m pip install --quiet uv
 	.venv-$*/bin/uv pip compile --quiet --python .venv-$* $(VERSIONS) pyproject.toml \
 		--output-file .venv-$*/versions.txt
 	.venv-$*/bin/uv pip install --python .venv-$* --requirement .venv-$*/versions.txt \
-		--editable . hypothesis jsonschema pandas pygame-ce pytest scipy
-	.venv-$*/bin/python -m pytest $(CORE_TESTS) $(ARGS)
+		--editable . hypothesis jsonschema markdown-it-py pandas pygame-ce pytest scipy
+	$(LAUNCHER) .venv-$*/bin/python -m pytest $(TESTS) $(ARGS)
 
 ## Build the sdist into dist/, and the wheel from the sdist.
 dist: .venv/.installed-dev
