@@ -25,7 +25,7 @@ import sys, time, gymreplay as gr
 from benchmarks.million import megabytes
 gr.load(sys.argv[1])
 before, start = megabytes("VmRSS"), time.perf_counter()
-buffer = gr.load(sys.argv[2])
+buffer = gr.load(sys.argv[2], capacity=int(sys.argv[3]) or None)
 print(time.perf_counter() - start, megabytes("VmHWM") - before, buffer.stats.nbytes / 1e6)
 """
 
@@ -83,9 +83,13 @@ def _loading(folder: Path) -> Iterator[Result]:
     yield Result("Load 1M Pong steps, beside 100,000", measured, "10x", ratio <= 10)
     measured = f"{large[1]:,.0f} MB at the peak, for a buffer of {large[2]:,.0f} MB"
     yield Result("Its memory", measured, "little more", large[1] <= 1.25 * large[2])
+    newest = _load(paths[0], paths[2], capacity=100_000)
+    measured = f"{newest[0] / small[0]:.1f}x the time of 100,000 alone ({newest[0]:.1f} s)"
+    yield Result("Load the newest 100,000 of 1M Pong steps", measured, "", None)
 
 
-def _load(warm_up: Path, path: Path) -> list[float]:
+def _load(warm_up: Path, path: Path, capacity: int = 0) -> list[float]:
     """Seconds, the peak of memory taken and the buffer's own, in a fresh process."""
-    output = subprocess.check_output([sys.executable, "-c", _LOAD, warm_up, path], text=True)
+    command = [sys.executable, "-c", _LOAD, warm_up, path, str(capacity)]
+    output = subprocess.check_output(command, text=True)
     return [float(number) for number in output.split()]
