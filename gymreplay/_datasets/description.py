@@ -17,7 +17,14 @@ from typing import Any
 
 from gymreplay import _limits as limits
 from gymreplay._datasets import plain
-from gymreplay._datasets.folder import check_document, get, get_document, put_document, reading
+from gymreplay._datasets.folder import (
+    check_document,
+    get,
+    get_document,
+    put_document,
+    readable,
+    reading,
+)
 from gymreplay._datasets.index import INDEX_FILE
 from gymreplay._datasets.provenance import check_provenance
 from gymreplay._datasets.settings import (
@@ -93,7 +100,6 @@ def parts_present(folder: Location) -> list[str]:
 
 def write_description(folder: Location, description: Description) -> None:
     layout = description.layout
-    limits.at_most(len(description.parts), limits.PARTS, "parts")
     spaces: dict[str, Any] | None = None
     if layout is not None:
         spaces = {
@@ -101,8 +107,6 @@ def write_description(folder: Location, description: Description) -> None:
             "observation": space_to_data(layout.obs.space),
             "action": space_to_data(layout.action.space),
         }
-        check_sizes([spaces["observation"], spaces["action"]])
-        check_chain(layout.obs.space, _chain(description.found, description.settings))
     document = {
         "format": "gymreplay",
         "version": FORMAT_VERSION,
@@ -115,7 +119,10 @@ def write_description(folder: Location, description: Description) -> None:
         "settings": settings_to_data(description.settings),
         "provenance": description.provenance,
     }
-    put_document(folder / DESCRIPTION_FILE, plain.encode(document), indent=1)
+    encoded = plain.encode(document)
+    with readable(folder):
+        _parse(plain.decode(encoded))
+    put_document(folder / DESCRIPTION_FILE, encoded, indent=1)
 
 
 def read_description(folder: Location) -> Description:
@@ -189,7 +196,7 @@ def _parse(document: dict[str, Any]) -> Description:
         check_sizes(described)
         observation, action = map(space_from_data, described)
         layout = Layout(observation, action, declared=bool(spaces["declared"]))
-        check_chain(observation, _chain(found, settings))
+        check_chain(observation, (*found, *settings.get("transforms", ())))
         transformed_space(observation, found)
     totals = {key: plain.counted(document["totals"][key]) for key in TOTALS if document["totals"]}
     state = document["state"]
@@ -198,10 +205,6 @@ def _parse(document: dict[str, Any]) -> Description:
     if kind == "save" and len(parts) != (state is not None):
         raise ValueError("a save has one part, with its state")
     return Description(kind, tuple(parts), layout, found, settings, provenance, state, totals)
-
-
-def _chain(found: tuple[Any, ...], settings: dict[str, Any]) -> tuple[Any, ...]:
-    return (*found, *settings.get("transforms", ()))
 
 
 def _why_no_dataset(folder: Location) -> str:

@@ -183,6 +183,20 @@ def writing(folder: Location) -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def readable(folder: Location) -> Iterator[None]:
+    """Around a trial reading of what is about to be written, which no one could open otherwise."""
+    try:
+        yield
+    except PastLimit:
+        raise
+    except _MALFORMED as error:
+        raise WriteFailed(
+            f"could not write the dataset {folder}: it would not open again ({error!s:.400}); "
+            "change the space or setting that has this value"
+        ) from error
+
+
 def _sync_names(folder: Path) -> None:
     # Windows and some network file systems cannot sync a folder.
     with contextlib.suppress(OSError):

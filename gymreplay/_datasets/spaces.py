@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -112,7 +113,8 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
             edges = None if data["edges"] is None else space_from_data(data["edges"])
             return spaces.Graph(space_from_data(data["nodes"]), edges)
         case "Text":
-            longest, shortest = counted(data["max_length"]), counted(data["min_length"])
+            # Any integer: one beyond all sizes is how an env says that there is no bound.
+            longest, shortest = operator.index(data["max_length"]), counted(data["min_length"])
             return spaces.Text(longest, min_length=shortest, charset=data["charset"])
         case "AnyText":
             return AnyText(str(data["name"]))
