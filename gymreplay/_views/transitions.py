@@ -81,7 +81,7 @@ def _sum_steps(
     for row in obs_rows[:_ITEMS_AHEAD]:
         _prefetch_steps(grid, row, n_step)
     for item, key in enumerate(keys):
-        # Only so far ahead: the processor stalls when more loads than it can track are waiting.
+        # Only so far ahead: loads that all start at once do not overlap with the work below.
         if item + _ITEMS_AHEAD < len(keys):
             _prefetch_steps(grid, obs_rows[item + _ITEMS_AHEAD], n_step)
         row = obs_rows[item]
