@@ -26,7 +26,14 @@ from gymreplay._store.stats import Stats, summed
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
 from gymreplay._views import Batch, Prioritized, Transitions, View
-from gymreplay.distributed._calls import RETRY_SECONDS, Stalled, answer, answers, load_ray
+from gymreplay.distributed._calls import (
+    RETRY_SECONDS,
+    Stalled,
+    answer,
+    answers,
+    load_ray,
+    on_this_node,
+)
 from gymreplay.distributed._pace import Pace
 from gymreplay.distributed._registry import Registry
 from gymreplay.distributed._sampling import Request, sample_shards
@@ -121,9 +128,7 @@ class ShardedBuffer:
         flush_seconds: float,
     ) -> None:
         ray = load_ray()
-        # Beside its owner, with whom Ray would end it anyway. Not soft: Ray would then put an
-        # actor that asks for no resources on any node.
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(_own_node(), False)
+        here = on_this_node()  # Beside its owner, with whom Ray would end it anyway.
         registry = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=10**6)(Registry)
         # Shards find it by name: Ray cannot promise to restart an actor that was given a handle.
         name = f"gymreplay-{uuid.uuid4().hex}"
@@ -341,10 +346,3 @@ class ShardedBuffer:
 
 def _share(capacity: int | None, shards: int, number: int) -> int | None:
     return None if capacity is None else (capacity + shards - 1 - number) // shards
-
-
-def _own_node() -> str:
-    ray = load_ray()
-    if not ray.is_initialized():
-        raise InvalidInput("Ray is not running in this process; call ray.init() first")
-    return str(ray.get_runtime_context().get_node_id())

@@ -1,10 +1,10 @@
-"""Waiting for Ray's answers, and telling a shard that is away from one that refuses."""
+"""Calling Ray: placing an actor, awaiting answers, and telling an absent shard from a refusal."""
 
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from gymreplay._errors import GymReplayError
+from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._extras import require
 
 RETRY_SECONDS = 0.1
@@ -20,6 +20,16 @@ class Away(GymReplayError):
 
 def load_ray() -> ModuleType:
     return require("ray", "ray")
+
+
+def on_this_node() -> Any:
+    """The scheduling strategy for an actor that must outlive the loss of any other node."""
+    ray = load_ray()
+    if not ray.is_initialized():
+        raise InvalidInput("Ray is not running in this process; call ray.init() first")
+    node = ray.get_runtime_context().get_node_id()
+    # Not soft: Ray would then put an actor that asks for no resources on any node.
+    return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
 
 
 def answer(call: Any, timeout: float | None) -> Any:

@@ -46,7 +46,7 @@ class Sender:
         self._taken: Rows | None = None
         self._flush_before = 0
         self._may_wait = True
-        self._is_leaving = self._is_closed = self._has_left = False
+        self._is_leaving = self._is_closed = False
         self._hindrance: str | None = None
         self._failure: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="gymreplay-sender", daemon=True)
@@ -114,7 +114,7 @@ class Sender:
 
     def _accept(self, rows: Rows) -> None:
         with self._changed:
-            if self._failure is not None or self._has_left:
+            if self.store.sink_failed:
                 if (rows.records["flags"] == CUT).all():
                     return
                 raise self._failure or InvalidInput(
@@ -143,7 +143,7 @@ class Sender:
         try:
             while not self._is_leaving or self._kept or self.store.staged:
                 self._take_turn()
-            self._has_left = self.store.sink_failed = True
+            self.store.sink_failed = True  # No later step can be sent.
             answer(_connected(route.registry).release.remote(route.lease), None)
         except Exception as error:
             with self._changed:

@@ -140,26 +140,21 @@ def test_text_stays_text(through_disk, last):
 def test_text_without_a_bound(through_disk, tmp_path):
     space = spaces.Text(2**64)
     env = gym.wrappers.TransformObservation(Counter(), lambda _: "word", space)
-    _, loaded = through_disk(lambda buffer: take_a_step(Record(env, buffer)))
+    _, loaded = through_disk(lambda buffer: play(Record(env, buffer), 1))
     assert list(loaded["obs"]) == ["word"]
     assert Dataset(tmp_path).layout.obs.space == space
 
 
 def test_what_would_not_open_again_is_not_written(tmp_path):
     earlier, buffer = gr.ReplayBuffer(9), gr.ReplayBuffer(9)
-    take_a_step(Record(Counter(), earlier))
+    play(Record(Counter(), earlier), 1)
     earlier.save(tmp_path)
     space = spaces.Discrete(2**63, dtype=np.uint64)
-    take_a_step(Record(gym.wrappers.TransformObservation(Counter(), lambda _: 7, space), buffer))
+    play(Record(gym.wrappers.TransformObservation(Counter(), lambda _: 7, space), buffer), 1)
     with pytest.raises(gr.DatasetError, match=f"would not open again .{2**63} is not a count"):
         buffer.save(tmp_path)
     assert buffer["obs"].tolist() == [7]
     assert_same(earlier, gr.load(tmp_path))
-
-
-def take_a_step(env):
-    env.reset(seed=0)
-    env.step(env.action_space.sample())
 
 
 def test_minigrid_missions_load_and_carry_on(tmp_path):

@@ -17,6 +17,7 @@ from gymreplay._runs.workers.messages import Failure, Message, Ready
 from gymreplay._runs.workers.shares import Share
 from gymreplay._runs.workers.shipping import Folders, shipped
 from gymreplay._runs.workers.worker import work
+from gymreplay.distributed._calls import on_this_node
 
 ray: Any = require("ray", "ray")
 
@@ -40,12 +41,7 @@ class RayTasks:
             folders, runtime_env = stack.enter_context(shipped(config))
             stack.callback(ray.shutdown)
             _connect(config, runtime_env)
-            # Beside the driver, so that losing another node does not lose it. Not soft: Ray would
-            # then put an actor that asks for no resources on any node.
-            here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
-                ray.get_runtime_context().get_node_id(), soft=False
-            )
-            self._mail = ray.remote(num_cpus=0, scheduling_strategy=here)(_Mail).remote()
+            self._mail = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_Mail).remote()
             task = ray.remote(**_task_options(config))(_record_share)
             for share in shares:
                 self._tasks[share.worker] = task.remote(share, folders, self._mail)
