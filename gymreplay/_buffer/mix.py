@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
-from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys
+from gymreplay._buffer.keys import as_keys, key_bound
+from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys, pooled_bound
 from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.stored import as_keys
 from gymreplay._checks import real, whole
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._store.rows import Bools, Ints
@@ -105,14 +105,14 @@ class Mix:
         """Set priorities by the keys of a mixed batch. Buffers that have none are passed over."""
         if not any(buffer._sampler.priority for buffer in self.buffers):
             raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
-        keys, values = checked_priorities(key, priority)
+        keys, values = checked_priorities(key, priority, self._key_bound)
         for buffer, is_own, own_keys in self._by_source(keys):
             if buffer._sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
         """Rewrite numeric extras by the keys of a mixed batch, in one buffer after another."""
-        keys = as_keys(key)
+        keys = as_keys(key, self._key_bound)
         arrays = {name: as_array(name, values) for name, values in extras.items()}
         for name, array in arrays.items():
             if array.shape[: keys.ndim] != keys.shape:
@@ -125,8 +125,11 @@ class Mix:
     def _counts(self, n: int) -> list[int]:
         """Systematic sampling: each count is its share of `n`, rounded up or down."""
         bounds = np.round(np.cumsum([0, *self._shares]) * n, 9) + self._random.random() * 0.999_999
-        counts: list[int] = np.diff(np.floor(bounds).astype(int)).tolist()
+        counts: list[int] = np.diff(np.floor(bounds).astype(np.int64)).tolist()
         return counts
+
+    def _key_bound(self) -> int:
+        return pooled_bound(len(self.buffers), lambda: key_bound(self.buffers[0]._store))
 
     def _by_source(self, keys: Ints) -> Iterator[tuple[ReplayBuffer, Bools, Ints]]:
         for source, is_own, own_keys in by_source(keys, len(self.buffers)):

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.stored import as_keys, checked_keys, checked_ranks
+from gymreplay._buffer.keys import checked_keys, key_bound, keyed_priorities, require_items
+from gymreplay._buffer.stored import checked_ranks
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import has_absorbing
 from gymreplay._views import Batch, View
@@ -107,7 +107,7 @@ class Sampler:
     def update_priorities(self, key: Any, priority: Any) -> None:
         if self.priorities is None:
             raise no_priorities()
-        keys, values = keyed_priorities(key, priority)
+        keys, values = keyed_priorities(key, priority, lambda: key_bound(self.store))
         with self.store.lock:
             if self.store.staged or self.store.unfinished:
                 self.store.commit()
@@ -118,12 +118,7 @@ class Sampler:
             self.store.commit()
             reader = self.reader(view, transforms)
             keys = checked_keys(self.store, key).reshape(-1)
-            missing = keys[~self.indexes.get(view._rule(reader.absorbing)).has(keys)]
-            if len(missing):
-                raise InvalidInput(
-                    f"no item of {view} starts at the key {missing[0]}: it was evicted, "
-                    "or it is another view's"
-                )
+            require_items(self.store, self.indexes.get(view._rule(reader.absorbing)), view, keys)
             return view._read(reader, keys)
 
     def at_ranks(self, indices: Any, view: View) -> Batch:
@@ -211,14 +206,3 @@ def too_few(view: View, items: int, wanted: int, if_none: str) -> NotEnoughData:
 
 def no_priorities() -> InvalidInput:
     return InvalidInput("this buffer has no priorities; make it with priority=gr.Prioritized()")
-
-
-def keyed_priorities(key: Any, priority: Any) -> tuple[Ints, Array]:
-    """Flat keys, and a float64 for each."""
-    keys, values = as_keys(key), as_array("priority", priority)
-    if values.size != keys.size and values.ndim:
-        raise InvalidInput(
-            f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
-        )
-    values = values if values.size == keys.size else np.full(keys.size, values)
-    return keys.ravel(), values.astype(np.float64).ravel()

@@ -1,12 +1,14 @@
 """Steps and episodes as they are stored: NumPy, with no transforms and no cast."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from gymreplay._buffer.feeds import Named, named_values
+from gymreplay._buffer.keys import checked_keys as checked_keys
 from gymreplay._errors import InvalidInput
-from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
+from gymreplay._store.grid import rows_of, step_rows
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import (
     EXTRAS,
@@ -77,7 +79,7 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
     episodes, grid = store.pool.finished_episodes(), store.pool.grid
     if not -len(episodes) <= number < len(episodes):
         raise IndexError(f"there is no episode {number}: the buffer holds {len(episodes)}")
-    keys = np.arange(episodes["first"][number], episodes["last"][number] + 1)
+    keys = np.arange(episodes["first"][number], episodes["last"][number] + 1, dtype=np.int64)
     rows = rows_of(grid, keys)
     if grid.headers["age"][rows[-1]] != len(rows) - 1:
         raise InvalidInput(f"episode {number} has gaps; read its steps one by one, with buffer[i]")
@@ -106,24 +108,6 @@ def checked_ranks(indices: Any, count: int) -> Ints:
     return np.where(ranks < 0, ranks + count, ranks)
 
 
-def as_keys(key: Any) -> Ints:
-    """A copy as int64."""
-    keys = as_array("key", key)
-    if keys.dtype.kind not in "iu" and keys.size:
-        raise InvalidInput(f"key must be the integers of a batch's `key`, not {keys.dtype}")
-    return keys.astype(np.int64)
-
-
-def checked_keys(store: Store, key: Any) -> Ints:
-    """Keys as int64. They may be stale, or -1, but not from the future."""
-    keys = as_keys(key)
-    tails = store.pool.grid.lanes["tail"]
-    unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
-    if unknown.any():
-        raise InvalidInput(f"the key {keys[unknown][0]} is not from this buffer")
-    return keys
-
-
 def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
     """Overwrite extras of the steps that are still held, or raise and change nothing."""
     rows, led_to = step_rows(store.pool.grid, keys.ravel())
@@ -150,7 +134,7 @@ def _flatten(name: str, values: Any, shape: tuple[int, ...]) -> Any:
         array = np.array(values, object) if shape else objects([values]).reshape(())
     if array.shape[: len(shape)] != shape:
         raise InvalidInput(f"{name} has the shape {array.shape}; start it with the keys' {shape}")
-    return array.reshape(int(np.prod(shape)), *array.shape[len(shape) :])
+    return array.reshape(math.prod(shape), *array.shape[len(shape) :])
 
 
 def _read_tree(store: Store, tree: Tree, rows: Ints) -> Any:

@@ -13,7 +13,7 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer, checked_view
 from gymreplay._buffer.feeds import Feed
-from gymreplay._buffer.pooling import by_source, checked_priorities
+from gymreplay._buffer.pooling import by_source, checked_priorities, pooled_bound
 from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.sampler import no_priorities
 from gymreplay._buffer.vector_feed import VectorFeed
@@ -224,7 +224,7 @@ class ShardedBuffer:
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set these items' priorities. Stale keys are ignored, as are a restarting shard's."""
         self._require_priorities()
-        keys, values = checked_priorities(key, priority)
+        keys, values = checked_priorities(key, priority, self._key_bound)
         highest = float(values[keys >= 0].max(initial=0))
         calls = {
             number: self._shards[number].update_priorities.remote(own, values[is_own], highest)
@@ -267,6 +267,12 @@ class ShardedBuffer:
 
     def _chosen(self, view: View | None) -> View:
         return self._view if view is None else checked_view(view)
+
+    def _key_bound(self) -> int:
+        def of_first() -> int:
+            return int(answer(self._shards[0].key_bound.remote(), self._timeout))
+
+        return pooled_bound(len(self._shards), of_first)
 
     def _require_priorities(self) -> None:
         if self._priority is None:

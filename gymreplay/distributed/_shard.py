@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.keys import key_bound
 from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._buffer.sampler import Transforms
 from gymreplay._datasets.groups import selected
@@ -112,6 +113,9 @@ class Shard:
                 is_here = keys < np.append(judged, 0)[np.minimum(lanes, len(judged))]
                 self._buffer.update_priorities(keys[is_here], values[is_here])
             priorities.highest = max(priorities.highest, highest)
+
+    def key_bound(self) -> int:
+        return key_bound(self._store)
 
     def stats(self) -> Stats:
         self._require_loaded()
