@@ -4,6 +4,7 @@ An index keeps one bit for each row, and for each block a running count of the i
 its lane. Ranks run lane by lane, oldest first, whatever slots the blocks happen to lie in.
 """
 
+import random
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,11 +32,16 @@ STEPS, STEPS_AND_TERMINALS, OBSERVATIONS, FIRST_ROWS, WHOLE_EPISODES = range(5)
 CROSS, WITHIN, PAD = range(3)
 _NO, _YES, _NOT_YET = range(3)
 
-_MOST_INDEXES = 16
+# Indexes may take this many bytes together, or as many as the pool's rows if that is more.
+_INDEX_BYTES = 64 << 20
+_OBJECT_BYTES = 1024  # Of an index beside its arrays, roughly.
+_FEWEST_INDEXES = 16
 _GUESSES = 4
 
 _BLOCK = np.dtype([("bits", "i8"), ("before", "i8")])
 _LANE = np.dtype([(name, "i8") for name in ("scanned", "found", "evicted", "end", "rows_end")])
+
+NO_SLOTS = np.zeros(0, np.int64)
 
 
 class Rule(NamedTuple):
@@ -58,16 +64,23 @@ class Index:
         self.count = 0
         self.marks = Marks(np.zeros(0, _BLOCK), np.zeros(0, _LANE))
         self._pool = store.pool
-        self.follow(np.zeros(0, np.int64))
+        self.follow(NO_SLOTS)
+
+    def reserve(self) -> None:
+        """Allocate for the pool's present room, so that `follow` need not."""
+        grid, (blocks, lanes) = self._pool.grid, self.marks
+        if len(blocks) < len(grid.block_keys):
+            self.marks = self.marks._replace(blocks=padded(blocks, len(grid.block_keys)))
+        if len(lanes) < len(grid.lanes):
+            self.marks = self.marks._replace(lanes=padded(lanes, len(grid.lanes)))
 
     def follow(self, freed: Ints) -> None:
-        grid, (blocks, lanes) = self._pool.grid, self.marks
-        if len(blocks) < len(grid.block_keys) or len(lanes) < len(grid.lanes):
-            self.marks = Marks(padded(blocks, len(grid.block_keys)), padded(lanes, len(grid.lanes)))
-        self.count = _scan(grid, self.marks, *self.rule)
+        """Catch up with any number of commits. Safe to interrupt and run again."""
+        self.reserve()
+        self.count = _scan(self._pool.grid, self.marks, *self.rule)
 
     def nbytes(self) -> int:
-        return self.marks.lanes.nbytes + (self._pool.used_rows >> BLOCK_BITS) * _BLOCK.itemsize
+        return _index_bytes(len(self.marks.lanes), self._pool.used_rows)
 
     def draw(self, count: int, replace: bool, seeds: Seeds) -> Ints:
         """The keys of `count` items, exactly uniform."""
@@ -97,25 +110,56 @@ class Index:
 
 
 class Indexes:
-    """A store's indexes, each made when it is first asked for and then kept up to date."""
+    """A store's indexes. Each is made, and later catches up, only when it is asked for.
+
+    So recording costs the same however many views have been used.
+    """
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._by_rule: dict[Rule, Index] = {}
+        self._commits = 0
+        self._by_rule: dict[Rule, tuple[Index, int]] = {}  # With the commits that each has seen.
+        self._random = random.Random(0)
+        store.followers.append(self)
+
+    def reserve(self) -> None:
+        """Nothing is allocated during a commit."""
+
+    def follow(self, freed: Ints) -> None:
+        self._commits += 1
+
+    def nbytes(self) -> int:
+        pool = self.store.pool
+        return len(self._by_rule) * _index_bytes(len(pool.grid.lanes), pool.used_rows)
 
     def get(self, rule: Rule) -> Index:
-        index = self._by_rule.get(rule)
+        """The rule's index, which is good until the next commit. Safe to interrupt."""
+        index, seen = self._by_rule.get(rule, (None, -1))
         if index is None:
-            if len(self._by_rule) == _MOST_INDEXES:  # Each one adds to the cost of recording.
-                self.store.followers.remove(self._by_rule.pop(next(iter(self._by_rule))))
+            self._make_room()
             index = Index(self.store, rule)
-            self.store.followers.append(index)
-            self._by_rule[rule] = index
+        elif seen == self._commits:
+            return index
+        else:
+            index.follow(NO_SLOTS)
+        self._by_rule[rule] = index, self._commits
         return index
+
+    def _make_room(self) -> None:
+        """Evict at random: evicting the oldest would miss every time on rules that take turns."""
+        pool = self.store.pool
+        each = _index_bytes(len(pool.grid.lanes), pool.used_rows) + _OBJECT_BYTES
+        most = max(max(_INDEX_BYTES, pool.nbytes) // each, _FEWEST_INDEXES)
+        while len(self._by_rule) >= most:
+            del self._by_rule[self._random.choice(list(self._by_rule))]
+
+
+def _index_bytes(lanes: int, rows: int) -> int:
+    return lanes * _LANE.itemsize + (rows >> BLOCK_BITS) * _BLOCK.itemsize
 
 
 def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
-    """`count` different keys, each drawn from those that are left, by a law that is not uniform."""
+    """`count` different keys, each drawn from those that are left, with non-uniform chances."""
     keys, size = np.zeros(0, np.int64), count
     while len(keys) < count:
         keys = np.concatenate([keys, draw(size)])

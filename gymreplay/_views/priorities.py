@@ -26,7 +26,7 @@ from gymreplay._store.grid import (
 from gymreplay._store.pool import padded
 from gymreplay._store.rows import Array, Ints
 from gymreplay._store.store import Store
-from gymreplay._views.index import Index, Marks, Rule, is_item
+from gymreplay._views.index import NO_SLOTS, Index, Marks, Rule, is_item
 from gymreplay._views.sum_tree import SumTree, descend, make_tree, mend, set_leaf, total
 
 # Far above any error, and low enough that no sum or ratio of masses overflows.
@@ -71,22 +71,40 @@ class Priorities:
         self._seen = np.zeros(0, _SEEN)  # By lane: how far the tree has followed.
         self._blocks = np.zeros(0, np.int64)  # By slot: the block whose masses it has, plus one.
         self._scratch = np.empty(BLOCK, np.int64)
-        self.follow(np.zeros(0, np.int64))
+        # Recorded priorities that `follow` has read but not yet set, with their keys.
+        self._recorded: list[tuple[Ints, Array]] = []
+        self.follow(NO_SLOTS)
+
+    def reserve(self) -> None:
+        """Allocate for the pool's present room, so that `follow` need not."""
+        grid = self._pool.grid
+        self.index.reserve()
+        if len(self._seen) < len(grid.lanes):
+            self._seen = padded(self._seen, len(grid.lanes))
+        if len(self._blocks) < len(grid.block_keys):
+            masses = self._tree.sums[: len(self._blocks) * BLOCK]
+            tree, rows = make_tree(self._pool.room, len(self._tree.least) > 0), masses.nonzero()[0]
+            _set_masses(tree, rows, masses[rows])
+            self._tree, self._blocks = tree, padded(self._blocks, len(grid.block_keys))
 
     def follow(self, freed: Ints) -> None:
+        """Safe to interrupt and run again."""
         index, grid = self.index, self._pool.grid
-        index.follow(freed)
         if len(self._blocks) < len(grid.block_keys) or len(self._seen) < len(grid.lanes):
-            self._grow()
-        given = self._store.loose.columns.get(PRIORITY)
-        new = self._unseen_keys() if given else None
-        mass = self._mass(self.highest)
-        _follow(grid, index.marks, self._tree, self._seen, self._blocks, freed, mass, self._scratch)
-        if given and new is not None:
+            self.reserve()
+        index.follow(freed)
+        if given := self._store.loose.columns.get(PRIORITY):
+            # Kept on the object, since the kernel below forgets which items were new.
+            new = self._unseen_keys()
             led_to = step_rows(grid, new)[1]
             has_own = given.present(led_to)
             priorities = given.gather(led_to[has_own]).astype(np.float64)
-            self.update(new[has_own], np.minimum(priorities, HIGHEST_PRIORITY))
+            self._recorded.append((new[has_own], np.minimum(priorities, HIGHEST_PRIORITY)))
+        mass = self._mass(self.highest)
+        _follow(grid, index.marks, self._tree, self._seen, self._blocks, freed, mass, self._scratch)
+        while self._recorded:
+            self.update(*self._recorded[0])
+            del self._recorded[0]
 
     def _unseen_keys(self) -> Ints:
         """The items that the tree has not met yet."""
@@ -95,15 +113,6 @@ class Priorities:
         counts = index.marks.lanes["end"] - starts
         offsets = np.repeat(starts - np.cumsum(counts) + counts, counts)
         return index.keys_at(offsets + np.arange(len(offsets)))
-
-    def _grow(self) -> None:
-        grid = self._pool.grid
-        self._seen = padded(self._seen, len(grid.lanes))
-        if len(self._blocks) < len(grid.block_keys):
-            masses = self._tree.sums[: len(self._blocks) * BLOCK]
-            tree, rows = make_tree(self._pool.room, len(self._tree.least) > 0), masses.nonzero()[0]
-            _set_masses(tree, rows, masses[rows])
-            self._tree, self._blocks = tree, padded(self._blocks, len(grid.block_keys))
 
     def nbytes(self) -> int:
         trees = 2 if len(self._tree.least) else 1
@@ -154,11 +163,16 @@ class Priorities:
                 f"{priorities[fault]}; pass the error's absolute value, and check the loss for NaN"
             )
         if fault >= 0:
-            raise InvalidInput(
-                f"the key {keys[fault]} is no item of this buffer's own view; "
-                "pass the `key` of a batch that `sample(n)` gave"
-            )
+            raise _no_item(keys[fault])
         self.highest = max(self.highest, highest)
+
+    def check(self, keys: Ints) -> None:
+        """Raise if `update` would refuse any of these keys."""
+        heads = self._pool.grid.lanes["head"]
+        lanes = keys >> POSITION_BITS
+        is_stale = (keys >= -1) & (lanes < len(heads)) & (keys < heads.take(lanes, mode="clip"))
+        if len(refused := keys[~is_stale & ~self.index.has(keys)]):
+            raise _no_item(refused[0])
 
     def state(self) -> dict[str, Array]:
         keys = self.index.keys_at(np.arange(self.index.count))
@@ -183,6 +197,13 @@ class Priorities:
             masses = self._mass(np.clip(np.nan_to_num(priorities), 0, HIGHEST_PRIORITY))
         is_ours = self.index.has(keys)
         _set_masses(self._tree, rows_of(self._pool.grid, keys[is_ours]), masses[is_ours])
+
+
+def _no_item(key: int) -> InvalidInput:
+    return InvalidInput(
+        f"the key {key} is no item of this buffer's own view; "
+        "pass the `key` of a batch that `sample(n)` gave"
+    )
 
 
 @hot_kernel

@@ -28,7 +28,7 @@ def make_tree(leaves: int, with_least: bool) -> SumTree:
     while sizes[-1] > 1:
         sizes[-1] += -sizes[-1] % _WIDE
         sizes.append(sizes[-1] // _WIDE)
-    starts = np.cumsum([0, *sizes])
+    starts = np.cumsum([0, *sizes], dtype=np.int64)
     return SumTree(_zeros(starts[-1]), _zeros(starts[-1] if with_least else 0), starts[:-1])
 
 

@@ -104,7 +104,7 @@ class Unrolls(View):
             )
         shape, tensor = (len(keys), self.unroll + 1), reader.tensor
         places, sums, ended = (
-            np.full((4, *shape), PADDING),
+            np.full((4, *shape), PADDING, np.int64),
             np.zeros((3, *shape)),
             np.zeros(shape, bool),
         )
