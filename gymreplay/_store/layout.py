@@ -1,5 +1,6 @@
 """How the values of Gymnasium spaces map to flat, named leaves, and those to a row's bytes."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -121,12 +122,25 @@ def _inner_spaces(space: Any) -> list[Space]:
 
 
 def _is_alike(one: Space, other: Space) -> bool:
-    """Equal, but for spaces of text: a dataset does not keep their classes."""
+    """Equal, but for byte order and the classes of text spaces, which a dataset does not keep."""
     if is_text(one) or is_text(other):
         return is_text(one) and is_text(other)
     if isinstance(one, spaces.OneOf) and isinstance(other, spaces.OneOf):
         return len(one) == len(other) and all(map(_is_alike, one.spaces, other.spaces))
-    return bool(one == other)
+    return bool(_in_native_order(one) == _in_native_order(other))
+
+
+def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Values are stored in the machine's byte order, the only one that torch and Arrow take."""
+    return dtype if dtype.isnative else np.dtype(dtype.type)
+
+
+def _in_native_order(space: Space) -> Space:
+    if space.dtype is None or space.dtype.isnative:
+        return space
+    native = copy.copy(space)
+    native.dtype = _native(space.dtype)
+    return native
 
 
 def _children(name: str, space: Space) -> Iterator[tuple[Any, str, Space]]:
@@ -142,7 +156,7 @@ def _leaves(name: str, path: Path, space: Space) -> Iterator[Leaf]:
             yield from _leaves(child_name, (*path, key), child)
     elif isinstance(space, _FIXED) and np.dtype(space.dtype).itemsize <= 8:
         shape = tuple(int(size) for size in space.shape or ())
-        yield Leaf(name, path, shape, np.dtype(space.dtype), space)
+        yield Leaf(name, path, shape, _native(np.dtype(space.dtype)), space)
     elif isinstance(space, spaces.Space) and is_text(space):
         yield Leaf(name, path, (), np.dtype(object), space)
     elif isinstance(space, spaces.Sequence | spaces.Graph | spaces.OneOf):

@@ -8,6 +8,7 @@ from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms.absorbing import Absorbing
 from gymreplay._transforms.protocol import ObservationTransform
 from gymreplay._transforms.reward import ClipReward
+from gymreplay._transforms.shift import RandomShift
 from gymreplay._transforms.stack import Stack
 
 Transform = ObservationTransform | ClipReward
@@ -21,13 +22,19 @@ class Change(NamedTuple):
     after: Leaf
 
 
-def changes(tree: Tree, transforms: Iterable[Transform]) -> Iterator[Change]:
+def changes(stored: Tree, transforms: Iterable[Transform]) -> Iterator[Change]:
     """In the order in which they happen. Raises if a transform does not suit."""
+    tree, originals = stored, {leaf.name: leaf for leaf in stored.leaves}
+    earlier: dict[str, list[Transform]] = {name: [] for name in originals}
     for transform in transforms:
         if isinstance(transform, ObservationTransform):
-            chosen, tree = transform._chosen(tree), Tree("obs", transform._space(tree.space))
+            changed = transform._changed(tree, stored)
+            tree = Tree("obs", transform._space(tree.space))
             after = {leaf.name: leaf for leaf in tree.leaves}
-            yield from (Change(transform, leaf, after[leaf.name]) for leaf in chosen)
+            for leaf in changed:
+                fitted = transform._fitted(originals[leaf.name], earlier[leaf.name])
+                yield Change(fitted, leaf, after[leaf.name])
+                earlier[leaf.name].append(transform)
 
 
 def transformed_space(space: Space, transforms: Iterable[Transform]) -> Space:
@@ -53,4 +60,11 @@ def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
         raise InvalidInput(
             f"transforms must be a list such as [gr.Stack(4), gr.Scale()], not {transforms!r}"
         )
+    for transform in listed:
+        if callable(transform) and type(transform).__call__ is not RandomShift.__call__:
+            raise InvalidInput(
+                f"{type(transform).__name__} overrides __call__, which a buffer never calls, so "
+                "batches would have only its parent's effect; give the buffer the parent class, "
+                "and call yours on the batch"
+            )
     return tuple(listed)

@@ -58,6 +58,14 @@ class ObservationTransform(ABC):
                     raise InvalidInput(f"{name} needs {self._needs}, but {key!r} is {leaf}")
         return [leaf for leaf in tree.leaves if any(is_under(leaf, key) for key in self.keys)]
 
+    def _changed(self, tree: Tree, stored: Tree) -> list[Leaf]:
+        """Those of `_chosen` that change on replay, where `stored` is known too."""
+        return self._chosen(tree)
+
+    def _fitted(self, stored: Leaf, earlier: Sequence[Any]) -> "ObservationTransform":
+        """This transform for one leaf, given its stored form and its earlier transforms."""
+        return self
+
     def _space(self, space: Space) -> Space:
         """The observation space after this transform."""
         tree = Tree("obs", space)
@@ -85,7 +93,19 @@ def is_under(leaf: Leaf, key: str) -> bool:
 def fill_where(values: Any, where: Bools, value: float) -> None:
     """`values[where] = value`, for an array or a tensor."""
     if where.any():
-        values[where if isinstance(values, np.ndarray) else as_tensor_like(where, values)] = value
+        if isinstance(values, np.ndarray):
+            values[where] = value
+        else:
+            as_signed(values)[as_tensor_like(where, values)] = value
+
+
+def as_signed(tensor: Any) -> Any:
+    """The same memory in a dtype that torch can index. It cannot uint16, uint32 or uint64."""
+    if tensor.element_size() == 1 or tensor.dtype.is_signed:
+        return tensor
+    import torch
+
+    return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
 def as_tensor_like(array: Any, tensor: Any) -> Any:

@@ -1,8 +1,10 @@
 """Random shifts of images, the augmentation of DrQ."""
 
-import math
+import copy
+import warnings
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,11 +12,18 @@ from gymreplay._checks import flag, settle, whole
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels import kernel
 from gymreplay._kernels.machine import copy_bytes
-from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Ints
-from gymreplay._transforms.protocol import Keys, ObservationTransform, Read, Replay, checked_keys
-
-_MOST_CHANNELS = 16
+from gymreplay._transforms.images import Planes, looks_like_image, planes_of
+from gymreplay._transforms.protocol import (
+    Keys,
+    ObservationTransform,
+    Read,
+    Replay,
+    as_signed,
+    checked_keys,
+)
+from gymreplay._transforms.stack import Stack
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class RandomShift(ObservationTransform):
         pad: The largest shift.
         channels_last: Whether images are (H, W, C). By default they are if the last axis is at
             most 16 long and shorter than the two before it.
-        keys: Which keys of a Dict observation; by default every array with two axes or more.
+        keys: Which keys of a Dict observation; by default every image. A stack of vectors is none.
     """
 
     pad: int = 4
@@ -37,6 +46,7 @@ class RandomShift(ObservationTransform):
     keys: Keys = None
 
     _needs = "an image"
+    _planes: ClassVar[Planes | None] = None  # Set on the copy that `_fitted` makes.
 
     def __post_init__(self) -> None:
         settle(self, pad=whole("pad", self.pad, least=0), keys=checked_keys(self.keys))
@@ -51,25 +61,52 @@ class RandomShift(ObservationTransform):
             given = getattr(images, "shape", type(images).__name__)
             raise InvalidInput(f"RandomShift takes a tensor of shape (B, ..., H, W), not {given}")
         shifts = torch.randint(-self.pad, self.pad + 1, (len(images), 2))
-        planes = images.reshape(len(images), *self._planes(tuple(images.shape[1:])))
+        planes = images.reshape(
+            len(images), *planes_of(tuple(images.shape[1:]), self.channels_last)
+        )
         return _shift_tensor(planes, shifts).reshape(images.shape)
-
-    def _planes(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
-        """An image's shape as (planes, height, width, channels)."""
-        is_last = self.channels_last
-        if is_last is None:
-            is_last = len(shape) >= 3 and shape[-1] < min(*shape[-3:-1], _MOST_CHANNELS + 1)
-        *before, height, width, channels = shape if is_last else (*shape, 1)
-        return math.prod(before), height, width, channels
 
     def _suits(self, leaf: Leaf) -> bool:
         return len(leaf.shape) >= 2 + bool(self.channels_last)
+
+    def _changed(self, tree: Tree, stored: Tree) -> list[Leaf]:
+        """By default only images, judged as they are stored: a stack of vectors is none."""
+        chosen = self._chosen(tree)
+        if self.keys is not None:
+            return chosen
+        frames = {leaf.name: leaf for leaf in stored.leaves}
+        matrices = [leaf for leaf in chosen if len(frames[leaf.name].shape) >= 2]
+        if images := [leaf for leaf in matrices if looks_like_image(frames[leaf.name])]:
+            return images
+        listed = ", ".join(map(str, matrices or chosen))
+        if not matrices:
+            warnings.warn(
+                f"RandomShift has no effect, since a stack of vectors is no image: {listed}; "
+                "leave it out",
+                stacklevel=1,
+            )
+        elif self.channels_last is None:
+            warnings.warn(
+                f"RandomShift found no clear image, and shifts {listed}; if that is a stack of "
+                "vectors leave RandomShift out, and if it is an image give keys= or channels_last=",
+                stacklevel=1,
+            )
+        return matrices
+
+    def _fitted(self, stored: Leaf, earlier: Sequence[Any]) -> "RandomShift":
+        """Height and width are found in a frame: a stack's own axis would pass for one of them."""
+        if len(stored.shape) < 2:  # A stack of vectors that `keys` names, such as a spectrogram.
+            return self
+        stacks = [transform for transform in earlier if isinstance(transform, Stack)]
+        fitted = copy.copy(self)
+        settle(fitted, _planes=planes_of(stored.shape, self.channels_last, stacks))
+        return fitted
 
     def _leaf_space(self, leaf: Leaf) -> Space:
         return leaf.space
 
     def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
-        count, height, width, channels = self._planes(leaf.shape)
+        count, height, width, channels = self._planes or planes_of(leaf.shape, self.channels_last)
 
         def read(rows: Ints, batch_axis: int) -> Any:
             images = inner(rows, batch_axis)
@@ -93,13 +130,14 @@ def _shift_tensor(planes: Any, shifts: Any) -> Any:
     import torch
 
     shifts = torch.as_tensor(shifts, device=planes.device)
+    dtype, planes = planes.dtype, as_signed(planes)
     for axis in (2, 3):
         size = planes.shape[axis]
         sources = torch.arange(size, device=planes.device) + shifts[:, axis - 2, None]
         shape = [len(planes), 1, 1, 1, 1]
         shape[axis] = size
         planes = planes.gather(axis, sources.clamp(0, size - 1).view(shape).expand(planes.shape))
-    return planes
+    return planes.view(dtype) if planes.dtype != dtype else planes
 
 
 @kernel

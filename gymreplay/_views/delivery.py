@@ -65,6 +65,8 @@ class Delivery:
             kind = values.dtype.kind
             if kind == "O":
                 return values.tolist()
+            if not values.dtype.isnative:  # An extra keeps the byte order that it came in.
+                values = values.astype(values.dtype.type)
             if kind != "f":
                 return self.exact(values)
             if self._host_dtype is not None:

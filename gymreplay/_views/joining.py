@@ -3,8 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Ints
+from gymreplay._transforms.protocol import as_signed
 from gymreplay._views.batch import PER_ITEM_FIELDS, Batch
 
 _PADDING = {"done": True, "keys": -1}
@@ -34,7 +37,7 @@ def reordered(batch: Batch, order: Ints, time_major: bool) -> Batch:
         axis = int(time_major and name not in PER_ITEM_FIELDS)
         if isinstance(values, list):
             return _along(axis, values, lambda items: [items[place] for place in order])
-        return values.index_select(axis, places)
+        return as_signed(values).index_select(axis, places).view(values.dtype)
 
     return _changed(batch, take)
 
@@ -113,7 +116,19 @@ def _join(name: str, parts: Sequence[Any], axis: int) -> Any:
         return type(first)(_join(name, members, inner_axis) for members in zip(*parts, strict=True))
     if isinstance(first, list):
         return [value for part in parts for value in part]
-    return torch.cat(list(parts), axis)
+    return torch.cat(_promotable(parts), axis)
+
+
+def _promotable(tensors: Sequence[Any]) -> list[Any]:
+    """torch promotes no unsigned dtype but uint8, so those follow NumPy's rule."""
+    import torch
+
+    names = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors}
+    if len(names) == 1 or not names & {"uint16", "uint32", "uint64"}:
+        return list(tensors)
+    floats = [name for name in names if "float" in name]  # These are in the buffers' own dtype.
+    common = floats[0] if floats else np.result_type(*names).name
+    return [t if t.is_floating_point() else t.to(getattr(torch, common)) for t in tensors]
 
 
 def _outline(value: Any, axis: int) -> Any:

@@ -22,7 +22,7 @@ from gymreplay._store.grid import (
 )
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import STEPPED, TERMINATED, Array, Bools, Ints
-from gymreplay._transforms.protocol import as_tensor_like
+from gymreplay._transforms.protocol import as_signed, as_tensor_like
 from gymreplay._views.batch import Batch
 from gymreplay._views.index import FIRST_ROWS, STEPS, Index, Rule, draw_distinct
 from gymreplay._views.protocol import View
@@ -158,7 +158,7 @@ def _actions(reader: Reader, rows: Ints, ended: Bools, choices: int) -> Any:
             actions[ended] = _random_actions(reader, leaf, count, choices)
         elif count:
             drawn = as_tensor_like(_random_actions(reader, leaf, count, choices), actions)
-            actions[as_tensor_like(ended, actions)] = drawn.to(actions.dtype)
+            as_signed(actions)[as_tensor_like(ended, actions)] = as_signed(drawn.to(actions.dtype))
         leaves.append(reader.cast(actions))
     return reader.layout.action.unflatten(leaves)
 
