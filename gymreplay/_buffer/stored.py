@@ -21,7 +21,14 @@ from gymreplay._store.rows import (
 )
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array, extra_values
-from gymreplay._views.reader import stored_weights
+from gymreplay._views.extras import (
+    STEPLESS,
+    STEPLESS_NAME,
+    observation_extras,
+    step_extras,
+    stored_weights,
+    write_stepless,
+)
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "step", "key", "weight")
 
@@ -108,23 +115,38 @@ def checked_ranks(indices: Any, count: int) -> Ints:
     return np.where(ranks < 0, ranks + count, ranks)
 
 
-def rewrite_extras(store: Store, keys: Ints, extras: Named) -> None:
-    """Overwrite extras of the steps that are still held, or raise and change nothing."""
+def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = False) -> None:
+    """Overwrite extras at the keys that are still held, or raise and change nothing."""
     rows, led_to = step_rows(store.pool.grid, keys.ravel())
-    loose = {}
+    loose, places = {}, {}
     for name, given in named_values(extras):
         of_obs = name in store.loose.of_observations
         is_new = not of_obs and name not in store.loose.of_steps
-        if name == "priority" or (is_new and name in FIELDS and name != "weight"):
+        is_field = is_new and name in FIELDS and name != "weight"
+        if is_field or name in ("priority", STEPLESS_NAME):
             fix = "use update_priorities" if name == "priority" else "give an extra another name"
             raise InvalidInput(f"update rewrites extras, and cannot change a step's {name}; {fix}")
-        column, targets = (OBS_EXTRAS + name, rows) if of_obs else (EXTRAS + name, led_to)
+        column = (OBS_EXTRAS if of_obs else EXTRAS) + name
         flat = _flatten(column, given, keys.shape)
-        present, values = extra_values(column, flat, keys.size, wanted=targets >= 0)
-        loose[column] = Loose(targets[present], values)
+        places[column], values = extra_values(column, flat, keys.size, wanted=rows >= 0)
+        loose[column] = Loose(rows[places[column]], values)
+        if not of_obs and len(stepless := rows[places[column] & (led_to < 0)]):
+            loose[STEPLESS] = Loose(stepless[:1], objects([{}]))  # Only to have the column made.
+    if dry_run:
+        store.loose.admit(loose, dry_run=True)
+        return
     store.note_change()
-    for column, (targets, values) in store.loose.admit(loose).items():
-        store.loose.columns[column].write(targets, values)
+    for column, (own_rows, values) in store.loose.admit(loose).items():
+        if column.startswith(EXTRAS):
+            targets = led_to[places[column]]
+            if (is_stepless := targets < 0).any():
+                name = column.removeprefix(EXTRAS)
+                write_stepless(store.loose, name, own_rows[is_stepless], values[is_stepless])
+                targets, values = targets[~is_stepless], values[~is_stepless]
+            if len(targets):
+                store.loose.columns[column].write(targets, values)
+        elif column != STEPLESS:
+            store.loose.columns[column].write(own_rows, values)
 
 
 def _flatten(name: str, values: Any, shape: tuple[int, ...]) -> Any:
@@ -142,16 +164,14 @@ def _read_tree(store: Store, tree: Tree, rows: Ints) -> Any:
 
 
 def _read_extras(store: Store, rows: Ints, led_to: Ints) -> dict[str, dict[str, Any]]:
-    of_steps, of_obs = store.loose.of_steps, store.loose.of_observations
-    own = [(name, column, led_to) for name, column in of_steps.items()]
-    own += [(name, column, rows) for name, column in of_obs.items()]
+    own = [*step_extras(store.loose, rows, led_to), *observation_extras(store.loose, rows)]
     fields = {
-        "extras": {name: _listed(column.gather(at)) for name, column, at in own},
-        "present": {name: column.present(at) for name, column, at in own},
+        "extras": {name: _listed(values) for name, values, _ in own},
+        "present": {name: present for name, _, present in own},
     }
-    if of_obs:
-        fields["next_extras"] = {name: _listed(c.gather(led_to)) for name, c in of_obs.items()}
-        fields["next_present"] = {name: c.present(led_to) for name, c in of_obs.items()}
+    if following := list(observation_extras(store.loose, led_to)):
+        fields["next_extras"] = {name: _listed(values) for name, values, _ in following}
+        fields["next_present"] = {name: present for name, _, present in following}
     return fields
 
 

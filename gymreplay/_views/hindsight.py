@@ -8,11 +8,13 @@ import numpy as np
 
 from gymreplay._checks import choice, real, settle
 from gymreplay._errors import InvalidInput
-from gymreplay._store.grid import POSITION_BITS, rows_of
+from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import TERMINATED, Array, Ints
+from gymreplay._transforms.protocol import as_signed
 from gymreplay._views.batch import Batch
 from gymreplay._views.episodes import steps_left
+from gymreplay._views.extras import step_extras
 from gymreplay._views.index import STEPS, Rule
 from gymreplay._views.protocol import View
 from gymreplay._views.reader import Reader
@@ -51,6 +53,13 @@ class Hindsight(View):
     def __post_init__(self) -> None:
         choice("strategy", self.strategy, ("future", "final", "episode"))
         settle(self, share=real("share", self.share, 0, 1), gamma=real("gamma", self.gamma, 0, 1))
+        if self.compute_terminated is not None and not callable(self.compute_terminated):
+            raise InvalidInput(
+                "compute_terminated must be a function of (achieved, desired, info), "
+                f"not {self.compute_terminated!r}"
+            )
+        if self.achieved == self.desired:
+            raise InvalidInput(f"achieved and desired are both {self.desired!r}; name two keys")
         if not callable(env := self.compute_reward):
             ends = self.compute_terminated or _method(env, "compute_terminated")
             settle(self, compute_reward=_method(env, "compute_reward"), compute_terminated=ends)
@@ -80,7 +89,7 @@ class Hindsight(View):
         reward = grid.headers["reward"][led_to]
         terminated = grid.headers["flags"][led_to] & TERMINATED != 0
         if chosen.any():
-            arguments = gather(achieved, led_to[chosen]), goals, _infos(reader, led_to[chosen])
+            arguments = gather(achieved, led_to[chosen]), goals, _infos(reader, keys[chosen])
             reward[chosen] = _for_each(self.compute_reward, *arguments)
             if self.compute_terminated is not None:
                 terminated[chosen] = _for_each(self.compute_terminated, *arguments)
@@ -91,7 +100,7 @@ class Hindsight(View):
         batch.terminated = reader.tensor(terminated)
         batch.discount = reader.tensor(np.where(terminated, 0, self.gamma).astype(reader.real))
         for obs in (batch.obs, batch.next_obs):
-            obs[self.desired][batch.relabelled] = reader.cast(goals)
+            as_signed(obs[self.desired])[batch.relabelled] = as_signed(reader.cast(goals))
         return batch
 
     def _goal_keys(self, reader: Reader, keys: Ints, random: np.random.Generator) -> Ints:
@@ -128,12 +137,10 @@ def _method(env: Any, name: str) -> Any:
         return getattr(env, name, None)
 
 
-def _infos(reader: Reader, rows: Ints) -> list[dict[str, Any]]:
-    infos: list[dict[str, Any]] = [{} for _ in rows]
-    for name, column in reader.loose.of_steps.items():
-        for info, value, is_present in zip(
-            infos, column.gather(rows), column.present(rows), strict=True
-        ):
+def _infos(reader: Reader, keys: Ints) -> list[dict[str, Any]]:
+    infos: list[dict[str, Any]] = [{} for _ in keys]
+    for name, values, present in step_extras(reader.loose, *step_rows(reader.pool.grid, keys)):
+        for info, value, is_present in zip(infos, values, present, strict=True):
             if is_present:
                 info[name] = value
     return infos

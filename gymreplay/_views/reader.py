@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._kernels.random import Seeds
-from gymreplay._store.extras import WEIGHT
-from gymreplay._store.grid import step_rows
 from gymreplay._store.layout import Leaf
 from gymreplay._store.packed import gather_steps
 from gymreplay._store.rows import Array, Ints
-from gymreplay._store.store import Store
 from gymreplay._transforms import (
     ObservationTransform,
     RandomShift,
@@ -23,6 +20,7 @@ from gymreplay._transforms.chain import changes, has_absorbing, history_needed
 from gymreplay._transforms.reward import reward_bounds
 from gymreplay._views.batch import Batch
 from gymreplay._views.delivery import Delivery
+from gymreplay._views.extras import observation_extras, step_extras, stored_weights
 from gymreplay._views.index import Indexes
 
 Fields = dict[str, Any]
@@ -99,16 +97,21 @@ class Reader:
             return cast(self._action_columns[0].gather(rows))
         return tree.unflatten([cast(column.gather(rows)) for column in self._action_columns])
 
-    def extras(self, obs_rows: Ints, led_to: Ints | None = None) -> tuple[Fields, Fields]:
-        """The extras of these observations, and of the steps that led to `led_to`; and presence."""
+    def extras(
+        self, obs_rows: Ints, led_to: Ints | None = None, key_rows: Ints | None = None
+    ) -> tuple[Fields, Fields]:
+        """The extras of these observations, and of the steps that led to `led_to`; and presence.
+
+        `key_rows` are the rows that the steps' keys name, where those are not `obs_rows`.
+        """
         values: Fields = {}
         present: Fields = {}
         loose = self.loose
-        for columns, rows in ((loose.of_steps, led_to), (loose.of_observations, obs_rows)):
-            if columns and rows is not None:
-                for name, column in columns.items():
-                    values[name] = self.cast(column.gather(rows))
-                    present[name] = self.tensor(column.present(rows))
+        if loose.of_steps or loose.of_observations:
+            rows = obs_rows if key_rows is None else key_rows
+            of_steps = () if led_to is None else step_extras(loose, rows, led_to)
+            for name, found, is_there in (*of_steps, *observation_extras(loose, obs_rows)):
+                values[name], present[name] = self.cast(found), self.tensor(is_there)
         return values, present
 
     def weights(self, keys: Ints) -> Array:
@@ -138,15 +141,3 @@ class Reader:
         if self.delivery.on_host:
             return Batch._with_arrays(fields, arrays)
         return Batch(**fields, **{name: self.tensor(array) for name, array in arrays.items()})
-
-
-def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
-    """Each step's `weight` extra, else 1. A final observation has the weight of the last step."""
-    weights = np.empty(keys.shape, dtype)
-    weights.fill(1)
-    if column := store.loose.columns.get(WEIGHT):
-        own_rows, led_to = step_rows(store.pool.grid, keys)
-        rows = np.where(led_to >= 0, led_to, own_rows)
-        present = column.present(rows)
-        weights[present] = column.gather(rows[present])
-    return weights

@@ -7,9 +7,10 @@ import numpy as np
 from gymreplay._checks import real, settle, whole
 from gymreplay._kernels import hot_kernel, inlined
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_row, row_of
+from gymreplay._store.grid import ABSORBED, PADDING, Grid, clipped, prefetch_row, row_of, rows_of
 from gymreplay._store.rows import STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
 from gymreplay._views.batch import Batch
+from gymreplay._views.extras import STEPLESS
 from gymreplay._views.index import STEPS, STEPS_AND_TERMINALS, Rule
 from gymreplay._views.protocol import View
 from gymreplay._views.reader import Reader
@@ -49,6 +50,9 @@ class Transitions(View):
         _sum_steps(reader.pool.grid, keys, *settings, places, sums, flags)
         sums = sums.astype(reader.real)
         fields = reader.transition(places)
+        if reader.absorbing and STEPLESS in reader.loose.columns:
+            key_rows = rows_of(reader.pool.grid, keys)
+            fields["extras"], fields["present"] = reader.extras(places[0], places[1], key_rows)
         fields["reward"] = reader.tensor(sums[0])
         arrays = {
             "terminated": flags[0],

@@ -144,7 +144,7 @@ def test_recurrent_state_written_back_returns_on_the_same_rows(align, time_major
     buffer.update(before.keys, {"state": (2 * before.obs).requires_grad_()})
     after = buffer.get(before.key)
     has_state = after.present["state"]
-    assert torch.equal(has_state, before.present["state"])
+    assert torch.equal(has_state, before.mask)
     assert torch.equal(after.extras["state"][has_state], 2 * before.obs[has_state])
 
 
