@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from gymreplay._views import Episodes, Prioritized, Sequences, Transitions, Unro
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
 _FOUND = (Absorbing, Dequantize, Levels, Stack)
 _TRANSFORMS = (*_FOUND, ClipReward, RandomShift, Scale)
+_KNOWN = (*_VIEWS, *_TRANSFORMS, Prioritized)
 
 # Where a buffer lives (device, storage, compress, path) belongs to the machine, not the dataset.
 _NUMBERS = ("capacity", "max_episodes")
@@ -38,11 +40,23 @@ def settings_to_data(settings: dict[str, Any]) -> dict[str, Any]:
     """The constructor arguments that a dataset keeps."""
     data = {key: settings[key] for key in _KEPT if key in settings}
     if "view" in data:
-        data["view"] = _to_data(data["view"]._for_datasets())
+        data["view"] = _kept_as("view", data["view"], data["view"]._for_datasets())
     if data.get("priority") is not None:
-        data["priority"] = _to_data(data["priority"])
+        data["priority"] = _kept_as("priority", data["priority"], data["priority"])
     if "transforms" in data:
-        data["transforms"] = transforms_to_data(data["transforms"])
+        data["transforms"] = [_kept_as("transforms", each, each) for each in data["transforms"]]
+    return data
+
+
+def _kept_as(argument: str, given: Any, kept: Any) -> dict[str, Any]:
+    """The data of `kept`, with a warning if loading it will not give back the class of `given`."""
+    data = _to_data(kept)
+    if type(given) not in _KNOWN:
+        warnings.warn(
+            f"a dataset holds no code, so it notes {type(given).__name__} as the built-in "
+            f"{data['type']}; pass {argument}= to gr.load again",
+            stacklevel=1,
+        )
     return data
 
 
@@ -103,8 +117,7 @@ def _one_element(leaf: Leaf) -> Space:
 
 
 def _to_data(value: Any) -> dict[str, Any]:
-    known = (*_VIEWS, *_TRANSFORMS, Prioritized)
-    kind = next((kind for kind in type(value).__mro__ if kind in known), None)
+    kind = next((kind for kind in type(value).__mro__ if kind in _KNOWN), None)
     if kind is None:
         raise InvalidInput(
             f"a dataset cannot name {value!r}; leave it out of the buffer's constructor, "
