@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.buffer import ReplayBuffer
-from gymreplay._buffer.keys import as_keys, key_bound
+from gymreplay._buffer.buffer import ReplayBuffer, checked_view
+from gymreplay._buffer.feeds import named_values
+from gymreplay._buffer.keys import as_keys, checked_keys, key_bound
 from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys, pooled_bound
 from gymreplay._buffer.prefetch import BatchStream, stream_of
+from gymreplay._buffer.stored import rewrite_extras
 from gymreplay._checks import real, whole
 from gymreplay._errors import InvalidInput, NotEnoughData
+from gymreplay._kernels.random import Seeds
 from gymreplay._store.rows import Bools, Ints
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
@@ -28,8 +31,8 @@ class Mix:
     Args:
         buffers: Their batches must have the same shapes and device. Kept as `buffers`.
         shares: One for each, in any unit; by default equal. Where a batch does not divide
-            exactly, the odd items go by lot, so that the shares hold on average.
-        seed: Of that lot. Each buffer draws with its own.
+            exactly, counts are rounded at random, so that the shares hold on average.
+        seed: For that rounding. Each buffer draws its items with its own seed.
     """
 
     def __init__(
@@ -44,7 +47,12 @@ class Mix:
             raise InvalidInput(f"Mix takes a list of ReplayBuffers, not {buffers!r:.80}")
         self.buffers = tuple(buffers)
         self.shares = [1.0] * len(buffers) if shares is None else shares
-        self._random = np.random.default_rng(None if seed is None else whole("seed", seed, least=0))
+        self._seeds = Seeds(None if seed is None else whole("seed", seed, least=0))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_random" in state:  # Pickled by the first release, which held a NumPy generator.
+            self._seeds = Seeds(int(vars(self).pop("_random").integers(2**63)))
 
     @property
     def shares(self) -> Sequence[float]:
@@ -72,7 +80,7 @@ class Mix:
     ) -> Batch:
         """`n` items, each buffer's through its own view unless `view` is given."""
         parts, shares = {}, self._shares
-        views = [view or buffer.view for buffer in self.buffers]
+        views = [buffer.view if view is None else checked_view(view) for buffer in self.buffers]
         if len({(type(one), getattr(one, "time_major", False)) for one in views}) > 1:
             raise InvalidInput(f"the buffers' views differ ({views}); give `sample` one view")
         for source, count in enumerate(self._counts(whole("n", n))):
@@ -99,32 +107,52 @@ class Mix:
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
         """An endless iterator of `sample(n, view)`, as `ReplayBuffer.stream` is."""
-        return stream_of(self.sample, n, view, prefetch)
+        return stream_of(self.sample, n, None if view is None else checked_view(view), prefetch)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
-        """Set priorities by the keys of a mixed batch. Buffers that have none are passed over."""
+        """Set priorities by the keys of a mixed batch. Buffers that have none are passed over.
+
+        If any key or priority is refused, no buffer changes.
+        """
         if not any(buffer._sampler.priority for buffer in self.buffers):
             raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
         keys, values = checked_priorities(key, priority, self._key_bound)
-        for buffer, is_own, own_keys in self._by_source(keys):
+        parts = list(self._by_source(keys))
+        for buffer, _, own_keys in parts:
+            with buffer._store.lock:
+                buffer._store.commit()
+                checked_keys(buffer._store, own_keys)
+                if buffer._sampler.priorities is not None:
+                    buffer._sampler.priorities.check(own_keys)
+        for buffer, is_own, own_keys in parts:
             if buffer._sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
-        """Rewrite numeric extras by the keys of a mixed batch, in one buffer after another."""
+        """Rewrite numeric extras by the keys of a mixed batch, or raise and change no buffer."""
         keys = as_keys(key, self._key_bound)
-        arrays = {name: as_array(name, values) for name, values in extras.items()}
+        arrays = {name: as_array(name, values) for name, values in named_values(extras)}
         for name, array in arrays.items():
             if array.shape[: keys.ndim] != keys.shape:
                 raise InvalidInput(
                     f"{name} has the shape {array.shape}; start it with {keys.shape}"
                 )
-        for buffer, is_own, own_keys in self._by_source(keys):
-            buffer.update(own_keys, {name: array[is_own] for name, array in arrays.items()})
+        parts = [
+            (buffer, own_keys, {name: array[is_own] for name, array in arrays.items()})
+            for buffer, is_own, own_keys in self._by_source(keys)
+        ]
+        for buffer, own_keys, own_extras in parts:
+            store = buffer._store
+            with store.lock:
+                store.commit()
+                rewrite_extras(store, checked_keys(store, own_keys), own_extras, dry_run=True)
+        for buffer, own_keys, own_extras in parts:
+            buffer.update(own_keys, own_extras)
 
     def _counts(self, n: int) -> list[int]:
         """Systematic sampling: each count is its share of `n`, rounded up or down."""
-        bounds = np.round(np.cumsum([0, *self._shares]) * n, 9) + self._random.random() * 0.999_999
+        offset = self._seeds.generator().random() * 0.999_999
+        bounds = np.round(np.cumsum([0, *self._shares]) * n, 9) + offset
         counts: list[int] = np.diff(np.floor(bounds).astype(np.int64)).tolist()
         return counts
 

@@ -46,7 +46,7 @@ def positions(records: Array, starts: Ints) -> Ints:
     """Each row's position in its lane. A CUT has that of the row that will follow it."""
     order = np.argsort(records["lane"], kind="stable")
     lanes, is_row = records["lane"][order], records["flags"][order] != CUT
-    before = np.cumsum(is_row) - is_row
+    before = np.cumsum(is_row, dtype=np.int64) - is_row
     found = np.empty(len(records), np.int64)
     found[order] = starts[lanes] + before - before[np.searchsorted(lanes, lanes)]
     return found

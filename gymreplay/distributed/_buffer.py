@@ -4,6 +4,7 @@ import atexit
 import os
 import time
 import uuid
+import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -18,7 +19,9 @@ from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.sampler import no_priorities
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._checks import flag, real, whole
+from gymreplay._datasets.settings import settings_to_data
 from gymreplay._errors import InvalidInput
+from gymreplay._kernels.random import Seeds
 from gymreplay._locations.locations import Location, as_location
 from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Space
@@ -33,6 +36,7 @@ from gymreplay.distributed._calls import (
     answers,
     load_ray,
     on_this_node,
+    refuse_fork,
 )
 from gymreplay.distributed._pace import Pace
 from gymreplay.distributed._registry import Registry
@@ -41,6 +45,8 @@ from gymreplay.distributed._sender import Route, Sender
 from gymreplay.distributed._shard import Shard
 
 _TRANSITIONS = Transitions()
+_FLUSH_SECONDS = 5.0
+_SLACK = 1000
 # About what an empty shard takes. Ray spreads only actors that ask for something.
 _SHARD_OPTIONS = {
     "num_cpus": 0,
@@ -54,8 +60,9 @@ class ShardedBuffer:
     """A replay buffer in several Ray actors, which many processes record into and sample from.
 
     Pass it to Ray tasks and actors as an argument, and there to `Record` or `RecordVector`. It
-    lives as long as the process that made it. `view`, `device`, `dtype`, `transforms`, `priority`,
-    `compress`, `seed` and `flush_seconds` are as for `ReplayBuffer`.
+    lives as long as the process that made it, and a forked child cannot use it. `view`, `device`,
+    `dtype`, `transforms`, `priority`, `compress`, `seed` and `flush_seconds` are as for
+    `ReplayBuffer`.
 
     Args:
         capacity: Steps held in all; each shard holds an equal share. None: no limit.
@@ -83,18 +90,23 @@ class ShardedBuffer:
         compress: bool | Literal["auto"] = "auto",
         path: str | os.PathLike[str] | None = None,
         seed: int | None = None,
-        flush_seconds: float = 5.0,
+        flush_seconds: float = _FLUSH_SECONDS,
         samples_per_insert: float | None = None,
         min_steps: int = 0,
-        slack: int = 1000,
+        slack: int = _SLACK,
         timeout: float = 120.0,
         shard_options: Mapping[str, Any] | None = None,
     ) -> None:
         count = whole("shards", shards, most=4096)
         shared = {"dtype": dtype, "transforms": transforms, "priority": priority, "seed": seed}
-        model = ReplayBuffer(
-            capacity, view, device=device, compress=compress, flush_seconds=flush_seconds, **shared
-        )
+        model = ReplayBuffer(capacity, view, device=device, compress=compress, **shared)
+        flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
+        if path is None and flush_seconds != _FLUSH_SECONDS:
+            warnings.warn("flush_seconds has no effect without path; leave it out", stacklevel=2)
+        if samples_per_insert is None and slack != _SLACK:
+            warnings.warn(
+                "slack has no effect without samples_per_insert; leave it out", stacklevel=2
+            )
         if model.capacity is not None and model.capacity < count:
             raise InvalidInput(f"capacity must be at least shards, {count}, not {capacity}")
         if samples_per_insert is not None:
@@ -104,12 +116,16 @@ class ShardedBuffer:
         self._timeout = real("timeout", timeout, 0.001, 1e6)
         self._capacity, self._view, self._device = model.capacity, view, model._sampler.device
         self._priority, self._beta = priority, model.beta
-        lots, *seeds = np.random.SeedSequence(seed).generate_state(count + 1, np.uint64).tolist()
-        self._random = np.random.default_rng(lots)
+        own_seed, *seeds = (
+            np.random.SeedSequence(seed).generate_state(count + 1, np.uint64).tolist()
+        )
+        self._seeds, self._pid = Seeds(own_seed), os.getpid()
         self._senders: list[tuple[Sender, weakref.ref[Feed | VectorFeed]]] = []
         self._is_owner = True
         folder = None if path is None else as_location(path)
         settings = model._settings()
+        if folder is not None:
+            settings_to_data(settings)  # Its warnings would otherwise reach only an actor's log.
         of_shards = [
             settings
             | {"capacity": _share(model.capacity, count, at), "compress": compress, "seed": own}
@@ -210,7 +226,7 @@ class ShardedBuffer:
         self._settle()
         self._wait_for_pace(request.count)
         try:
-            learner = self.device, self._beta, self._random
+            learner = self.device, self._beta, self._seeds.generator()
             return sample_shards(self._shards, request, *learner, self._timeout)
         except BaseException:
             if self._is_paced:
@@ -224,6 +240,7 @@ class ShardedBuffer:
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set these items' priorities. Stale keys are ignored, as are a restarting shard's."""
         self._require_priorities()
+        refuse_fork(self._pid)
         keys, values = checked_priorities(key, priority, self._key_bound)
         highest = float(values[keys >= 0].max(initial=0))
         calls = {
@@ -234,10 +251,12 @@ class ShardedBuffer:
 
     def lift_pace(self) -> None:
         """End all waiting for `samples_per_insert` and `min_steps`, so that actors can finish."""
+        refuse_fork(self._pid)
         answer(self._registry.lift_pace.remote(), self._timeout)
 
     def flush(self) -> None:
         """Return once the dataset has the steps of this process, and all that the shards hold."""
+        refuse_fork(self._pid)
         for sender, _ in self._senders:
             sender.flush()
         self._ask_all(lambda shard: shard.flush.remote())
@@ -245,6 +264,8 @@ class ShardedBuffer:
     def close(self) -> None:
         """Finish this process's recording. Where the buffer was made, also finish the dataset; so
         let the actors close first. Sampling goes on working."""
+        if os.getpid() != self._pid:  # A forked child has nothing of its own to finish.
+            return
         senders, self._senders = self._senders, []
         with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
             if self._is_owner:
@@ -261,9 +282,11 @@ class ShardedBuffer:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        # Each copy draws lots of its own.
-        [random] = self._random.spawn(1)
-        return vars(self) | {"_senders": [], "_is_owner": False, "_random": random}
+        seeds = Seeds(self._seeds.next())  # So that each copy draws differently.
+        return vars(self) | {"_senders": [], "_is_owner": False, "_seeds": seeds}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _pid=os.getpid())
 
     def _chosen(self, view: View | None) -> View:
         return self._view if view is None else checked_view(view)
@@ -280,6 +303,7 @@ class ShardedBuffer:
 
     def _settle(self) -> None:
         """A process sees its own steps, as with a local buffer."""
+        refuse_fork(self._pid)
         for sender, _ in self._senders:
             sender.settle()
 
@@ -323,6 +347,7 @@ class ShardedBuffer:
     def _attach(
         self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
     ) -> Any:
+        refuse_fork(self._pid)
         call = self._registry.attach.remote(seen, stored, action, tuple(found), provenance)
         return answer(call, self._timeout)
 

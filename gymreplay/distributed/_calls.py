@@ -1,5 +1,6 @@
 """Calling Ray: placing an actor, awaiting answers, and telling an absent shard from a refusal."""
 
+import os
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -20,6 +21,16 @@ class Away(GymReplayError):
 
 def load_ray() -> ModuleType:
     return require("ray", "ray")
+
+
+def refuse_fork(pid: int) -> None:
+    """A forked child lacks the threads of its parent's Ray client, so a call there would hang."""
+    if os.getpid() != pid:
+        raise InvalidInput(
+            "a ShardedBuffer cannot be used in a forked child, such as a DataLoader worker, since "
+            "Ray's connection does not survive a fork; pass it to a Ray task or actor, or use "
+            "stream() to prefetch batches"
+        )
 
 
 def on_this_node() -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 # By shard and then by a lease's first lane: the seconds since that recorder last sent steps.
 Silences = Mapping[int, Mapping[int, float]]
 
-# Nobody says that a recorder has died. One that steps is heard several times a second.
+# Treat a recorder as dead after this long without data. One that steps sends four times a second.
 _SILENT_SECONDS = 10.0
 _STARTING_SECONDS = 120.0
 

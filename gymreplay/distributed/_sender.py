@@ -1,5 +1,6 @@
 """One recorder's way to its shard."""
 
+import os
 import threading
 import time
 from collections import deque
@@ -13,7 +14,7 @@ from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._store.relay import Relay
 from gymreplay._store.rows import CUT, Rows
 from gymreplay.distributed._blocks import Block
-from gymreplay.distributed._calls import RETRY_SECONDS, Away, Stalled, answer, load_ray
+from gymreplay.distributed._calls import RETRY_SECONDS, Away, Stalled, answer, load_ray, refuse_fork
 from gymreplay.distributed._registry import Lease
 
 _BACKLOG = 2  # With more blocks than this waiting, the env waits too.
@@ -36,7 +37,7 @@ class Sender:
     """
 
     def __init__(self, route: Route) -> None:
-        self._route = route
+        self._route, self._pid = route, os.getpid()
         self.store = Relay(route.lease.layout, self._accept)
         self._changed = threading.Condition()
         # Blocks are numbered from 0. Those from `_safe` on are kept, and `_sent` is the next to go.
@@ -67,6 +68,7 @@ class Sender:
 
     def flush(self) -> None:
         """Returns when the shard's dataset has every step so far. The pace does not hold it up."""
+        refuse_fork(self._pid)
         while not self.store.lock.acquire(timeout=RETRY_SECONDS):
             self._ask_for_flush()  # The env's thread may have the lock, and wait for the pace.
         try:
@@ -78,6 +80,7 @@ class Sender:
             self._wait(lambda: self._safe >= wanted)
 
     def close(self) -> None:
+        refuse_fork(self._pid)
         try:
             if not self._is_closed:
                 self._is_closed = True
@@ -88,6 +91,8 @@ class Sender:
 
     def leave(self) -> None:
         """The thread ends once it has sent everything."""
+        if os.getpid() != self._pid:  # The thread is the parent's, and may have held the lock.
+            return
         with self._changed:
             self._is_leaving = True
             self._changed.notify_all()
@@ -113,6 +118,7 @@ class Sender:
                 self.store.lock.release()
 
     def _accept(self, rows: Rows) -> None:
+        refuse_fork(self._pid)
         with self._changed:
             if self.store.sink_failed:
                 if (rows.records["flags"] == CUT).all():

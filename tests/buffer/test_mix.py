@@ -26,7 +26,7 @@ def test_shares_are_exact_and_source_tells_where_an_item_is_from():
         assert next(batches).source.tolist() == [1, 1, 1]
 
 
-def test_odd_items_go_by_lot():
+def test_counts_are_rounded_at_random():
     mix = gr.Mix([counting(100), counting(200)], [0.3, 0.7], seed=0)
     seconds = [int(mix.sample(2).source.sum()) for _ in range(1000)]
     assert set(seconds) == {1, 2}
@@ -76,3 +76,29 @@ def test_mistakes_name_their_fix():
         gr.Mix([counting(0), counting(0, view=gr.Episodes())]).sample(2)
     with pytest.raises(gr.InvalidInput, match="differ in obs"):
         gr.Mix([counting(0), counting(0, transforms=[gr.Absorbing()])]).sample(2)
+
+
+def test_a_refused_update_changes_no_buffer():
+    exact = gr.Prioritized(alpha=1, eps=0)
+    scalars = counting(100, extras={"value": np.zeros(6)}, priority=exact)
+    vectors = counting(200, extras={"value": np.zeros((6, 2))}, priority=exact)
+    mix = gr.Mix([scalars, vectors])
+    keys = np.array([0, 1 << 40])  # Each buffer's first step.
+    with pytest.raises(gr.InvalidInput, match="shape"):
+        mix.update(keys, {"value": [1.0, 1.0]})
+    final, future = (1 << 40) + 6, (1 << 40) + 99  # In the second buffer's first lane.
+    for key in (future, -2):
+        with pytest.raises(gr.InvalidInput, match="not from this buffer"):
+            mix.update([keys[0], key], {"value": [1.0, 1.0]})
+    for key in (final, future, -2):
+        with pytest.raises(gr.InvalidInput, match="the key"):
+            mix.update_priorities([keys[0], key], 50.0)
+    assert not scalars["value"].any()
+    assert scalars.sample(50).probability.tolist() == pytest.approx([1 / 12] * 50)
+
+
+def test_a_mix_that_was_pickled_with_a_numpy_generator_samples():
+    state = {"buffers": (counting(100), counting(200)), "_shares": (0.5, 0.5)}
+    mix = gr.Mix.__new__(gr.Mix)
+    mix.__setstate__(state | {"_random": np.random.default_rng(0)})
+    assert {mix.sample(1).source.item() for _ in range(30)} == {0, 1}

@@ -349,3 +349,42 @@ def test_a_folder_with_other_files_is_left_alone(tmp_path):
     with pytest.raises(gr.DatasetError, match="has other files"):
         ShardedBuffer(10, path=tmp_path)
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_subclasses_unsigned_values_narrow_keys_and_forks(ray, tmp_path):
+    class Doubled(gr.Transitions):
+        def _read(self, reader, keys):
+            batch = super()._read(reader, keys)
+            batch.reward = 2 * batch.reward
+            return batch
+
+    with (
+        pytest.warns(UserWarning, match="pass view="),
+        pytest.warns(UserWarning, match="slack has no effect"),
+    ):
+        buffer = ShardedBuffer(100, Doubled(), priority=gr.Prioritized(), path=tmp_path, slack=5)
+    space = gym.spaces.Box(0, 2**32 - 1, (1,), np.uint32)
+    unsigned = gym.wrappers.TransformObservation(Counter(1), lambda o: o.astype(np.uint32), space)
+    env = Record(unsigned, buffer)
+    env.reset()
+    env.step(0)
+    batch = buffer.sample(2)
+    assert (batch.obs.tolist(), batch.reward.tolist()) == ([[100_100]] * 2, [2, 2])
+    with pytest.raises(gr.InvalidInput, match="as int64"):
+        buffer.update_priorities(batch.key.int(), 1.0)
+
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            for call in (lambda: buffer.sample(1), lambda: len(buffer), buffer.flush, env.close):
+                with pytest.raises(gr.InvalidInput, match="forked child"):
+                    call()
+            buffer.close()
+            status = 0
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+    env.step(0)
+    env.close()
+    buffer.close()
+    assert len(gr.load(tmp_path)) == 2
