@@ -3,8 +3,9 @@
 import dataclasses
 
 from gymreplay._datasets.claims import remove_unlisted_parts
-from gymreplay._datasets.description import Description, next_part, write_description
+from gymreplay._datasets.description import Description, next_part
 from gymreplay._datasets.folder import remove, writing
+from gymreplay._datasets.ownership import DescriptionWriter
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.state import STATE_FILE
 from gymreplay._locations.locations import Location
@@ -19,8 +20,9 @@ class Describer:
         self._written: Description | None = None
         self._description = description
         with writing(folder):
+            self._file = DescriptionWriter(folder)
             if not description.parts:
-                write_description(folder, description)
+                self._file.write(description)
             remove_unlisted_parts(folder, description)
             if description.parts:
                 self.writer = PartWriter(folder / description.parts[-1])
@@ -55,10 +57,12 @@ class Describer:
         )
         self._write()
         self._untouched = False
+        with writing(self._folder):
+            self._file.require_own()
         remove(self._folder / self._description.parts[-1] / STATE_FILE)
 
     def _write(self) -> None:
         if self._description != self._written:
             with writing(self._folder):
-                write_description(self._folder, self._description)
+                self._file.write(self._description)
         self._written = self._description

@@ -5,6 +5,7 @@ Replacing this one file is what makes a new save, or a new part, count.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import platform
 import re
@@ -22,6 +23,7 @@ from gymreplay._datasets.folder import (
     get,
     get_document,
     put_document,
+    reaching,
     readable,
     reading,
 )
@@ -38,6 +40,7 @@ from gymreplay._datasets.spaces import check_sizes, space_from_data, space_to_da
 from gymreplay._errors import DatasetError
 from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._locations.remote import RemotePath, Unreachable
+from gymreplay._locations.retrying import retried
 from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import transformed_space
 
@@ -77,28 +80,32 @@ def holds_dataset(path: LocationLike) -> bool:
     folder = as_location(path)
     file = folder / DESCRIPTION_FILE
     try:
-        if not file.is_file():
-            return False
-        marked = re.search(rb'"format":\s*"gymreplay"', _beginning(file))
+        # A writer would take a dataset that cannot be read just now for an empty folder.
+        with reaching(file):
+            if not retried(file.is_file):
+                return False
+            marked = re.search(rb'"format":\s*"gymreplay"', retried(_beginning, file))
         return marked is not None or bool(parts_present(folder))
     except Unreachable:
         raise
-    except limits.PastLimit:
-        return bool(parts_present(folder))
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError):
         return False
+    except (limits.PastLimit, OSError):
+        return bool(parts_present(folder))
 
 
 def parts_present(folder: Location) -> list[str]:
     """The names of the parts that have an index, whether or not the dataset lists them."""
     try:
-        names = sorted(each.name for each in folder.iterdir() if PART_NAME.fullmatch(each.name))
-        return [name for name in names if (folder / name / INDEX_FILE).exists()]
-    except (FileNotFoundError, NotADirectoryError, PermissionError):
-        return []
+        with reaching(folder), contextlib.suppress(PermissionError):
+            names = sorted(each.name for each in folder.iterdir() if PART_NAME.fullmatch(each.name))
+            return [name for name in names if (folder / name / INDEX_FILE).exists()]
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return []
 
 
-def write_description(folder: Location, description: Description) -> None:
+def write_description(folder: Location, description: Description, writer: str = "") -> None:
     layout = description.layout
     spaces: dict[str, Any] | None = None
     if layout is not None:
@@ -110,6 +117,7 @@ def write_description(folder: Location, description: Description) -> None:
     document = {
         "format": "gymreplay",
         "version": FORMAT_VERSION,
+        "writer": writer,
         "kind": description.kind,
         "parts": list(description.parts),
         "state": description.state,

@@ -31,7 +31,9 @@ def episode_table(groups: Iterable[Array], start: int = 0, earlier: Array | None
         steps = is_step(headers)
         rows = np.zeros(len(headers), EPISODE)
         rows["lane"], rows["flags"], rows["length"] = headers["lane"], headers["flags"], steps
-        rows["first_row"] = rows["last_row"] = np.arange(start, start + len(headers))
+        rows["first_row"] = rows["last_row"] = np.arange(
+            start, start + len(headers), dtype=np.int64
+        )
         rows["score"] = np.where(steps, headers["reward"], 0.0)
         pieces.append(_joined(rows))
         start += len(headers)

@@ -4,6 +4,7 @@ it, list and delete."""
 from __future__ import annotations
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ import re
 import textwrap
 import zipfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,7 @@ from gymreplay._errors import DatasetError
 from gymreplay._limits import DOCUMENT_BYTES, FILE_BYTES, PastLimit, at_most
 from gymreplay._locations.locations import Location
 from gymreplay._locations.remote import RemotePath, Unreachable
+from gymreplay._locations.retrying import retried
 
 UNFINISHED = ".unfinished"
 
@@ -40,6 +43,14 @@ _MALFORMED = (
     pa.ArrowException,
     zipfile.BadZipFile,
 )
+# The system's errors that a bad file can cause. Any other is about the process or the machine.
+_DAMAGE_ERRNOS = (None, errno.EINVAL, errno.EIO, errno.EISDIR, errno.ELOOP, errno.EOVERFLOW)
+_FIXES: dict[int | None, str] = {
+    errno.EMFILE: "close some files, or raise `ulimit -n`",
+    errno.ENFILE: "close some files",
+    errno.EACCES: "check its permissions, and that no other program has its files open",
+    errno.ENOENT: "check that its folder has not been deleted",
+}
 
 
 class Damaged(DatasetError):
@@ -57,41 +68,52 @@ class WriteFailed(DatasetError, OSError):
 def put(file: Location, data: bytes | memoryview) -> None:
     """Writes `file` whole or not at all, and durably, before it returns."""
     at_most(len(data), FILE_BYTES, "bytes in a file")
-    if isinstance(file, RemotePath):
-        _put_remote(file, data)
-        return
-    draft = file.with_name(f".{file.name}{UNFINISHED}")
-    try:
-        # Exclusive creation never writes through a link that a foreign dataset left here.
-        draft.unlink(missing_ok=True)
-        with draft.open("xb") as opened:
-            opened.write(data)
-            opened.flush()
-            os.fsync(opened.fileno())
-        os.replace(draft, file)
-    except BaseException:
-        remove(draft)
-        raise
-    _sync_names(file.parent)
-
-
-def _put_remote(file: RemotePath, data: bytes | memoryview) -> None:
-    if file.is_in_object_store:
+    if isinstance(file, RemotePath) and file.is_in_object_store:
         file.upload(data)
         return
     draft = file.parent / f".{file.name}{UNFINISHED}"
     try:
-        draft.upload(data)
-        draft.replace(file)
+        _write_draft(draft, data)
+        _move(draft, file, data)
     except BaseException:
         remove(draft)
         raise
+    if isinstance(file, Path):
+        _sync_names(file.parent)
+
+
+def _write_draft(draft: Location, data: bytes | memoryview) -> None:
+    if isinstance(draft, RemotePath):
+        draft.upload(data)
+        return
+    # Exclusive creation never writes through a link that a foreign dataset left here.
+    retried(draft.unlink, missing_ok=True)
+    with retried(draft.open, "xb") as opened:
+        opened.write(data)
+        opened.flush()
+        os.fsync(opened.fileno())
+
+
+def _move(draft: Location, file: Location, data: bytes | memoryview) -> None:
+    """Some file systems keep an existing target, and not all of them report it."""
+    had_target = retried(file.exists)
+    with contextlib.suppress(FileExistsError):
+        retried(
+            draft.replace if isinstance(draft, RemotePath) else partial(os.replace, draft), file
+        )
+        if not had_target or get(file) == bytes(data):
+            return
+    raise WriteFailed(
+        f"could not write {file}: renaming does not replace a file on this file system, and a "
+        "dataset needs that to survive a crash; write it to a local folder or an object store, "
+        "and copy it here afterwards"
+    )
 
 
 def remove(file: Location) -> None:
     """Deletes what nothing lists any more. What stays behind is harmless, and is retried later."""
     with contextlib.suppress(OSError):
-        file.unlink()
+        retried(file.unlink)
 
 
 def put_document(file: Location, document: dict[str, Any], *, indent: int | None = None) -> bytes:
@@ -108,8 +130,8 @@ def get(file: Location, most: int = FILE_BYTES) -> bytes:
     """A whole file, unless it has more than `most` bytes."""
     if isinstance(file, RemotePath):
         return file.read_bytes(most)
-    at_most(file.stat().st_size, most, "bytes in a file")
-    return file.read_bytes()
+    at_most(retried(file.stat).st_size, most, "bytes in a file")
+    return retried(file.read_bytes)
 
 
 def get_document(file: Location) -> bytes:
@@ -140,18 +162,33 @@ def checksum(data: bytes | memoryview) -> str:
 
 
 @contextlib.contextmanager
+def reaching(file: Location) -> Iterator[None]:
+    """Names the cause if the system refuses to read `file` for a reason that is not damage."""
+    try:
+        yield
+    except (DatasetError, FileNotFoundError, NotADirectoryError):
+        raise
+    except PermissionError as error:
+        raise DatasetError(f"{file} cannot be read: permission denied") from error
+    except OSError as error:
+        if error.errno in _DAMAGE_ERRNOS:
+            raise
+        fix = _FIXES.get(error.errno, "check the path and its file system")
+        raise Unreachable(f"{file} cannot be read ({error.strerror}); {fix}") from error
+
+
+@contextlib.contextmanager
 def reading(file: Location) -> Iterator[None]:
     """Turns whatever goes wrong while `file` is read and parsed into an error that names it."""
     try:
-        if isinstance(file, Path) and file.exists() and not file.is_file():
-            raise ValueError("it is not a regular file")
-        yield
+        with reaching(file):
+            if isinstance(file, Path) and not retried(file.is_file) and retried(file.exists):
+                raise ValueError("it is not a regular file")
+            yield
     except DatasetError:
         raise
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise Missing(f"{file} is missing; restore it from a copy of the dataset") from error
-    except PermissionError as error:
-        raise DatasetError(f"{file} cannot be read: permission denied") from error
+        raise _absence(file) from error
     except MemoryError as error:
         raise DatasetError(
             f"{file} needs more memory than this process can have; read it where there is more"
@@ -162,6 +199,14 @@ def reading(file: Location) -> Iterator[None]:
         raise Damaged(
             f"{file} is damaged ({cause}); restore it from a copy of the dataset"
         ) from error
+
+
+def _absence(file: Location) -> DatasetError:
+    folder = file.parent if file.name == "dataset.json" else file.parent.parent
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), reaching(folder):
+        if any(not each.name.startswith(".") for each in folder.iterdir()):
+            return Missing(f"{file} is missing; restore it from a copy of the dataset")
+    return DatasetError(f"{folder} was deleted or moved while it was being read")
 
 
 @contextlib.contextmanager
@@ -178,9 +223,8 @@ def writing(folder: Location) -> Iterator[None]:
     except Unreachable as error:
         raise WriteFailed(f"could not write the dataset {folder}: {error}") from error
     except OSError as error:
-        raise WriteFailed(
-            f"could not write the dataset {folder} ({error}); free some space or give another path"
-        ) from error
+        fix = _FIXES.get(error.errno, "free some space or give another path")
+        raise WriteFailed(f"could not write the dataset {folder} ({error}); {fix}") from error
 
 
 @contextlib.contextmanager

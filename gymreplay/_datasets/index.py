@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from gymreplay._datasets.folder import check_document, get_document, put_document, reading
 from gymreplay._datasets.plain import counted
@@ -16,6 +16,8 @@ from gymreplay._store.grid import MOST_LANES
 
 INDEX_FILE = "index.json"
 SEGMENT_NAME = re.compile(r"rows-[0-9]{12,19}-[0-9]{12,19}\.parquet")
+
+_COUNTS = ("start", "stop", "lanes", "raw_size", "size")
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Segment:
     raw_size: int  # about how many bytes its rows take in memory
     size: int
     sha256: str
+    part_id: str = field(default="", compare=False)  # of the index that it was read from
 
     @property
     def file(self) -> str:
@@ -47,9 +50,15 @@ def rows_in(segments: Sequence[Segment]) -> int:
     return segments[-1].stop if segments else 0
 
 
-def write_index(part: Location, segments: Sequence[Segment]) -> bytes:
-    entries = [{"file": segment.file, **vars(segment)} for segment in segments]
-    return put_document(part / INDEX_FILE, {"segments": entries})
+def write_index(part: Location, segments: Sequence[Segment], part_id: str) -> bytes:
+    keys = ("file", *_COUNTS, "sha256")
+    entries = [{key: getattr(segment, key) for key in keys} for segment in segments]
+    return put_document(part / INDEX_FILE, {"id": part_id, "segments": entries})
+
+
+def part_id_in(index: dict[str, Any]) -> str:
+    """What tells a part from another that was later made under its name. Older parts have none."""
+    return str(index.get("id", ""))
 
 
 def read_index(part: Location) -> tuple[Segment, ...]:
@@ -57,11 +66,12 @@ def read_index(part: Location) -> tuple[Segment, ...]:
     with reading(file):
         data = get_document(file)
         check_document(data)
-        numbers = [field.name for field in dataclasses.fields(Segment) if field.name != "sha256"]
+        index = json.loads(data)
+        part_id = part_id_in(index)
         segments: list[Segment] = []
-        for entry in json.loads(data)["segments"]:
-            counts = {name: counted(entry[name]) for name in numbers}
-            segment = Segment(**counts, sha256=str(entry["sha256"]))
+        for entry in index["segments"]:
+            counts = {name: counted(entry[name]) for name in _COUNTS}
+            segment = Segment(**counts, sha256=str(entry["sha256"]), part_id=part_id)
             at_most(segment.lanes, MOST_LANES, "lanes in a part")
             at_most(segment.size, FILE_BYTES, "bytes in a file")
             expected = rows_in(segments)

@@ -38,7 +38,7 @@ class Lock:
         _held.add(self)
         try:
             _take(self._descriptor)
-            if not os.path.samestat(os.fstat(self._descriptor), self._file.stat()):
+            if not self.is_in_place():
                 raise FileExistsError("its last holder deleted the file, and there is a new one")
         except OSError as error:
             # Some cluster file systems have no locks; refusing them would help nobody.
@@ -60,9 +60,25 @@ class Lock:
         if delete and sys.platform == "win32":
             self._delete()
 
+    def is_in_place(self) -> bool:
+        """False once the file has been deleted, as it is with its folder."""
+        if isinstance(self._file, RemotePath):
+            return True
+        try:
+            return os.path.samestat(os.fstat(self._descriptor), self._file.stat())
+        except OSError:
+            return False
+
     def _delete(self) -> None:
         with contextlib.suppress(OSError):
             self._file.unlink()
+
+
+def is_lost(folder: Location) -> bool:
+    """Whether this process locked a folder at this path, but not the one that is there now."""
+    own, outer = folder / LOCK_FILE, folder.parent / LOCK_FILE  # A dataset's lock covers its parts.
+    locks = [lock for lock in list(_held) if lock._file in (own, outer)]
+    return bool(locks) and not any(lock.is_in_place() for lock in locks)
 
 
 def _busy(folder: Location) -> Busy:

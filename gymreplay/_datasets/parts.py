@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import itertools
+import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
 from gymreplay._datasets.columns import Column
-from gymreplay._datasets.folder import UNFINISHED, Missing, get_document, reading, remove
+from gymreplay._datasets.folder import UNFINISHED, Damaged, Missing, get_document, reading, remove
 from gymreplay._datasets.groups import grouped
 from gymreplay._datasets.index import (
     INDEX_FILE,
     SEGMENT_NAME,
     Segment,
+    part_id_in,
     read_index,
     rows_in,
     write_index,
 )
+from gymreplay._datasets.ownership import contents, new_id, require_lock, taken_over
 from gymreplay._datasets.segments import EVERY_ROW, Draft, read_groups, read_loose_columns, widened
+from gymreplay._errors import DatasetError
 from gymreplay._locations.locations import Location
 from gymreplay._locations.remote import RemotePath
 from gymreplay._store.layout import Layout
@@ -41,7 +45,9 @@ class PartWriter:
         # The bytes first: if another writer comes between the two, it is then noticed.
         with reading(part / INDEX_FILE):
             self._index = get_document(part / INDEX_FILE)
-        self._segments = read_index(part)
+            self._segments = read_index(part)
+            self._id = part_id_in(json.loads(self._index))
+        require_lock(part / INDEX_FILE)
         self._draft: Draft | None = None
         self._loose: tuple[Column, ...] | None = None
         self._merging: Iterator[None] | None = None
@@ -54,7 +60,7 @@ class PartWriter:
     @classmethod
     def create(cls, part: Location) -> PartWriter:
         part.mkdir()
-        write_index(part, [])
+        write_index(part, [], new_id())
         return cls(part)
 
     @property
@@ -93,6 +99,9 @@ class PartWriter:
             next(self._merging)
         except StopIteration:
             self._merging = None
+        except DatasetError:
+            self._require_own_index()  # Another dataset's files would look like damage.
+            raise
         return True
 
     def _merge(self, layout: Layout, small: Sequence[Segment]) -> Iterator[None]:
@@ -112,6 +121,7 @@ class PartWriter:
         if self._loose is None:
             self._loose = ()
             if self._segments:
+                self._require_own_index()
                 self._loose = read_loose_columns(self._part, self._segments[-1], layout)
         return self._loose
 
@@ -121,7 +131,7 @@ class PartWriter:
 
     def _list(self, segments: Sequence[Segment]) -> None:
         self._require_own_index()
-        self._index = write_index(self._part, segments)
+        self._index = write_index(self._part, segments, self._id)
         self._segments = tuple(segments)
         if self._has_remains:
             self._remove_remains()
@@ -136,8 +146,8 @@ class PartWriter:
 
     def _require_own_index(self) -> None:
         """A lock file can be deleted, and some file systems have no locks."""
-        if (self._part / INDEX_FILE).read_bytes() != self._index:
-            raise FileExistsError("another writer has added to it")
+        if contents(self._part / INDEX_FILE) != self._index:
+            raise taken_over(self._part / INDEX_FILE)
 
 
 def mergeable(segments: Sequence[Segment]) -> Sequence[Segment]:
@@ -169,7 +179,12 @@ def read_part(
             for rows in read(part, segment, span=range(done, stop)):
                 done += len(rows)
                 yield rows
-        except Missing:
+        except Damaged as error:
             segments = read_index(part)
-            if segment in segments or rows_in(segments) < stop:
+            if not segments or segments[0].part_id != segment.part_id:
+                raise DatasetError(
+                    f"{part.parent} was deleted and written anew while it was being read; "
+                    "open it again"
+                ) from error
+            if not isinstance(error, Missing) or segment in segments or rows_in(segments) < stop:
                 raise

@@ -12,10 +12,10 @@ from gymreplay._datasets.description import (
     holds_dataset,
     next_part,
     read_description,
-    write_description,
 )
 from gymreplay._datasets.folder import writing
 from gymreplay._datasets.groups import grouped
+from gymreplay._datasets.ownership import DescriptionWriter
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.state import write_state
 from gymreplay._errors import DatasetError
@@ -32,17 +32,22 @@ def write_save(
         lock = claim(folder)
         try:
             _refuse_stream(folder)
+            file = DescriptionWriter(folder)
             if not holds_dataset(folder):
                 # Marks the folder as ours, so that a save that dies here can be tried again.
-                write_description(folder, Description("save"))
+                file.write(Description("save"))
             remove_unlisted_parts(folder, read_description(folder))
-            _replace(folder, description, chunks, state)
+            _replace(folder, file, description, chunks, state)
         finally:
             lock.release()
 
 
 def _replace(
-    folder: Location, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+    folder: Location,
+    file: DescriptionWriter,
+    description: Description,
+    chunks: Iterable[Rows],
+    state: Mapping[str, Array],
 ) -> None:
     part, is_settled = folder / next_part(folder), True
     try:
@@ -51,8 +56,9 @@ def _replace(
             assert description.layout is not None
             writer.write(description.layout, group)
         writer.seal()
+        file.require_own()
         whole = dataclasses.replace(description, parts=(part.name,), state=write_state(part, state))
-        write_description(folder, whole)
+        file.write(whole)
     except Unreachable:
         is_settled = False  # A put that got no answer may yet land, and needs its part then.
         raise
@@ -60,6 +66,7 @@ def _replace(
         # Whichever part lost is deleted. Only the disk knows which, if the last put was broken off.
         if is_settled:
             with contextlib.suppress(OSError, DatasetError):
+                file.require_own()
                 remove_unlisted_parts(folder, read_description(folder))
 
 

@@ -15,11 +15,12 @@ import pyarrow.parquet as pq
 from gymreplay import _limits as limits
 from gymreplay._datasets.checks import check_group, check_values
 from gymreplay._datasets.columns import Column, decode, encode
-from gymreplay._datasets.folder import checksum, put, reading
+from gymreplay._datasets.folder import checksum, get, put, reading
 from gymreplay._datasets.groups import GROUP_BYTES, GROUP_ROWS, size_of, sliced
 from gymreplay._datasets.index import Segment
 from gymreplay._datasets.unpacking import Scales
 from gymreplay._locations.locations import Location
+from gymreplay._locations.retrying import retried
 from gymreplay._store.grid import MOST_LANES
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.rows import (
@@ -123,7 +124,7 @@ class Draft:
             return
         order = np.argsort(records["lane"], kind="stable")
         flags = records["flags"][order]
-        fixed = {"row": self.stop + order}
+        fixed = {"row": self.stop + order.astype(np.int64)}
         fixed |= {name: (flags & flag) != 0 for name, flag in _FLAGS.items()}
 
         arrays = []
@@ -168,7 +169,7 @@ def read_checked(part: Location, segment: Segment) -> bytes:
     file = part / segment.file
     with reading(file):
         _check_size(file, segment)
-        data = file.read_bytes()
+        data = get(file)
         if checksum(data) != segment.sha256:
             raise ValueError("its checksum does not match")
         return data
@@ -202,7 +203,7 @@ def read_headers(
     fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in leaves if leaf.fixed]
     record = np.dtype([*HEADER.descr, *fields])
     names = {*loose, *(leaf.name for leaf in leaves)}
-    with reading(file), file.open("rb") as opened:
+    with reading(file), _open(file) as opened:
         _check_size(file, segment)
         parquet = pq.ParquetFile(opened, pre_buffer=False, page_checksum_verification=True)
         others = _columns(parquet)[len(_HEADER_COLUMNS) :]
@@ -217,7 +218,7 @@ def read_headers(
 
 def read_loose_columns(part: Location, segment: Segment, layout: Layout) -> tuple[Column, ...]:
     file = part / segment.file
-    with reading(file), file.open("rb") as opened:
+    with reading(file), _open(file) as opened:
         columns = _columns(pq.ParquetFile(opened))[len(_HEADER_COLUMNS) :]
     fixed = {leaf.name for leaf in layout.leaves if leaf.fixed}
     return tuple(column for column in columns if column.name not in fixed)
@@ -233,8 +234,12 @@ def _encode_loose(column: Column, loose: Loose | None, order: Array) -> pa.Array
     return encode(column, loose.values[places[present]], present)
 
 
+def _open(file: Location) -> Any:
+    return retried(file.open, "rb")
+
+
 def _check_size(file: Location, segment: Segment) -> None:
-    size = file.stat().st_size
+    size = retried(file.stat).st_size
     if size != segment.size:
         raise ValueError(f"it has {size:,} bytes, and should have {segment.size:,}")
 

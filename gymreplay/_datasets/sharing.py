@@ -9,11 +9,11 @@ from gymreplay._datasets.description import (
     holds_dataset,
     next_part,
     read_description,
-    write_description,
 )
 from gymreplay._datasets.folder import writing
 from gymreplay._datasets.index import INDEX_FILE
 from gymreplay._datasets.lock import Lock
+from gymreplay._datasets.ownership import DescriptionWriter
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.streaming import claim_for_stream
 from gymreplay._errors import DatasetError
@@ -30,6 +30,7 @@ class SharedDataset:
         self._lock = claim_for_stream(folder)
         try:
             with writing(folder):
+                self._file = DescriptionWriter(folder)
                 self.ensure_parts(count)
         except BaseException:
             self._lock.release()
@@ -43,15 +44,21 @@ class SharedDataset:
         """Takes on all of `given` but its parts. No writer may start before it has spaces."""
         description = dataclasses.replace(given, parts=self.description.parts)
         with writing(self.folder):
-            write_description(self.folder, description)
+            self._file.write(description)
         self.description = description
+
+    def require_own(self) -> None:
+        """Raises if the folder has been deleted, or holds another dataset by now."""
+        with writing(self.folder):
+            self._file.require_own()
 
     def close(self) -> None:
         self._lock.release()
 
     def ensure_parts(self, count: int) -> None:
+        self.require_own()
         if not holds_dataset(self.folder):
-            write_description(self.folder, Description("stream"))
+            self._file.write(Description("stream"))
         self.description = held = read_description(self.folder)
         if held.kind == "save":
             raise DatasetError(
@@ -65,7 +72,7 @@ class SharedDataset:
             for name in added:
                 PartWriter.create(self.folder / name)
             self.description = dataclasses.replace(held, parts=(*held.parts, *added))
-            write_description(self.folder, self.description)
+            self._file.write(self.description)
 
 
 def claim_part(part: Location) -> Lock:

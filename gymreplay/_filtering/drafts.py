@@ -9,6 +9,7 @@ from pathlib import Path
 from gymreplay._datasets.folder import UNFINISHED, writing
 from gymreplay._datasets.lock import Lock
 from gymreplay._errors import DatasetError
+from gymreplay._locations.retrying import retried
 
 
 def check_targets(targets: Sequence[Path]) -> None:
@@ -47,8 +48,8 @@ def drafted(targets: Sequence[Path]) -> Iterator[list[Path]]:
         for draft, target in zip(drafts, targets, strict=True):
             with writing(target):
                 if target.exists():
-                    target.rmdir()
-                draft.rename(target)
+                    retried(target.rmdir)
+                retried(draft.rename, target)
     except BaseException:
         for draft in drafts:
             shutil.rmtree(draft, ignore_errors=True)

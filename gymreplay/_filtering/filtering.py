@@ -156,7 +156,7 @@ def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
 
     start = 0
     for rows in source.dataset.read():
-        numbers = np.arange(start, start + len(rows))
+        numbers = np.arange(start, start + len(rows), dtype=np.int64)
         own = np.searchsorted(openings, rows.records["lane"] * span + numbers, side="right") - 1
         inside = (lanes[own] == rows.records["lane"]) & (firsts[own] <= numbers)
         keep = chosen[own] & inside & (numbers <= lasts[own])
@@ -170,7 +170,7 @@ def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
 
 
 def _taken(rows: Rows, keep: Bools) -> Rows:
-    renumbered = keep.cumsum() - 1
+    renumbered = keep.cumsum(dtype=np.int64) - 1
     loose = {}
     for name, (index, values) in rows.loose.items():
         if (own := keep[index]).any():

@@ -16,6 +16,7 @@ from pyarrow import fs
 from gymreplay._errors import DatasetError
 from gymreplay._limits import FILE_BYTES, at_most
 from gymreplay._locations.filesystems import Driver, driver_for
+from gymreplay._locations.retrying import retried
 from gymreplay._locations.uris import Uri
 
 _BLOCK_BYTES = 1 << 20
@@ -155,7 +156,7 @@ class RemotePath:
 
     def replace(self, target: RemotePath) -> None:
         with self._request() as (files, name):
-            files.move(name, self._driver.name_of(target._uri.path))
+            retried(files.move, name, self._driver.name_of(target._uri.path))
 
     @property
     def _identity(self) -> tuple[str, str | None]:
@@ -198,6 +199,8 @@ class RemotePath:
             yield driver.files, driver.name_of(self._uri.path)
         except (FileNotFoundError, NotADirectoryError):
             raise self._not_found() from None
+        except FileExistsError:
+            raise FileExistsError(errno.EEXIST, "a file is in the way", str(self)) from None
         except Exception as error:  # Drivers share no class of errors.
             cause = self._uri.scrubbed(str(error)) or type(error).__name__
             raise Unreachable(

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gymreplay._errors import DatasetError, GymReplayError, InvalidInput
+from gymreplay._locations.retrying import retried
 
 Location = str | os.PathLike[str]
 
@@ -92,4 +93,4 @@ def _publish(draft: Path, target: Path) -> None:
         os.link(draft, target)  # Unlike a rename, this fails if a file has appeared meanwhile.
     except OSError:  # Folders, and some file systems, have no hard links.
         refuse_existing(target)
-        draft.rename(target)
+        retried(draft.rename, target)

@@ -223,9 +223,9 @@ def test_a_second_writer_in_this_process_is_refused(memory):
 def test_opening_a_part_spares_the_segment_that_its_writer_is_about_to_list(memory, monkeypatch):
     buffer, write_index = gr.ReplayBuffer(10, path=memory), parts.write_index
 
-    def open_first(part, segments):
+    def open_first(part, *arguments):
         parts.PartWriter(part)
-        return write_index(part, segments)
+        return write_index(part, *arguments)
 
     monkeypatch.setattr(parts, "write_index", open_first)
     add(buffer, 1)
