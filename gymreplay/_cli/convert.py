@@ -51,8 +51,9 @@ def convert(
         typer.Option(metavar="M", min=1, help="Keep every M-th step of each episode, as DAC does."),
     ] = None,
     seed: Annotated[
-        int, typer.Option(metavar="N", min=0, help="Of the offsets of --subsample.")
-    ] = 0,
+        int | None,
+        typer.Option(metavar="N", min=0, help="Seed for the offsets of --subsample; 0 by default."),
+    ] = None,
     storage: Annotated[
         str,
         typer.Option(metavar="KIND", help="Where steps wait in between: ram, or disk for more."),
@@ -71,6 +72,8 @@ def convert(
     arguments: dict[str, Any] = {"storage": choice("--storage", storage, ("ram", "disk"))}
     if add_absorbing and to not in ("transitions", "gymreplay"):
         raise InvalidInput(f"{to} has no absorbing states; leave out --add-absorbing")
+    if seed is not None and subsample in (None, 1):
+        complain("note: --seed has no effect without a --subsample of 2 or more")
     path = _new_target(target, to)
     if to == "gymreplay" and target.endswith((".hdf5", ".h5", ".npz", ".pt")):
         complain(f"note: {path} will be a gymreplay folder; for another format, give --to")
@@ -83,7 +86,7 @@ def convert(
         if add_absorbing:
             buffer = _with_absorbing(buffer, arguments)
         if subsample is not None:
-            buffer = formats.subsample(buffer, subsample, seed=seed, **arguments)
+            buffer = formats.subsample(buffer, subsample, seed=seed or 0, **arguments)
         if not isinstance(path, Path):
             buffer.save(target)
         elif to == "gymreplay":
@@ -113,9 +116,8 @@ def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict
     options = {}
     for name, value, owner in (("ends", ends, "planet"), ("absorbing", absorbing, "transitions")):
         if value is not None and form != owner:
-            raise InvalidInput(
-                f"--{name} is for a {owner} source, but this is {form}; leave it out"
-            )
+            flag = f"--no-{name}" if value is False else f"--{name}"
+            raise InvalidInput(f"{flag} is for a {owner} source, but this is {form}; leave it out")
         if value is not None:
             options[name] = value
     return options
@@ -135,5 +137,6 @@ def _with_absorbing(buffer: "ReplayBuffer", arguments: dict[str, Any]) -> "Repla
 
     own = buffer._sampler.own
     if has_absorbing((*buffer._found, *own)):
+        complain("note: --add-absorbing has no effect: the source has absorbing states already")
         return buffer
     return formats.subsample(buffer, 1, transforms=(*own, Absorbing()), **arguments)

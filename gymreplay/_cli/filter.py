@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.terminal import say
+from gymreplay._cli.terminal import complain, say
 from gymreplay._errors import InvalidInput
 from gymreplay._wording import counted
 
@@ -34,7 +34,9 @@ def filter_episodes(
     split: Annotated[
         str | None, _option("SHARES", "Deal the episodes out to the targets, as in 90,10.")
     ] = None,
-    seed: Annotated[int, _option("N", "Of --random and --split.")] = 0,
+    seed: Annotated[
+        int | None, _option("N", "Seed for --random and --split; 0 by default.")
+    ] = None,
 ) -> None:
     """Choose episodes by return, length or count; merge and split datasets."""
     from gymreplay._filtering.choosing import Choice
@@ -42,7 +44,9 @@ def filter_episodes(
     from gymreplay._locations.locations import as_typed
 
     bounds = min_return, max_return, min_length, max_length
-    choice = Choice(*bounds, best, first, last, random, _shares(split, len(targets)), seed)
+    choice = Choice(*bounds, best, first, last, random, _shares(split, len(targets)), seed or 0)
+    if seed is not None and random is None and len(targets) == 1:
+        complain("note: --seed has no effect without --random, or a --split among several targets")
     outcome = filter_datasets(sources, targets, choice)
 
     say(f"Read {counted(outcome.episodes, 'episode')} and {counted(outcome.steps, 'step')}.")

@@ -8,12 +8,13 @@ from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._extras import require
 from gymreplay._store.rows import EXTRAS
 from gymreplay.formats import _table
+from gymreplay.formats._ends import take_terminals_and_timeouts
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._hdf5 import Contents, open_hdf5
 from gymreplay.formats._held import Held, as_seen, locked
 from gymreplay.formats._infos import Info, mask_name, read_infos, without_none
-from gymreplay.formats._notes import note_count, note_dropped
+from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked
 
 _INFOS = "infos/"
@@ -23,7 +24,8 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
     """Read an HDF5 file of `observations`, `actions`, `rewards`, `terminals` and `timeouts`.
 
     Without `next_observations`, a terminated episode keeps its last step, and in any other the last
-    row serves as the final observation. Arrays under `infos/` become extras.
+    row serves as the final observation. Arrays under `infos/` become extras. Episodes also end
+    where another array says so, such as d3rlpy's `episode_terminals`.
     """
     path = as_path(source)
     with reading(path, "d4rl"), open_hdf5(path) as file:
@@ -37,17 +39,18 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
 def _read_table(columns: _table.Columns) -> _table.Table:
     _table.require_arrays(columns, "observations", "actions", "rewards", "terminals")
     count = _table.row_count(columns, "rewards")
-    has_next = _table.under(columns, "next_observations")
-    _table.assume_no_timeouts(columns, count)
-    table = _table.Table(
-        obs=_table.take(columns, "observations", count),
-        action=_table.take(columns, "actions", count),
-        reward=_table.numbers(_table.take_scalars(columns, "rewards", count)),
-        terminated=_table.take_flags(columns, "terminals", count),
-        truncated=_table.take_flags(columns, "timeouts", count),
-        next_obs=_table.take(columns, "next_observations", count) if has_next else None,
-        extras=_take_infos(columns, count),
-    )
+    has_next = bool(_table.under(columns, "next_observations"))
+    obs, action = (_table.take(columns, name, count) for name in ("observations", "actions"))
+    reward = _table.numbers(_table.take_scalars(columns, "rewards", count))
+    next_obs = _table.take(columns, "next_observations", count) if has_next else None
+    ends = take_terminals_and_timeouts(columns, count, has_next)
+    extras = _take_infos(columns, count)
+    table = _table.Table(obs, action, reward, *ends, next_obs, extras, has_gaps=False)
+    if "discrete_action" in columns and "version" not in columns:
+        note(
+            "this is d3rlpy's file, with no version, and is read as its version 1 does; before "
+            "that, a row's reward was that of the step before"
+        )
     note_dropped(_top_names(columns), "only infos/ with a row for each step become extras")
     return table
 

@@ -1,10 +1,12 @@
 """Which format a source is in, by what it holds rather than by its name."""
 
 import zipfile
+from pathlib import Path
 
 from gymreplay._errors import DatasetError
 from gymreplay.formats._files import Location, as_path, reading
 from gymreplay.formats._minari_files import data_folder, datasets_root
+from gymreplay.formats._notes import listed
 from gymreplay.formats._transitions import is_torch_file
 
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -28,20 +30,41 @@ def detect(source: Location) -> str:
             f"{source} does not exist, here or as a Minari id under {datasets_root()}; "
             "check the path"
         )
-    if path.is_file():
-        with reading(path, "a dataset"), path.open("rb") as file:
+    with reading(path, "a dataset"):
+        if path.is_dir():
+            raise _unknown(source, _in_folder(path))
+        with path.open("rb") as file:
             if file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE:
                 return "d4rl"
-            if is_torch_file(path):
-                return "transitions"
-            if zipfile.is_zipfile(file):
-                with zipfile.ZipFile(file) as archive:
-                    names = {name.removesuffix(".npy").split("/")[0] for name in archive.namelist()}
-                if "nonterminal" in names:
-                    return "planet"
-                if "states" in names:
-                    return "transitions"
-    raise DatasetError(
-        f"{source} is in no known format, or is cut short; give a gymreplay or Minari folder, "
-        "a D4RL HDF5 file, a planet .npz file, or transitions as .npz or .pt"
+        if is_torch_file(path):
+            return "transitions"
+        if not zipfile.is_zipfile(path):
+            raise _unknown(source, ", or is cut short")
+        names = _arrays_in(path)
+    if {"nonterminal", "nonterminals"} & set(names):
+        return "planet"
+    if "states" in names:
+        return "transitions"
+    raise _unknown(source, f": it has the arrays {listed(names) or '(none)'}")
+
+
+def _arrays_in(npz: Path) -> list[str]:
+    with zipfile.ZipFile(npz) as archive:
+        return [name.removesuffix(".npy").split("/")[0] for name in archive.namelist()]
+
+
+def _in_folder(folder: Path) -> str:
+    files = sorted(folder.iterdir())
+    found = f": it has {listed(file.name for file in files) or 'no files'}"
+    for file in files:
+        if file.suffix == ".npz" and file.is_file() and zipfile.is_zipfile(file):
+            return f"{found}, and {file.name} has the arrays {listed(_arrays_in(file))}"
+    return found
+
+
+def _unknown(source: Location, found: str) -> DatasetError:
+    return DatasetError(
+        f"{source} is in no known format{found}; give a gymreplay or Minari folder, a D4RL HDF5 "
+        "file, a planet .npz file (with `nonterminal`), or transitions (with `states`) as .npz "
+        "or .pt"
     )

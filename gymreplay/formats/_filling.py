@@ -55,7 +55,7 @@ class Filler:
     def append(self, steps: Steps) -> None:
         """A step becomes one row, after one more for its `obs` unless it follows on."""
         starts = ~steps.follows
-        led_to = np.arange(len(starts)) + np.cumsum(starts)
+        led_to = np.arange(len(starts), dtype=np.int64) + np.cumsum(starts, dtype=np.int64)
         openers = led_to[starts] - 1
         records = np.zeros(len(led_to) + len(openers), self.layout.record)
         records["reward"][led_to] = steps.reward
@@ -86,6 +86,16 @@ class Filler:
             else:
                 after[leaf.name] = Loose(led_to, action)
         self.buffer._store.append(Rows(records, _merged(before, after)))
+
+    def refusal_of(self, name: str, extra: Loose) -> InvalidInput | None:
+        """Why `append` would refuse these values of an extra, if it would."""
+        store = self.buffer._store
+        try:
+            with store.lock:
+                store.loose.admit({name: extra})
+        except InvalidInput as error:
+            return error
+        return None
 
     def cut(self) -> None:
         """End the episode that is running, if one is."""

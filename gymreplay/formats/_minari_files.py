@@ -7,7 +7,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 class Episode(NamedTuple):
     """Columns by their paths, such as "observations/image", and what its reset was given."""
 
+    number: int
     columns: dict[str, Any]
     seed: Any
     options: Any
@@ -72,19 +73,27 @@ def read_layout(metadata: Mapping[str, Any]) -> Layout:
 
 
 def episodes(folder: Path, metadata: Mapping[str, Any]) -> Generator[Episode, None, None]:
-    form, numbers = metadata.get("data_format", "hdf5"), range(metadata["total_episodes"])
+    """Those of the first `total_episodes` that are there."""
+    form, total = metadata.get("data_format", "hdf5"), counted(metadata["total_episodes"])
     if form not in ("hdf5", "arrow", "parquet"):
         raise ValueError(f"its data_format is {form!r}, not hdf5, arrow or parquet")
     if form != "hdf5":
-        yield from (_arrow_episode(folder / str(number), form) for number in numbers)
-    elif numbers:
+        names = {part.parent.name for part in folder.glob(f"*/part-*.{form}")}
+        yield from (_arrow_episode(folder, form, number) for number in _numbers(names, "", total))
+    elif total:
         with open_hdf5(folder / "main_data.hdf5") as file:
             contents = Contents(file)
-            for number in numbers:
-                yield _hdf5_episode(contents, contents.member(file, f"episode_{number}"))
+            for number in _numbers(file, "episode_", total):
+                yield _hdf5_episode(contents, file, number)
 
 
-def _hdf5_episode(contents: Contents, group: Any) -> Episode:
+def _numbers(names: Iterable[str], prefix: str, total: int) -> list[int]:
+    matches = (re.fullmatch(rf"{prefix}(0|[1-9][0-9]{{0,17}})", name) for name in names)
+    return sorted(int(match[1]) for match in matches if match and int(match[1]) < total)
+
+
+def _hdf5_episode(contents: Contents, file: Any, number: int) -> Episode:
+    group = contents.member(file, f"episode_{number}")
     options: dict[str, Any] = {}
     for name in group.attrs:
         if name.startswith("options/"):
@@ -98,19 +107,20 @@ def _hdf5_episode(contents: Contents, group: Any) -> Episode:
         re.sub(r"/_index_(?=\d+(/|$))", "/", path): array
         for path, array in contents.arrays_in(group).items()
     }
-    return Episode(columns, group.attrs.get("seed"), options)
+    return Episode(number, columns, group.attrs.get("seed"), options)
 
 
-def _arrow_episode(folder: Path, form: str) -> Episode:
-    parts = sorted(folder.glob(f"part-*.{form}"))
-    if not parts:
-        raise ValueError(f"episode {folder.name} is missing")
+def _arrow_episode(folder: Path, form: str, number: int) -> Episode:
+    folder /= str(number)
+    described = read_metadata(folder) if (folder / METADATA).exists() else {}
+    # The steps' columns are padded to the observations' length: by one row, unless that is odd.
+    steps = described.get("total_steps")
+    stop = steps if isinstance(steps, int) and steps >= 0 else -1
     columns = {
-        path: values if path.partition("/")[0] in ("observations", "infos") else values[:-1]
-        for path, values in read_columns(parts, form).items()
+        path: values if path.partition("/")[0] in ("observations", "infos") else values[:stop]
+        for path, values in read_columns(sorted(folder.glob(f"part-*.{form}")), form).items()
     }
-    described = read_metadata(folder)
-    return Episode(columns, described.get("seed"), described.get("options"))
+    return Episode(number, columns, described.get("seed"), described.get("options"))
 
 
 def is_jpeg(leaf: Leaf, column: Any) -> bool:

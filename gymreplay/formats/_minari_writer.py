@@ -1,5 +1,6 @@
 """Writing Minari datasets, through Minari's own storage class and without JPEG."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -55,7 +56,17 @@ def to_minari(buffer: ReplayBuffer, target: Location) -> Path:
             "step",
             "marked {} as truncated, at gaps and unfinished ends: Minari holds whole episodes",
         )
+        _create_namespaces(folder)
     return folder
+
+
+def _create_namespaces(folder: Path) -> None:
+    """Minari lists a namespace only if it has a file of metadata, as must those around it."""
+    root, name = files.datasets_root().resolve(), "namespace_metadata.json"
+    for parent in folder.resolve().parents:
+        if root in parent.parents:
+            with contextlib.suppress(FileExistsError), (parent / name).open("x") as file:
+                json.dump({}, file)
 
 
 def target_folder(target: Location) -> Path:

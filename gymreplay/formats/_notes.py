@@ -4,6 +4,8 @@ import inspect
 import warnings
 from collections.abc import Iterable
 
+_MOST_LISTED = 20
+
 
 class ConversionWarning(UserWarning):
     """A conversion assumed something that a format leaves open, or dropped what it cannot hold."""
@@ -24,5 +26,12 @@ def note_count(count: float, noun: str, message: str) -> None:
 
 
 def note_dropped(names: Iterable[str], reason: str) -> None:
-    if listed := ", ".join(sorted(names)):
-        note(f"dropped {listed}: {reason}")
+    if dropped := ", ".join(sorted(names)):
+        note(f"dropped {dropped}: {reason}")
+
+
+def listed(names: Iterable[object]) -> str:
+    """Each name once, and only the first few of many."""
+    distinct = [str(name) for name in dict.fromkeys(names)]
+    others = len(distinct) - _MOST_LISTED
+    return ", ".join(distinct[:_MOST_LISTED]) + (f" and {others:,} more" if others > 0 else "")

@@ -10,6 +10,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array
 from gymreplay._transforms import Dequantize, Levels
 from gymreplay.formats import _table
+from gymreplay.formats._ends import take_ends
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._held import Held, locked, note_unapplied
@@ -44,6 +45,8 @@ def from_planet(
 ) -> ReplayBuffer:
     """Read PlaNet's ring. Its frames stay bytes, and batches dequantise them at its `bit_depth`.
 
+    States, or any other observations that are not uint8, are read as they are.
+
     Args:
         source: The npz file.
         ends: What `nonterminal` 0 means; "terminated" unless it is given. DeepMind Control's
@@ -53,43 +56,62 @@ def from_planet(
     path = as_path(source)
     terminates = ends is None or choice("ends", ends, ("terminated", "truncated")) == "terminated"
     with reading(path, "planet"), open_npz(path) as columns:
-        _table.require_arrays(columns, "observations", "actions", "rewards", "nonterminal")
+        flag = "nonterminals" if "nonterminals" in columns else "nonterminal"
+        _table.require_arrays(columns, "observations", "actions", "rewards", flag, "idx", "full")
         size = _table.row_count(columns, "rewards")
-        idx, full, bits, steps, episodes = (
-            _table.take_whole_number(columns, name)
-            for name in ("idx", "full", "bit_depth", "steps", "episodes")
-        )
-        if idx > size or full > 1 or not 1 <= bits <= 8:
-            raise ValueError(
-                f"idx={idx}, full={full}, bit_depth={bits} suit no ring of {size} rows"
-            )
-        if columns["observations"].dtype != np.uint8:
-            raise ValueError(f"observations must be uint8, not {columns['observations'].dtype}")
+        idx, full = (_table.take_whole_number(columns, name) for name in ("idx", "full"))
+        if idx > size or full > 1:
+            raise ValueError(f"idx={idx}, full={full} suit no ring of {size} rows")
+        found = _take_bit_depth(columns)
+        totals = {
+            name: _table.take_whole_number(columns, name)
+            for name in ("steps", "episodes")
+            if name in columns and columns[name].shape in ((), (1,))
+        }
         obs, action, reward, nonterminal = (
             _Ring(column, idx, bool(full))
             for column in (
                 _table.take(columns, "observations", size),
                 _table.take(columns, "actions", size),
                 _table.take_scalars(columns, "rewards", size),
-                _table.take_scalars(columns, "nonterminal", size),
+                _table.take_scalars(columns, flag, size),
             )
         )
-        done = ~_table.flags("nonterminal", nonterminal)
-        if ends is None and done.any():
+        others = {
+            name: _Ring(column, idx, bool(full)) if column.shape[:1] == (size,) else column
+            for name, column in columns.items()
+        }
+        done = ~_table.flags(flag, nonterminal)
+        terminated, truncated = take_ends(others, done, np.zeros_like(done), has_next=False)
+        terminated = terminated & ~truncated & terminates
+        if ends is None and terminated.any() and not (done & truncated).any():
             note(
                 "planet does not tell timeouts from terminations, so its ends are read as "
                 'terminations; for time limits give ends="truncated" (--ends truncated)'
             )
-        if full and steps > size:
+        if full and totals.get("steps", size + idx) > size:
             note("the ring has wrapped; its oldest row is taken as an episode's first step")
-        note_dropped(columns, "they are no part of planet")
-        endings = done & terminates, done & (not terminates)
-        table = _table.Table(obs, action, _table.numbers(reward), *endings)
-        origin = {"format": "planet", "name": path.name, "steps": steps, "episodes": episodes}
-        found = (Dequantize(bits),)
+        note_dropped(others, "they are no part of planet")
+        truncated |= done & ~terminated
+        table = _table.Table(obs, action, _table.numbers(reward), terminated, truncated)
+        origin = {"format": "planet", "name": path.name, **totals}
         with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
             _table.fill(filler, table)
     return filler.buffer
+
+
+def _take_bit_depth(columns: _table.Columns) -> tuple[Dequantize, ...]:
+    """What makes floats of frames. PlaNet keeps states as floats, and ignores `bit_depth` there."""
+    if "observations" not in columns:
+        raise ValueError("observations must be one array, of frames or of states")
+    if columns["observations"].dtype != np.uint8:
+        columns.pop("bit_depth", None)
+        return ()
+    _table.require_arrays(columns, "bit_depth")
+    bits = _table.take_whole_number(columns, "bit_depth")
+    if not 1 <= bits <= 8:
+        raise ValueError(f"bit_depth must be from 1 to 8, not {bits}")
+    return (Dequantize(bits),)
 
 
 def to_planet(buffer: ReplayBuffer, target: Location) -> None:
@@ -119,11 +141,11 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
             **held.columns("actions", held.layout.action, held.led_to),
             "rewards": Chunked.of(held.reward),
             "nonterminal": Chunked.of((~ends).astype(np.float32)[:, None]),
-            "idx": Chunked.of(0),
+            "idx": Chunked.of(np.int64(0)),
             "full": Chunked.of(True),
-            "steps": Chunked.of(len(held)),
-            "episodes": Chunked.of(ends.sum()),
-            "bit_depth": Chunked.of(bits),
+            "steps": Chunked.of(np.int64(len(held))),
+            "episodes": Chunked.of(ends.sum(dtype=np.int64)),
+            "bit_depth": Chunked.of(np.int64(bits)),
         }
         note_unapplied([one for one in own if not isinstance(one, Dequantize)])
         _note_losses(held, int((ends & ~held.terminated).sum()))

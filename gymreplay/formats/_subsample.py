@@ -41,7 +41,7 @@ def subsample(
         own = tuple(one for place, one in enumerate(own, len(found)) if place not in applied)
         found = tuple(one for place, one in enumerate(found) if place not in applied)
 
-        episode = np.cumsum(held.first) - 1
+        episode = np.cumsum(held.first, dtype=np.int64) - 1
         offsets = generator.integers(every, size=episode[-1] + 1)
         kept = np.flatnonzero((held.step % every == offsets[episode]) | held.terminated)
         first = np.diff(episode[kept], prepend=-1) != 0
@@ -81,7 +81,7 @@ def _steps(held: Held, kept: Ints, first: Array, distance: Ints, weights: Array 
     of_rows += [RESETS] if RESETS in held.store.loose.columns else []
     after = {name: held.loose(name, led_to) for name in held.extras}
     if weights is not None:
-        after[WEIGHT] = Loose(np.arange(len(kept)), weights[kept])
+        after[WEIGHT] = Loose(np.arange(len(kept), dtype=np.int64), weights[kept])
     return Steps(
         obs=held.leaves(held.layout.obs, rows),
         action=held.leaves(held.layout.action, led_to),

@@ -19,7 +19,7 @@ from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import NUMERIC_KINDS, fit, guess_space
 from gymreplay.formats._filling import Filler, Steps
 from gymreplay.formats._infos import Info
-from gymreplay.formats._notes import note, note_count
+from gymreplay.formats._notes import listed, note_count
 
 Columns = dict[str, Any]
 
@@ -36,6 +36,7 @@ class Table:
     next_obs: Any = None
     extras: Mapping[str, Info] = field(default_factory=dict)
     ignored: Bools | None = None  # Rows that are no steps.
+    has_gaps: bool = True  # If not, a row that does not follow on opens another episode.
 
     @property
     def is_step(self) -> Bools:
@@ -62,7 +63,7 @@ def require_arrays(columns: Columns, *names: str) -> None:
     """Before any is taken, so that the error can say what the source does hold."""
     for name in names:
         if not under(columns, name):
-            held = ", ".join(dict.fromkeys(path.partition("/")[0] for path in columns))
+            held = listed(path.partition("/")[0] for path in columns)
             raise ValueError(
                 f"it has no array {name!r}, only {held or 'nothing'}; it needs {', '.join(names)}"
             )
@@ -138,13 +139,18 @@ def fill(filler: Filler, table: Table) -> None:
         table = _without_final_observations(table)
     gaps = 0
     for steps in _chunks(filler.layout, table, np.flatnonzero(table.is_step)):
-        filler.append(steps)
         gaps += int((~steps.follows & ~steps.first).sum())
+        if not table.has_gaps:
+            steps = dataclasses.replace(steps, first=~steps.follows, step=np.zeros_like(steps.step))
+        filler.append(steps)
+    cause = "where the observation is not the next one of the row before"
     note_count(
         gaps,
         "row",
-        "found a gap before {}, where the observation is not the next one of the row before; "
-        "nothing reads across a gap, and `step` counts only the rows that are there",
+        f"found a gap before {{}}, {cause}; nothing reads across a gap, and `step` counts only "
+        "the rows that are there"
+        if table.has_gaps
+        else f"began a new episode at {{}}, {cause}; the episode before reads truncated",
     )
 
 
@@ -171,7 +177,7 @@ def _without_final_observations(table: Table) -> Table:
 def _chunks(layout: Layout, table: Table, places: Ints) -> Iterator[Steps]:
     first = np.roll((table.terminated | table.truncated)[places], 1)
     first[:1] = True
-    ranks = np.arange(len(places))
+    ranks = np.arange(len(places), dtype=np.int64)
     step = ranks - np.maximum.accumulate(np.where(first, ranks, 0))
     size, count = chunk_rows(layout), len(table.reward)
     last_obs: list[Array] = []
@@ -225,10 +231,3 @@ def _same_rows(one: Array, other: Array) -> Bools:
         np.ascontiguousarray(rows).reshape(len(rows), -1).view(np.uint8) for rows in (one, other)
     )
     return np.asarray((left == right).all(axis=1))
-
-
-def assume_no_timeouts(columns: Columns, count: int) -> None:
-    """Stand in for a missing column of timeouts, and say so."""
-    if "timeouts" not in columns:
-        note("there are no timeouts, so only terminals are taken to end an episode")
-        columns["timeouts"] = np.zeros(count, bool)

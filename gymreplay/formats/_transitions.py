@@ -15,12 +15,14 @@ from gymreplay._checks import flag
 from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.grid import ABSORBED, PADDING
+from gymreplay._store.rows import objects
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Absorbing
 from gymreplay._transforms.chain import has_absorbing
 from gymreplay.formats import _table
 from gymreplay.formats._absorbing import unwrapped
 from gymreplay.formats._allowance import Allowance, check_members, check_size
+from gymreplay.formats._ends import take_terminals_and_timeouts
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._held import as_seen, locked
@@ -74,15 +76,12 @@ def from_transitions(
 def _read_table(columns: _table.Columns) -> _table.Table:
     _table.require_arrays(columns, "states", "actions", "rewards", "next_states", "terminals")
     count = _table.row_count(columns, "rewards")
-    _table.assume_no_timeouts(columns, count)
-    table = _table.Table(
-        obs=_table.take(columns, "states", count),
-        action=_table.take(columns, "actions", count),
-        reward=_table.numbers(_table.take_scalars(columns, "rewards", count)),
-        terminated=_table.take_flags(columns, "terminals", count),
-        truncated=_table.take_flags(columns, "timeouts", count),
-        next_obs=_table.take(columns, "next_states", count),
+    obs, action, next_obs = (
+        _table.take(columns, name, count) for name in ("states", "actions", "next_states")
     )
+    reward = _table.numbers(_table.take_scalars(columns, "rewards", count))
+    ends = take_terminals_and_timeouts(columns, count, has_next=True)
+    table = _table.Table(obs, action, reward, *ends, next_obs)
     if "weights" in columns:
         weights = _table.numbers(_table.take_scalars(columns, "weights", count))
         if not (np.isfinite(weights) & (weights >= 0)).all():
@@ -113,10 +112,11 @@ def _opened(source: Any) -> Iterator[_table.Columns]:
 
 
 def is_torch_file(path: Path) -> bool:
-    if not zipfile.is_zipfile(path):
-        return path.suffix in _TORCH_SUFFIXES
-    with zipfile.ZipFile(path) as archive:
-        return any(name.endswith("/data.pkl") for name in archive.namelist())
+    with path.open("rb") as file:  # Given a path, `is_zipfile` hides why it could not open it.
+        if not zipfile.is_zipfile(file):
+            return path.suffix in _TORCH_SUFFIXES
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist())
 
 
 def _load_tensors(path: Path) -> Mapping[str, Any]:
@@ -165,7 +165,14 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
         try:
             yield name, as_array(name, value)
         except InvalidInput:  # Refused later, if it is one of the arrays that are needed.
-            yield name, np.array("")
+            yield name, _as_text(value)
+
+
+def _as_text(value: Any) -> Any:
+    """Ids of episodes may be text. Anything else that is not numbers is of no use."""
+    is_series = isinstance(value, list) or getattr(value, "ndim", 0) == 1
+    is_text = is_series and all(isinstance(each, str | bytes) for each in value)
+    return objects(list(value)) if is_text else np.array("")
 
 
 @overload
@@ -214,7 +221,7 @@ def _arrays(buffer: ReplayBuffer) -> dict[str, Chunked]:
     unfinished = held.ends_episode & ~held.done
     unfinished[-1] = False  # No row follows the last.
     absorbed = held.terminated & has_absorbing([*buffer._found, *own])
-    steps = np.repeat(np.arange(len(held)), 1 + absorbed)
+    steps = np.repeat(np.arange(len(held), dtype=np.int64), 1 + absorbed)
     stays = np.diff(steps, prepend=-1) == 0
     origin = buffer._provenance.get(ORIGIN, {})
     episodes = int(held.ends_episode.sum())
@@ -229,7 +236,7 @@ def _arrays(buffer: ReplayBuffer) -> dict[str, Chunked]:
         "terminals": Chunked.of((held.terminated & ~absorbed)[steps]),
         "timeouts": Chunked.of((held.truncated | unfinished)[steps] & ~stays),
         "weights": Chunked.of(buffer["weight"][steps]),
-        "num_trajectories": Chunked.of(episodes),
+        "num_trajectories": Chunked.of(np.int64(episodes)),
     }
     held.note_lost([WEIGHT], "transitions")
     note_count(unfinished.sum(), "unfinished episode", "marked the last step of {} as a timeout")

@@ -200,7 +200,7 @@ def test_a_save_whose_folder_was_reused_harms_nothing(tmp_path, monkeypatch, own
         monkeypatch.undo()
         shutil.rmtree(tmp_path)
         add(gr.ReplayBuffer(10), 50).save(tmp_path)
-        PartWriter.create(tmp_path / "part-0001")  # Its next save has begun.
+        (tmp_path / "part-0001").mkdir()  # Its next save has begun.
         before.update(contents(tmp_path))
         return result
 

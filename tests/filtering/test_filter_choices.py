@@ -91,6 +91,12 @@ def test_provenance_and_settings(run, tmp_path):
     assert note["inputs"][0]["provenance"] == source.provenance
 
 
+def test_a_seed_that_decides_nothing_says_so(run):
+    assert "--seed has no effect" in run("a -o one --best 2 --seed 0")[1]
+    assert "no effect" not in run("a -o two --random 2 --seed 1")[1]
+    assert "no effect" not in run("a -o three -o four --split 1,1 --seed 1")[1]
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

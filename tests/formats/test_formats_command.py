@@ -70,3 +70,10 @@ def test_mistakes_get_one_line(convert, words, message):
     assert (status, len(errors.splitlines())) == (2, 1)
     assert message in errors
     assert [path.name for path in Path().iterdir()] == ["ours"]
+
+
+def test_an_option_that_has_no_effect_says_so(convert):
+    assert "--seed has no effect" in convert("ours a --seed 0")[2]
+    assert convert("ours b --seed 1 --subsample 2 --add-absorbing")[::2] == (0, "")
+    assert "--add-absorbing has no effect" in convert("b c --add-absorbing")[2]
+    assert "--no-absorbing is for a transitions source" in convert("ours d --no-absorbing")[2]
