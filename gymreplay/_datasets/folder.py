@@ -88,7 +88,7 @@ def _write_draft(draft: Location, data: bytes | memoryview) -> None:
         return
     # Exclusive creation never writes through a link that a foreign dataset left here.
     retried(draft.unlink, missing_ok=True)
-    with retried(draft.open, "xb") as opened:
+    with retried(lambda: draft.open("xb")) as opened:
         opened.write(data)
         opened.flush()
         os.fsync(opened.fileno())

@@ -239,7 +239,7 @@ def _open(file: Location) -> Any:
 
 
 def _check_size(file: Location, segment: Segment) -> None:
-    size = retried(file.stat).st_size
+    size = retried(lambda: file.stat().st_size)
     if size != segment.size:
         raise ValueError(f"it has {size:,} bytes, and should have {segment.size:,}")
 

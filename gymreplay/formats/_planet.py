@@ -63,7 +63,7 @@ def from_planet(
         if idx > size or full > 1:
             raise ValueError(f"idx={idx}, full={full} suit no ring of {size} rows")
         found = _take_bit_depth(columns)
-        totals = {
+        totals: dict[str, int] = {
             name: _table.take_whole_number(columns, name)
             for name in ("steps", "episodes")
             if name in columns and columns[name].shape in ((), (1,))
@@ -94,7 +94,7 @@ def from_planet(
         note_dropped(others, "they are no part of planet")
         truncated |= done & ~terminated
         table = _table.Table(obs, action, _table.numbers(reward), terminated, truncated)
-        origin = {"format": "planet", "name": path.name, **totals}
+        origin: dict[str, Any] = {"format": "planet", "name": path.name, **totals}
         with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
             _table.fill(filler, table)
     return filler.buffer

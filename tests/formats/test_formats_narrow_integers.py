@@ -27,10 +27,7 @@ class NarrowNumpy:
 
         def narrow(*arguments, **keywords):
             result = real(*arguments, **keywords)
-            given = [getattr(each, "dtype", each) for each in (*arguments, *keywords.values())]
-            is_asked = any(
-                each is np.int64 or isinstance(each, type(result.dtype)) for each in given
-            )
+            is_asked = "dtype" in keywords or any(hasattr(each, "dtype") for each in arguments)
             return result.astype(np.int32) if result.dtype == np.int64 and not is_asked else result
 
         return narrow
