@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Tree
+from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.ragged import is_same
-from gymreplay._store.rows import Bools
+from gymreplay._store.rows import Array, Bools
+from gymreplay._store.values import as_array, fit
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import value_at, with_value
 
@@ -22,26 +23,33 @@ def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> A
             'an episode ended under SAME_STEP, but info has no "final_obs" for it; if the env '
             "resets in another way, correct its autoreset_mode"
         )
-    for leaf in tree.leaves:
-        batch = value_at(obs, leaf.path)
-        rows: Any = np.asarray(batch).copy() if leaf.fixed else list(batch)
-        for index in np.flatnonzero(ended):
-            final = value_at(finals[0][index], leaf.path)
-            if leaf.fixed and np.shape(final) != rows.shape[1:]:
-                raise InvalidInput(
-                    f"final_obs has shape {np.shape(final)} for {leaf.name}, not {rows.shape[1:]}; "
-                    "under SAME_STEP, a vector wrapper must change it as it changes observations"
-                )
-            rows[index] = final
+    envs = np.flatnonzero(ended).tolist()
+    of_each_env = [tree.flatten(finals[0][env]) for env in envs]
+    for place, (leaf, batch) in enumerate(zip(tree.leaves, tree.flatten(obs), strict=True)):
+        rows: Any = fit(leaf, batch, len(ended)).copy() if leaf.fixed else list(batch)
+        for env, parts in zip(envs, of_each_env, strict=True):
+            rows[env] = _checked_final(leaf, parts[place]) if leaf.fixed else parts[place]
         obs = with_value(obs, leaf.path, rows if leaf.fixed else tuple(rows))
     return obs
+
+
+def _checked_final(leaf: Leaf, final: Any) -> Array:
+    shape = as_array(leaf.name, final).shape
+    if shape != leaf.shape:
+        raise InvalidInput(
+            f"final_obs has shape {shape} for {leaf.name}, but its space says {leaf.shape}; "
+            "the env must end on an observation of its space, and under SAME_STEP a vector "
+            "wrapper must change final_obs as it changes observations"
+        )
+    return fit(leaf, final)
 
 
 def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Bools:
     changed = np.zeros(num_envs, np.bool_)
     for leaf in tree.leaves:
         old, new = value_at(before, leaf.path), value_at(after, leaf.path)
+        if leaf.fixed:
+            old, new = as_array(leaf.name, old), as_array(leaf.name, new)
         for index in range(num_envs):
-            rows = [side[index] for side in (old, new)]
-            changed[index] |= not is_same(*(map(np.asarray, rows) if leaf.fixed else rows))
+            changed[index] |= not is_same(old[index], new[index])
     return changed

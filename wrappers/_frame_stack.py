@@ -12,6 +12,7 @@ from gymreplay._transforms import Stack
 from gymreplay._transforms.protocol import Keys, checked_keys
 from gymreplay.wrappers._arguments import one_env
 from gymreplay.wrappers._nested import value_at, with_value
+from gymreplay.wrappers._stale_space import DeclaredSpaces
 
 
 class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -43,6 +44,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
         size = self._transform.size
         self._frames = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._leaves]
+        self._spaces = DeclaredSpaces(env)
         self.observation_space = self._transform._space(env.observation_space)
 
     def reset(
@@ -51,14 +53,23 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         """Resets the env and starts a padded stack."""
         obs, info = self.env.reset(seed=seed, options=options)
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
-            frames[:] = value_at(obs, leaf.path) if self._transform.padding == "reset" else 0
+            try:
+                frames[:] = value_at(obs, leaf.path) if self._transform.padding == "reset" else 0
+            except ValueError:
+                self._spaces.check(self.env, obs)
+                raise
         return self.observation(obs), info
 
     def observation(self, observation: Any) -> Any:
         """Pushes the observation onto the stack, and returns the stack in new memory."""
+        shown = observation
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
             frames[:-1] = frames[1:]
-            frames[-1] = value_at(observation, leaf.path)
+            try:
+                frames[-1] = value_at(observation, leaf.path)
+            except ValueError:
+                self._spaces.check(self.env, observation)
+                raise
             stacked = np.array(self._transform._join(frames), order="C")
-            observation = with_value(observation, leaf.path, stacked)
-        return observation
+            shown = with_value(shown, leaf.path, stacked)
+        return shown

@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput
+from gymreplay._store.ragged import is_series
 from gymreplay._store.rows import Bools
+from gymreplay._store.values import DEEPEST_NESTING
 
 # One value for each env, and which envs have one.
 Column = tuple[Any, Bools]
@@ -20,7 +22,7 @@ def pick(info: Any, keys: Sequence[str]) -> dict[str, Any]:
     for key in keys:
         value = _entry(info, key)
         if value is not None:
-            picked[key] = value
+            picked[key] = in_one_form(value)
     return picked
 
 
@@ -28,15 +30,24 @@ def _entry(info: Any, key: str) -> Any:
     """Slashes reach into dicts, but a name may itself hold them."""
     if not isinstance(info, Mapping):
         return None
-    if key in info:
-        return info[key]
-    slash = key.find("/")
-    while slash >= 0:
-        value = _entry(info.get(key[:slash]), key[slash + 1 :])
-        if value is not None:
-            return value
-        slash = key.find("/", slash + 1)
-    return None
+    value = info.get(key)
+    if value is None and "/" in key:
+        inner = (_entry(info.get(outer), rest) for outer, rest in _splits(key))
+        return next((one for one in inner if one is not None), None)
+    return value
+
+
+def _splits(key: str) -> list[tuple[str, str]]:
+    return [(key[:at], key[at + 1 :]) for at, letter in enumerate(key) if letter == "/"]
+
+
+def in_one_form(value: Any, depth: int = 0) -> Any:
+    """Makes alike the scalars that Gymnasium's batching makes alike, such as 1 and np.int64(1)."""
+    if isinstance(value, Mapping) and depth <= DEEPEST_NESTING:
+        return {key: in_one_form(member, depth + 1) for key, member in value.items()}
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value[()]
+    return value.item() if type(value) in (np.bool_, np.int64, np.float64) else value
 
 
 def column(infos: Any, key: str, num_envs: int) -> Column | None:
@@ -48,50 +59,67 @@ def column(infos: Any, key: str, num_envs: int) -> Column | None:
 
 
 def _batched_column(infos: Any, key: str, present: Bools) -> Column | None:
-    """An entry counts where its own mask and those of the dicts around it are all true."""
+    """`_entry` for each env. It counts where its mask and those of the dicts around it are true."""
     if not isinstance(infos, Mapping):
         return None
-    if key in infos:
-        return _unbatched(infos, key, present)
-    for name, inner in infos.items():
-        if key.startswith(f"{name}/"):
-            found = _batched_column(inner, key[len(name) + 1 :], _masked(infos, name, present))
-            if found is not None:
-                return found
-    return None
+    found = _unbatched(infos, key, present) if _has_entry(infos, key) else None
+    for outer, rest in _splits(key) if "/" in key else ():
+        inner = _column_inside(infos, outer, rest, present) if _has_entry(infos, outer) else None
+        if inner is not None:
+            found = inner if found is None else _either(found[1], found, inner)
+    return found
 
 
-def _masked(infos: Mapping[str, Any], name: str, present: Bools) -> Bools:
+def _column_inside(infos: Mapping[Any, Any], outer: str, key: str, present: Bools) -> Column | None:
+    values, present = infos[outer], _masked(infos, outer, present)
+    if isinstance(values, Mapping):
+        return _batched_column(values, key, present)
+    rows = zip(_rows(outer, values, len(present)), present, strict=True)
+    return _from_list([_entry(row, key) if has else None for row, has in rows])
+
+
+def _has_entry(infos: Mapping[Any, Any], name: Any) -> bool:
+    """A mask is no entry."""
+    is_marked = isinstance(name, str) and name.startswith("_")
+    return name in infos and not (is_marked and any(name[1:] == str(key) for key in infos))
+
+
+def _masked(infos: Mapping[Any, Any], name: Any, present: Bools) -> Bools:
     mask = infos.get(f"_{name}")  # ale-py gives no masks
     return present if mask is None else present & np.asarray(mask, np.bool_)
 
 
-def _unbatched(infos: Mapping[str, Any], name: str, present: Bools) -> Column | None:
-    values = infos[name]
+def _unbatched(infos: Mapping[Any, Any], name: str, present: Bools) -> Column | None:
     present = _masked(infos, name, present)
-    if isinstance(values, Mapping):
-        return _from_list(_dicts(values, present))
-    if not hasattr(values, "__len__") or getattr(values, "ndim", 1) == 0 or isinstance(values, str):
-        values = [values] * len(present)
-    if len(values) != len(present):
-        raise InvalidInput(
-            f"info[{name!r}] has {len(values)} rows, but the vector env has {len(present)} envs"
-        )
+    values = _rows(name, infos[name], len(present))
     if isinstance(values, list | tuple) or values.dtype == object:
         return _from_list([row if has else None for row, has in zip(values, present, strict=True)])
     return (values, present) if present.any() else None
 
 
-def _dicts(batched: Mapping[str, Any], present: Bools) -> list[dict[str, Any] | None]:
+def _rows(name: Any, values: Any, num_envs: int) -> Any:
+    """One value for each env, whether that env gave it or not."""
+    if isinstance(values, Mapping):
+        return _dicts(values, num_envs)
+    if not is_series(values):
+        return [values] * num_envs
+    if len(values) != num_envs:
+        raise InvalidInput(
+            f"info[{name!r}] has {len(values)} rows, but the vector env has {num_envs} envs"
+        )
+    return values
+
+
+def _dicts(batched: Mapping[Any, Any], num_envs: int) -> list[dict[Any, Any]]:
     """A batched dict as the dict that each env gave."""
-    dicts: list[dict[str, Any]] = [{} for _ in present]
+    dicts: list[dict[Any, Any]] = [{} for _ in range(num_envs)]
+    masks, everyone = {f"_{name}" for name in batched}, np.ones(num_envs, np.bool_)
     for name in batched:
-        is_mask = isinstance(name, str) and name.startswith("_") and name[1:] in batched
-        found = None if is_mask else _unbatched(batched, name, present)
-        if found is not None:
-            for index in np.flatnonzero(found[1]):
-                dicts[index][name] = found[0][index]
-    return [one if has else None for one, has in zip(dicts, present, strict=True)]
+        if name not in masks:
+            rows = _rows(name, batched[name], num_envs)
+            for env in np.flatnonzero(_masked(batched, name, everyone)).tolist():
+                dicts[env][name] = rows[env]
+    return dicts
 
 
 def _from_list(values: list[Any]) -> Column | None:
@@ -100,8 +128,16 @@ def _from_list(values: list[Any]) -> Column | None:
 
 
 def columns(infos: Any, keys: Sequence[str], num_envs: int) -> dict[str, Column]:
-    found = {key: column(infos, key, num_envs) for key in keys}
-    return {key: one for key, one in found.items() if one is not None}
+    return _picked({key: column(infos, key, num_envs) for key in keys})
+
+
+def _picked(found: Mapping[str, Column | None]) -> dict[str, Column]:
+    """The columns that are there, with values in the form that `pick` gives."""
+    picked = {key: one for key, one in found.items() if one is not None}
+    for key, (rows, present) in picked.items():
+        if isinstance(rows, list):
+            picked[key] = [in_one_form(row) for row in rows], present
+    return picked
 
 
 def columns_at_ends(
@@ -116,9 +152,8 @@ def columns_at_ends(
         found = column(infos, key, len(ended))
         if key.partition("/")[0] not in outer_keys:
             found = _either(ended, column(infos, f"final_info/{key}", len(ended)), found)
-        if found is not None:
-            merged[key] = found
-    return merged
+        merged[key] = found
+    return _picked(merged)
 
 
 def _either(choice: Bools, if_true: Column | None, if_false: Column | None) -> Column | None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import copy
+from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
 import numpy as np
@@ -52,11 +53,27 @@ def as_bytes(space: Space[Any], paths: Iterable[Path]) -> Space[Any]:
 
 
 def copied(value: Any) -> Any:
-    """A copy of the arrays and plain containers in `value`; any other object is shared."""
+    """A copy of the arrays, tensors and containers in `value`; any other object is shared."""
     if isinstance(value, np.ndarray):
-        return value.copy()
+        result = value.copy()
+        if value.dtype == object:
+            for index, part in np.ndenumerate(value):
+                result[index] = copied(part)
+        return result
+    if hasattr(value, "detach") and hasattr(value, "clone"):
+        return value.clone()
     if isinstance(value, dict):
         return {key: copied(part) for key, part in value.items()}
     if type(value) in (tuple, list):
         return type(value)(copied(part) for part in value)
-    return value
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(copied(part) for part in value)
+    is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)
+    return _deep_copy(value) if is_array or isinstance(value, Mapping | MutableSequence) else value
+
+
+def _deep_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except (TypeError, RuntimeError):  # It may be an info entry that is not even recorded.
+        return value

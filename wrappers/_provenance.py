@@ -13,6 +13,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from gymreplay._store.rows import RESETS
+from gymreplay._store.values import plain
 from gymreplay.wrappers._exact import to_exact
 
 _ATARI_FRAMES_A_SECOND = 60
@@ -116,7 +118,10 @@ def reset_call(
     seed: Any, options: Mapping[str, Any] | None, source: str | None = None
 ) -> dict[str, Any]:
     """A replay can start at a seeded reset, so that one also says which env it was."""
-    call = {"seed": as_json(seed), "options": as_plain(options) if options else None}
+    call = {
+        "seed": as_json(seed),
+        "options": plain(RESETS, as_plain(options), depth=2) if options else None,
+    }
     return call if seed is None or source is None else {**call, "source": source}
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from gymreplay.wrappers._extra_names import ExtraNames, Names
 from gymreplay.wrappers._infos import columns, columns_at_ends
 from gymreplay.wrappers._nested import copied
 from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
-from gymreplay.wrappers._reset_needed import ResetNeeded
+from gymreplay.wrappers._reset_needed import LEFT_OUT, ResetNeeded
+from gymreplay.wrappers._stale_space import DeclaredSpaces
 from gymreplay.wrappers._stored_form import attach
 from gymreplay.wrappers._vector_source import VectorSource
 
@@ -68,7 +70,8 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         actions = envs.single_action_space
         provenance = identified(source.provenance)
         self._names = env_names(provenance)  # one for all, if they are alike
-        self._stored = attach(envs, buffer, space, actions, layers, provenance, count)
+        self._stored = attach(envs, buffer, space, actions, layers, provenance, stacked, count)
+        self._spaces = DeclaredSpaces(envs)
         self._tree = Tree("obs", space)
         source.guard_final_observations()
         self._feed = buffer._vector_feed(count)
@@ -80,6 +83,10 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         # Envs whose next step is an autoreset, and those for which it may be.
         self._restarting = np.zeros(count, np.bool_)
         self._doubtful = np.zeros(count, np.bool_)
+        self._everyone = np.ones(count, np.bool_)
+        # Envs that a call which raised may have moved unseen. Their cuts wait for the next call:
+        # after a flush, a dataset can tell them from true ends.
+        self._failed: Bools | None = None
         # For each env that has taken no step since: its resets, which a replay needs.
         self._resets: dict[int, list[dict[str, Any]]] = {}
         self._watches_rows = not (source.honours_reset_mask and source.keeps_observations)
@@ -121,62 +128,102 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         names = itertools.cycle(self._names)
         calls = [reset_call(one, passed_on, next(names)) for one in seeds]
         if self._is_closed:  # its lanes went back to the buffer
+            self._halted = self._everyone
             self._feed, self._is_closed = self.buffer._vector_feed(self._count), False
-        self._halt(mask)
         # Gymnasium pops the mask, which would make the caller's next partial reset a full one.
-        obs, infos = self.env.reset(seed=seed, options=options and dict(options))
-        if self._watches_rows and not mask.all():
-            mask = self._really_reset(mask, obs)
+        options = options and dict(options)
+        if options and "reset_mask" in options and self._source.honours_reset_mask:
+            options["reset_mask"] = mask.copy()  # They take only NumPy's.
+        if self._failed is not None:
+            self._recover(self._failed, ~mask)
+        try:
             self._halt(mask)
-        self._source.confirm_restarts(infos, mask, by_hand=True)
-        self._begin(mask, obs, infos, calls)
-        if self._source.may_reset_twice:
-            self._doubtful |= self._restarting & mask
-        self._restarting &= ~mask
-        if (pending := self._source.pending_autoresets()) is not None:
-            self._restarting = pending
-            self._feed.cut(pending)
-        self._halted &= ~mask
-        self._last_obs = copied(obs) if self._watches_rows else None
+            obs, infos = self.env.reset(seed=seed, options=options)
+            self._record_reset(mask, obs, infos, calls)
+        except BaseException:
+            self._failed = self._everyone if self._watches_rows else mask
+            raise
         return obs, infos
 
     def step(self, actions: Any) -> Step:
-        """Steps the envs and records their steps. Actions that cannot be stored are not taken."""
-        if np.count_nonzero(self._halted):  # several times quicker than any() on small arrays
+        """Steps the envs and records their steps. Actions that cannot be stored are not taken.
+
+        If an env raises, or Ctrl-C lands here, some envs may have moved or restarted and others
+        not. Running episodes are then cut, and recording resumes with each env's next episode.
+        """
+        # On small arrays, count_nonzero is several times quicker than any().
+        if self._is_closed or np.count_nonzero(self._halted):
             raise ResetNeeded(
-                f"cannot step: envs {np.flatnonzero(self._halted).tolist()} are in no episode (not "
-                "reset yet, ended with autoreset disabled, or stopped by an error); call reset()"
+                f"cannot step: envs {np.flatnonzero(self._halted | self._is_closed).tolist()} are "
+                "in no episode (not reset yet, ended with autoreset disabled, stopped by an error, "
+                "or closed); call reset()"
             )
-        packed = self._feed.pack_action(actions)
+        packed, result = self._feed.pack_action(actions), None
+        if self._failed is not None:
+            self._recover(self._failed, self._everyone)
         try:
+            annotations, self._annotations = self._annotations, {}
             in_doubt = self._source.may_reset_twice and self._doubtful.any()
             steps_before = self._source.steps_taken() if in_doubt else None
-            result: Step = self.env.step(actions)
+            result = self.env.step(actions)
             if steps_before is not None:
                 self._restarting = self._source.steps_taken() == steps_before
                 self._feed.cut(self._restarting)
                 self._doubtful[:] = False
-            self._record(packed, *result)
-        except BaseException:
-            # Some envs may have moved and others not, so no episode can be trusted to go on. The
-            # cuts wait for reset or close: after a flush, a dataset can tell them from true ends.
-            self._halted = np.ones(self._count, np.bool_)
+            self._record(packed, annotations, *result)
+        except BaseException as error:
+            self._failed = self._everyone  # Before any call, where a second Ctrl-C could land.
+            if result is not None and isinstance(error, InvalidInput):
+                self._halted = self._everyone
+                self._spaces.check(self.env, result[0], self._count)
             raise
-        finally:
-            self._annotations = {}
         return result
 
     def close(self, **kwargs: Any) -> None:
         """Cuts running episodes, flushes the buffer's dataset and closes the envs."""
-        self._halted[:] = True
-        self._is_closed = True
+        self._halted, self._is_closed = self._everyone, True
         try:
             self._feed.close()
         finally:
             self.env.close(**kwargs)
+        self._extras.warn_of_unseen()
+
+    def _recover(self, failed: Bools, going_on: Bools) -> None:
+        """Leaves out the episodes of the envs that `failed`, and forgets what it knew of them."""
+        self._leave_out(failed)
+        self._restarting, self._doubtful = self._restarting & ~failed, self._doubtful | failed
+        self._last_obs = self._failed = None
+        if (failed & going_on & self._recording & ~self._halted).any():
+            warnings.warn(LEFT_OUT, stacklevel=3)
+
+    def _record_reset(self, mask: Bools, obs: Any, infos: Any, calls: list[dict[str, Any]]) -> None:
+        try:
+            if self._watches_rows and not mask.all():
+                mask = self._really_reset(mask, obs)
+                self._halt(mask)
+            self._source.confirm_restarts(infos, mask, by_hand=True)
+            self._begin(mask, obs, infos, calls)
+        except InvalidInput:
+            self._spaces.check(self.env, obs, self._count)
+            raise
+        if self._source.may_reset_twice:
+            self._doubtful |= self._restarting & mask
+        self._restarting = self._restarting & ~mask
+        if (pending := self._source.pending_autoresets()) is not None:
+            self._restarting = pending
+            self._feed.cut(pending)
+        self._halted = self._halted & ~mask
+        self._last_obs = copied(obs) if self._watches_rows else None
 
     def _record(
-        self, packed: Any, obs: Any, rewards: Any, terminated: Any, truncated: Any, infos: Any
+        self,
+        packed: Any,
+        annotations: dict[str, Any],
+        obs: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        infos: Any,
     ) -> None:
         mode, names = self._source.mode, self._extras
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
@@ -190,14 +237,19 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         if np.count_nonzero(self._recording) < self._count:
             self._leave_out(~(self._recording | self._restarting))
         mask = self._feed.running  # an env that is restarting has ended, and is not among them
-        reached = obs if hidden is None else with_final_observations(self._tree, obs, infos, hidden)
+        reached = obs
+        if hidden is not None and (finished := hidden & mask).any():
+            reached = with_final_observations(self._tree, obs, infos, finished)
         if self._stored is not None:
             reached = self._stored(reached, False, mask)
         extras = self._entries(infos, names.of_steps, hidden)
-        if self._annotations:
-            extras.update(self._marked(self._annotations))
+        if annotations:
+            extras.update(self._marked(annotations))
         obs_extras = self._entries(infos, names.of_observations, hidden)
         self._feed.append(mask, packed, reached, rewards, terminated, truncated, extras, obs_extras)
+        if names.unseen:
+            steps, has_ended = int(np.count_nonzero(mask)), bool((ended & mask).any())
+            names.note(_given(extras | obs_extras, mask), steps, ended=has_ended)
         if self._resets:
             self._resets = {env: calls for env, calls in self._resets.items() if not mask[env]}
 
@@ -230,12 +282,14 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         """`calls` are those of a reset by hand; None for an autoreset."""
         resets: list[Any] = [None] * self._count
         for env in mask.nonzero()[0].tolist():
-            history = [*self._resets.get(env, ()), _UNSEEDED if calls is None else calls[env]]
-            self._resets[env] = history
+            history = self._resets.setdefault(env, [])
+            history.append(_UNSEEDED if calls is None else calls[env])
             if history != [_UNSEEDED]:
                 resets[env] = history
         stored = obs if self._stored is None else self._stored(obs, True, mask)
         obs_extras = self._entries(infos, self._extras.of_observations, None)
+        if self._extras.unseen:
+            self._extras.note(_given(obs_extras, mask))
         self._feed.begin(mask, stored, obs_extras, resets if any(resets) else None)
 
     def _halt(self, mask: Bools) -> None:
@@ -245,10 +299,11 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
     def _reset_mask(self, options: dict[str, Any] | None) -> Bools:
         if options is None or "reset_mask" not in options:
             return np.ones(self._count, np.bool_)
-        mask = options["reset_mask"]
-        if not isinstance(mask, np.ndarray) or mask.dtype != bool or mask.shape != (self._count,):
+        given = options["reset_mask"]
+        mask = as_array("reset_mask", given) if hasattr(given, "shape") else None
+        if mask is None or mask.dtype != bool or mask.shape != (self._count,):
             raise InvalidInput(
-                f"reset_mask must be a NumPy array of {self._count} bools, not {mask!r}"
+                f"reset_mask must be an array or tensor of {self._count} bools, not {given!r}"
             )
         return mask.copy()
 
@@ -261,3 +316,8 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             return np.ones(self._count, np.bool_)  # as Gymnasium's native CartPole does
         # A vector wrapper showed these anew, and the agent will act on what it showed.
         return mask | (others & self._feed.running & ~self._halted)
+
+
+def _given(extras: dict[str, Any], mask: Bools) -> list[str]:
+    """The names for which one of the chosen envs has a value."""
+    return [name for name, (_, present) in extras.items() if (present & mask).any()]

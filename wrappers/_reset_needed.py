@@ -1,8 +1,13 @@
-"""The error of a step that no episode is open for."""
+"""What recorders say of a step that no episode is open for."""
 
 import gymnasium as gym
 
 from gymreplay._errors import GymReplayError
+
+LEFT_OUT = (
+    "a call to the env failed or was interrupted, so the rest of the running episode cannot be "
+    "stored exactly and is left out; recording resumes with the next episode, or after reset()"
+)
 
 
 class ResetNeeded(GymReplayError, gym.error.ResetNeeded):

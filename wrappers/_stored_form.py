@@ -33,6 +33,7 @@ def attach(
     action_space: gym.Space[Any],
     layers: Sequence[Layer],
     provenance: dict[str, Any],
+    stacked: Any,
     num_envs: int | None = None,
 ) -> StoredForm | None:
     """Joins a recorder to the buffer. None if observations are stored as they are seen."""
@@ -53,6 +54,12 @@ def attach(
     stored_space = layers[-1].inner_space if layers else seen_space
     found = tuple(layer.transform for layer in reversed(layers))
     to_undo = buffer._attach(seen_space, stored_space, action_space, found, provenance)
+    if stacked and not to_undo:
+        warnings.warn(
+            f"stacked={stacked!r} has no effect, since this buffer already stores observations "
+            "whole; give the recorder a new buffer, with no observation_space",
+            stacklevel=3,
+        )
     return StoredForm(to_undo, stored_space, num_envs) if to_undo else None
 
 
@@ -78,6 +85,7 @@ class StoredForm:
         is_first_axis = isinstance(outermost, Stack) and outermost.axis == "first"
         self._only_check = check if is_one_array and is_first_axis else None
         self._shape, self._dtype = leaf.shape, leaf.dtype
+        self.has_stack = any(isinstance(transform, Stack) for transform in transforms)
 
     def __call__(self, obs: Any, first: bool, mask: Bools | None = None) -> Any:
         """`first`: the observation opens an episode. `mask`: the rows of a batch that count."""

@@ -68,10 +68,8 @@ class _TappedStep:
 
     def __call__(self, action: Any) -> Any:
         self.calls += 1
-        obs, reward, terminated, truncated, info = self._step(action)
-        if terminated or truncated:
-            obs, info = copied(obs), copied(info)
-        return obs, reward, terminated, truncated, info
+        result = self._step(action)
+        return copied(result) if result[2] or result[3] else result
 
 
 def tap(env: gym.Env[Any, Any]) -> int:

@@ -17,11 +17,11 @@ from gymreplay.wrappers import _sub_envs
 from gymreplay.wrappers._discovery import (
     Layer,
     find_layers,
-    passes_through,
     shared_layers,
     unstacked_space,
 )
 from gymreplay.wrappers._infos import column
+from gymreplay.wrappers._pass_through import passes_through
 from gymreplay.wrappers._provenance import describe, describe_wrappers, unwrap
 
 _NO_LIFE_LOSS_INFO = (

@@ -33,6 +33,8 @@ class Adder:
         self._store = store
         self._last_obs: Packed = None
         self._step = 0
+        # The obs, action, end flag and step of an `add` that was interrupted, staged or not.
+        self._unfinished: tuple[Packed, Packed, bool, int] | None = None
 
     def catch_up(self) -> None:
         """Learn what the lane holds, after something else has written to it."""
@@ -43,11 +45,12 @@ class Adder:
             lane = store.pool.grid.lanes[self.feed.lane]
             if lane["head"] == lane["tail"]:
                 return
-            self.feed.take_over(is_open=lane["episode"] >= 0)
             rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1]))
             leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
             self._last_obs = self.feed.pack_obs(layout.obs.unflatten(leaves))
             self._step = int(store.pool.grid.headers["step"][rows[0]])
+            self.feed.take_over(is_open=lane["episode"] >= 0)
+            self._unfinished = None
 
     def add(
         self,
@@ -59,19 +62,35 @@ class Adder:
         step: int | None,
     ) -> None:
         """`outcome` is the reward, `terminated` and `truncated`."""
-        feed, was_running = self.feed, self.feed.running
+        feed, unfinished, ends = self.feed, self._unfinished, outcome[1] or outcome[2]
         packed, action = feed.pack_obs(obs), feed.pack_action(action)
+        if unfinished is None:
+            expected = self._step if feed.running else 0
+            follows = feed.running and _same(packed, self._last_obs)
+        else:
+            expected, follows = self._step_after_interruption(packed, action, ends), False
         if step is None:
-            step = self._step if was_running else 0
-        starts = not was_running or step != self._step or not _same(packed, self._last_obs)
-        if starts:
+            step = expected
+        self._unfinished = packed, action, ends, step
+        if not follows or step != expected:
             feed.start(packed, {}, step)
         try:
             feed.append(action, next_obs, *outcome, extras)
         except InvalidInput:
             feed.withdraw_start()
+            self._unfinished = unfinished
             raise
-        self._last_obs, self._step = feed.last_obs, step + 1
+        self._last_obs, self._step, self._unfinished = feed.last_obs, step + 1, None
+
+    def _step_after_interruption(self, obs: Packed, action: Packed, ends: bool) -> int:
+        """The caller either tries the interrupted step again, or has gone on to the next."""
+        assert self._unfinished is not None
+        last_obs, last_action, ended, step = self._unfinished
+        if ends == ended and _same(obs, last_obs) and _same(action, last_action):
+            return step
+        if ended:
+            self.feed.cut()
+        return 0 if ended else step + 1
 
 
 def _same(one: Packed, other: Packed) -> bool:

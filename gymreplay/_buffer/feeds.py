@@ -20,12 +20,12 @@ from gymreplay._store.rows import (
     RESETS,
     TERMINATED,
     TRUNCATED,
+    Array,
     Loose,
-    join_loose,
     objects,
 )
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_value, fit, plain
+from gymreplay._store.values import as_array, extra_value, fit, join_values
 
 Named = Mapping[str, Any]
 LooseValues = dict[str, Loose]
@@ -48,6 +48,9 @@ class Feed:
     """Checks one env's values, copies them as bytes, and stages them.
 
     This is on the path of every step, so the usual case makes as few Python calls as it can.
+
+    Ctrl-C may stop any method at any line. The caller must then `start` or `cut` before it appends
+    again. `_is_open` errs only towards false, which is safe: a FIRST row may follow any row.
     """
 
     def __init__(self, store: Store, lane: int, on_close: Callable[[], None]) -> None:
@@ -67,23 +70,31 @@ class Feed:
         self._start: tuple[bytes, LooseValues] | None = None  # Held back until its first step.
         self.has_written = False
         self._is_open = False  # Whether the store has an episode of ours running.
+        self._is_routine = False  # Whether the next step is bytes that follow the last row.
         self._is_closed = False
 
     def begin(self, obs: Any, obs_extras: Named | None = None, resets: Any = None) -> None:
-        """Start an episode, and cut the one that was running."""
+        """Start an episode, and cut the one that was running.
+
+        `resets` is plain data, and is not copied: it must not change once a step is appended.
+        """
         self.cut()
         loose = _loose(OBS_EXTRAS, obs_extras) if obs_extras else {}
         if resets is not None:
-            loose[RESETS] = Loose(_ONLY_ROW, objects([plain(RESETS, resets)]))
+            loose[RESETS] = Loose(_ONLY_ROW, objects([resets]))
         self.start(self.pack_obs(obs), loose, step=0)
+
+    def resume(self, obs: Any, obs_extras: Named, step: int) -> None:
+        """Go on from this observation, after steps that were not stored."""
+        self.start(self.pack_obs(obs), _loose(OBS_EXTRAS, obs_extras), step)
 
     def start(self, obs: Packed, loose: LooseValues, step: int) -> None:
         """Start a run of steps: an episode, or after a gap the rest of the one that is open."""
         flags = GAP if self._is_open else FIRST if self.has_written and not step else FIRST | GAP
         if not self._is_plain:
             obs = _take_loose(obs, loose)
-        self._start = _pack_header(0.0, self.lane, step, 0, flags) + self._no_action + obs, loose
-        self.running = True
+        row = _pack_header(0.0, self.lane, step, 0, flags) + self._no_action + obs
+        self._start, self.running, self._is_routine = (row, loose), True, False
 
     def append(
         self,
@@ -104,29 +115,39 @@ class Feed:
             flags = flag("terminated", terminated) * TERMINATED
             flags |= flag("truncated", truncated) * TRUNCATED
             header = _pack_header(checked_reward(reward), self.lane, 0, 0, flags)
-        if self._start is None and self._is_plain and not extras and not obs_extras:
+        if self._is_routine and not extras and not obs_extras:
+            if flags:
+                self.running = self._is_open = self._is_routine = False
             self._staged.append(header + action + obs)
         else:
             loose = _loose(EXTRAS, extras or {}) | _loose(OBS_EXTRAS, obs_extras or {})
-            self._stage_in_full(header, action, obs, loose)
-        if flags:
-            self.running = self._is_open = False
+            self._stage_in_full(header, action, obs, loose, ends=bool(flags))
         if len(self._staged) >= self._limit or self._store.sink_failed:
             self._store.commit()
 
     def _stage_in_full(
-        self, header: bytes, action: Packed, obs: Packed, loose: LooseValues
+        self, header: bytes, action: Packed, obs: Packed, loose: LooseValues, ends: bool
     ) -> None:
+        start, was_open = self._start, self._is_open
+        if not self.running:  # A signal handler cut the episode during this step.
+            return
         if not self._is_plain:
             action, obs = _take_loose(action, loose), _take_loose(obs, loose)
         data = header + action + obs
-        if self._start is not None:
-            start, start_loose = self._start
-            data = start + data
-            if loose or start_loose:
-                loose = _join_start(start_loose, loose)
-        self._store.stage(data, loose)
-        self._start, self.has_written, self._is_open = None, True, True
+        if start is not None:
+            data = start[0] + data
+            if loose or start[1]:
+                loose = join_rows(self._store, [(0, start[1]), (1, loose)])
+        if ends:
+            self._is_open = self._is_routine = False
+        try:
+            self._store.stage(data, loose)
+        except InvalidInput:
+            self._is_open = was_open and self.running
+            raise
+        self._start, self.has_written = None, True
+        self.running = self._is_open = self.running and not ends
+        self._is_routine = self.running and self._is_plain
 
     def check_extras(self, extras: Named) -> dict[str, Any]:
         """Copies of the values, which `append` will accept."""
@@ -135,10 +156,12 @@ class Feed:
         return {name.removeprefix(EXTRAS): values[0] for name, (_, values) in loose.items()}
 
     def cut(self) -> None:
+        self._start, self.running, self._is_routine = None, False, False
         if self._is_open:
             marker = _pack_header(0.0, self.lane, 0, 0, CUT)
-            self._staged.append(marker + bytes(self._record_size - HEADER_SIZE))
-        self._start, self.running, self._is_open = None, False, False
+            marker += bytes(self._record_size - HEADER_SIZE)
+            self._is_open = False
+            self._staged.append(marker)
 
     def withdraw_start(self) -> None:
         """Go back to how things were before `start`."""
@@ -146,7 +169,7 @@ class Feed:
 
     def take_over(self, is_open: bool) -> None:
         """Carry on from what the lane already holds."""
-        self._start, self.has_written = None, True
+        self._start, self.has_written, self._is_routine = None, True, False
         self.running = self._is_open = is_open
 
     def close(self) -> None:
@@ -192,15 +215,25 @@ def _take_loose(packed: Packed, loose: LooseValues) -> bytes:
     return data
 
 
-def _join_start(start: LooseValues, step: LooseValues) -> LooseValues:
-    for name in start.keys() & step.keys():
-        shapes = start[name].values.shape[1:], step[name].values.shape[1:]
-        if shapes[0] != shapes[1]:
-            raise InvalidInput(
-                f"{name} has the shape {shapes[0]} and then {shapes[1]};"
-                " keep one for each name, or name it in the recorder's ragged_keys"
-            )
-    return join_loose([(0, start), (1, step)])
+def join_extra(store: Store, name: str, parts: Sequence[Array], opens_objects: bool) -> Array:
+    """One extra's values for its column. `opens_objects` decides if there is no column yet."""
+    column = store.loose.columns.get(name)
+    as_objects = opens_objects if column is None else column.dtype.hasobject
+    return join_values(name, parts, as_objects=as_objects)
+
+
+def join_rows(store: Store, parts: Sequence[tuple[int, LooseValues]]) -> LooseValues:
+    """The loose values of first rows and of their steps. Each part's rows are offset by its int."""
+    by_name: dict[str, list[Loose]] = {}
+    for offset, loose in parts:
+        for name, (index, values) in loose.items():
+            by_name.setdefault(name, []).append(Loose(index + offset, values))
+    joined = {}
+    for name, pieces in by_name.items():
+        indices, runs = zip(*pieces, strict=True)
+        has_objects = any(run.dtype.hasobject for run in runs)
+        joined[name] = Loose(np.concatenate(indices), join_extra(store, name, runs, has_objects))
+    return joined
 
 
 def _packer(tree: Tree, order: Sequence[Leaf]) -> Callable[[Any], Packed]:
@@ -228,7 +261,7 @@ def _leaf_packer(leaf: Leaf) -> Callable[[Any], bytes]:
             return value.tobytes()
         return fit(leaf, value).tobytes()
 
-    if shape or dtype.kind not in "iu":
+    if shape or dtype.kind not in "iu" or not dtype.isnative:
         return pack_array
     pack = struct.Struct(dtype.char).pack
 

@@ -1,11 +1,11 @@
 """The way into a store for a whole batch of envs at once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.feeds import LooseValues, checked_name, staging_limit
+from gymreplay._buffer.feeds import LooseValues, checked_name, join_extra, join_rows, staging_limit
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import (
@@ -20,17 +20,17 @@ from gymreplay._store.rows import (
     Bools,
     Ints,
     Loose,
-    join_loose,
     objects,
 )
 from gymreplay._store.store import Store, cut_markers
-from gymreplay._store.values import as_array, extra_values, fit, plain
+from gymreplay._store.values import as_array, extra_parts, fit
 
 # Each name has one row for each env, and which of those are present (None: all).
 Extras = Mapping[str, tuple[Any, Bools | None]]
 Leaves = dict[str, Array]
 
 _START, _STEP = 0, 1
+_ONLY_ROW = np.zeros(1, np.int64)
 _TERMINATED, _TRUNCATED = np.array(TERMINATED, np.uint8), np.array(TRUNCATED, np.uint8)
 
 
@@ -39,6 +39,8 @@ class VectorFeed:
 
     With few envs a step costs what its NumPy calls cost, so the usual step makes few of them, and
     masks are tested with `count_nonzero`, which is several times quicker than `any` and `all`.
+
+    Ctrl-C may stop any method at any line. The caller must then `cut` the envs that it was for.
     """
 
     def __init__(self, store: Store, lanes: Sequence[int], on_close: Callable[[], None]) -> None:
@@ -64,17 +66,35 @@ class VectorFeed:
     def begin(
         self, mask: Bools, obs: Any, obs_extras: Extras | None = None, resets: Any = None
     ) -> None:
-        """Start an episode in the chosen envs, and cut those that were running there."""
+        """Start an episode in the chosen envs, and cut those that were running there.
+
+        `resets` has an entry for each env, as in `Feed.begin`.
+        """
         self.cut(mask)
         leaves = self._fit(self._layout.obs, obs)
-        loose = self._loose(OBS_EXTRAS, obs_extras or {}, mask) | self._objects(leaves, mask)
         for name, values in leaves.items():
             if name in self._starts:
                 self._starts[name][mask] = values[mask]
-        if loose or resets is not None:
-            for env in np.flatnonzero(mask).tolist():
-                self._start_loose[env] = _of_one_env(loose, env, resets and resets[env])
+        if obs_extras or self._object_names or resets is not None or self._start_loose:
+            self._hold_loose(mask, leaves, obs_extras or {}, resets)
         self.running, self._is_waiting = self.running | mask, self._is_waiting | mask
+
+    def _hold_loose(self, mask: Bools, leaves: Leaves, obs_extras: Extras, resets: Any) -> None:
+        """Keep each first row's loose values apart, until its env's first step."""
+        held: dict[int, Leaves] = {env: {} for env in np.flatnonzero(mask).tolist()}
+        objects_of_obs = [
+            (name, envs, [values]) for name, (envs, values) in self._objects(leaves, mask).items()
+        ]
+        for name, envs, parts in (*self._parts(OBS_EXTRAS, obs_extras, mask), *objects_of_obs):
+            rows = [part[place : place + 1] for part in parts for place in range(len(part))]
+            for env, row in zip(envs.tolist(), rows, strict=True):
+                held[env][name] = row
+        for env, own in held.items():
+            if resets is not None and resets[env] is not None:
+                own[RESETS] = objects([resets[env]])
+            self._start_loose.pop(env, None)
+            if own:
+                self._start_loose[env] = {name: Loose(_ONLY_ROW, row) for name, row in own.items()}
 
     def pack_action(self, actions: Any) -> Leaves:
         leaves = self._fit(self._layout.action, actions)
@@ -144,13 +164,7 @@ class VectorFeed:
         if not envs:
             return loose
         parts = [(places[env] - 1, self._start_loose.pop(env)) for env in envs]
-        try:
-            joined = join_loose([(0, loose), *parts])
-        except ValueError:
-            names = ", ".join(name for name in loose if name.startswith(OBS_EXTRAS))
-            raise InvalidInput(
-                f"one of {names} changed its shape; keep one for each, or name it in ragged_keys"
-            ) from None
+        joined = join_rows(self._store, [*parts, (0, loose)])
         return {name: _in_order(*values) for name, values in joined.items()}
 
     def check_extras(self, extras: Mapping[str, Any]) -> Extras:
@@ -170,17 +184,22 @@ class VectorFeed:
         running = mask & self.running
         if not np.count_nonzero(running):
             return
-        is_open = running & ~self._is_waiting
-        if is_open.any():
-            self._store.stage(cut_markers(self._layout, self.lanes[is_open]).tobytes(), {})
+        self._mark_cuts(running)
         for env in [env for env in self._start_loose if mask[env]]:
             del self._start_loose[env]
-        self.running, self._is_waiting = self.running & ~mask, self._is_waiting & ~mask
+        self._is_waiting = self._is_waiting & ~mask
+
+    def _mark_cuts(self, running: Bools) -> None:
+        is_open = running & ~self._is_waiting
+        self.running = self.running & ~running
+        if is_open.any():
+            self._store.stage(cut_markers(self._layout, self.lanes[is_open]).tobytes(), {})
 
     def close(self) -> None:
+        """Leaves waiting first rows alone, since a signal handler may call it during `append`."""
         if not self._is_closed:
             self._is_closed = True
-            self.cut()
+            self._mark_cuts(self.running)
             self._on_close()
 
     def _fit(self, tree: Tree, batch: Any) -> Leaves:
@@ -196,16 +215,23 @@ class VectorFeed:
         return array
 
     def _loose(self, prefix: str, extras: Extras, mask: Bools) -> LooseValues:
-        """Indexed by env."""
-        loose = {}
+        """Indexed by env. The first env's value decides a new column's kind, as with `Feed`."""
+        return {
+            name: Loose(envs, join_extra(self._store, name, parts, parts[0].dtype.hasobject))
+            for name, envs, parts in self._parts(prefix, extras, mask)
+        }
+
+    def _parts(
+        self, prefix: str, extras: Extras, mask: Bools
+    ) -> Iterator[tuple[str, Ints, list[Array]]]:
+        """Each extra that a chosen env has: its full name, those envs, and their values."""
         for name, (rows, present) in extras.items():
             wanted = mask if present is None else mask & present
             if rows is None or not wanted.any():
                 continue
-            given, values = extra_values(prefix + checked_name(name), rows, self._count, wanted)
-            if len(values):
-                loose[prefix + name] = Loose(np.flatnonzero(given), values)
-        return loose
+            given, parts = extra_parts(prefix + checked_name(name), rows, self._count, wanted)
+            if parts:
+                yield prefix + name, np.flatnonzero(given), parts
 
     def _objects(self, leaves: Leaves, mask: Bools) -> LooseValues:
         names = [name for name in self._object_names if name in leaves]
@@ -215,14 +241,6 @@ class VectorFeed:
 def _fields(records: Array) -> Leaves:
     """A view of each field."""
     return {name: records[name] for name in records.dtype.names or ()}
-
-
-def _of_one_env(loose: LooseValues, env: int, resets: Any) -> LooseValues:
-    only_row = np.zeros(1, np.int64)
-    own = {name: values[envs == env] for name, (envs, values) in loose.items()}
-    if resets is not None:
-        own[RESETS] = objects([plain(RESETS, resets)])
-    return {name: Loose(only_row, values) for name, values in own.items() if len(values)}
 
 
 def _in_order(index: Ints, values: Array) -> Loose:

@@ -2,7 +2,7 @@
 
 import enum
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from gymreplay._store.ragged import checked_copy, is_series
 from gymreplay._store.rows import Array, Bools, objects
 
 NUMERIC_KINDS = "biuf"
-_DEEPEST_NESTING = 32
+DEEPEST_NESTING = 32
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,8 @@ def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
 
 def plain(name: str, value: Any, depth: int = 0) -> Any:
     """A deep copy made only of what a dataset can hold without pickle."""
-    if depth > _DEEPEST_NESTING:
-        raise InvalidInput(f"{name} nests more than {_DEEPEST_NESTING} deep; flatten it")
+    if depth > DEEPEST_NESTING:
+        raise InvalidInput(f"{name} nests more than {DEEPEST_NESTING} deep; flatten it")
     if isinstance(value, enum.Enum | Ragged):
         return plain(name, value.value, depth + 1)
     if isinstance(value, str):
@@ -144,18 +144,55 @@ def extra_value(name: str, value: Any) -> Array:
 def extra_values(
     name: str, values: Any, count: int, wanted: Bools | None = None
 ) -> tuple[Bools, Array]:
-    """`count` values of one extra: which are wanted and not None, and a copy of those."""
+    """`count` values of one extra: which are wanted and not None, and a copy of those.
+
+    Values of different shapes are kept as objects.
+    """
+    present, parts = extra_parts(name, values, count, wanted)
+    if _are_alike(parts):
+        return present, join_values(name, parts, as_objects=False)
+    return present, objects([plain(name, values[place]) for place in np.flatnonzero(present)])
+
+
+def extra_parts(
+    name: str, values: Any, count: int, wanted: Bools | None = None
+) -> tuple[Bools, list[Array]]:
+    """As `extra_values`, but a list's values are not yet joined: each is a part of its own."""
     if not is_series(values) or len(values) != count:
         raise InvalidInput(f"{name} must have {count} rows, not {values!r:.80}")
     present = np.ones(count, bool) if wanted is None else wanted
     if not isinstance(values, list | tuple) and getattr(values.dtype, "kind", "f") not in "OUS":
-        return present, as_array(name, values)[present]
+        return present, [as_array(name, values)[present]]
     present = present & np.array([value is not None for value in values], bool)
-    given = [values[place] for place in np.flatnonzero(present)]
-    rows = [extra_value(name, value) for value in given]
-    if rows and len({(row.dtype.hasobject, row.shape) for row in rows}) == 1:
-        return present, np.concatenate(rows)
-    return present, objects([plain(name, value) for value in given])
+    return present, [extra_value(name, values[place]) for place in np.flatnonzero(present)]
+
+
+def join_values(name: str, parts: Sequence[Array], *, as_objects: bool) -> Array:
+    """Several runs of one extra's values as one array, with no value changed."""
+    if len(parts) == 1:
+        return parts[0]
+    if as_objects:
+        return objects([value for part in parts for value in part])
+    if not _are_alike(parts):
+        kinds = (
+            "other values" if one.dtype.hasobject else f"shape {one.shape[1:]}" for one in parts
+        )
+        raise InvalidInput(
+            f"{name} has {' and then '.join(dict.fromkeys(kinds))}; "
+            "keep one shape for each name, or name it in the recorder's ragged_keys"
+        )
+    joined = np.concatenate(parts)
+    for part in parts:
+        if cast_exactly(part, joined.dtype) is None:
+            raise InvalidInput(
+                f"{name} has {part.dtype} values that {joined.dtype}, which its other values "
+                "need, cannot hold exactly; keep one dtype for each name"
+            )
+    return joined
+
+
+def _are_alike(parts: Sequence[Array]) -> bool:
+    return len({(part.dtype.hasobject, part.shape[1:]) for part in parts}) == 1
 
 
 def guess_space(name: str, value: Any, batched: bool = False) -> Space:

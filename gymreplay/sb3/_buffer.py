@@ -34,6 +34,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         n_steps: For n-step returns. The algorithm's own `n_steps` does not reach a custom buffer.
         gamma: Their discount; give the algorithm's.
         handle_timeout_termination: As in the stock buffer.
+        optimize_memory_usage: Always in effect: each observation is stored once either way.
         arguments: `compress`, `storage` and `seed`, as in `gr.ReplayBuffer`.
     """
 
@@ -63,6 +64,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.optimize_memory_usage = optimize_memory_usage
         self.handle_timeout_termination = handle_timeout_termination
         self.n_steps, self.gamma = n_steps, gamma
+        if n_steps == 1 and gamma != 0.99:
+            warnings.warn(
+                "gamma in replay_buffer_kwargs discounts only n-step returns; with n_steps=1 the "
+                "algorithm's own gamma applies, so set it there",
+                stacklevel=2,
+            )
         # NumPy's global generator is what the algorithm's seed sets.
         seed = int(np.random.randint(2**31))  # noqa: NPY002
         self._arguments: dict[str, Any] = {"seed": seed} | arguments
@@ -78,10 +85,17 @@ class ReplayBuffer(buffers.ReplayBuffer):
         super().reset()
         self._start_over({})
 
-    def _start_over(self, stacks: Stacks) -> None:
-        self._stacks = stacks
+    def _start_over(self, stacks: Stacks, buffer: gr.ReplayBuffer | None = None) -> None:
+        buffer = self._new_buffer(stacks) if buffer is None else buffer
+        self._forget_observations()
+        self._stacks, self.buffer = stacks, buffer
+
+    def _forget_observations(self) -> None:
+        """Each env's next stack must then be an episode's first, or stacks are stored whole."""
         self._expected: list[list[bytes] | None] = [None] * self.n_envs
-        self.buffer = gr.ReplayBuffer(
+
+    def _new_buffer(self, stacks: Stacks) -> gr.ReplayBuffer:
+        return gr.ReplayBuffer(
             self.buffer_size * self.n_envs,
             gr.Transitions(self.n_steps, self.gamma),
             dtype=None,
@@ -99,36 +113,44 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rewards = np.asarray(reward, np.float32).reshape(self.n_envs).tolist()
         if not self.size() and (stacks := find_stacks(before[0], after[0])):
             self._start_over(stacks)
-        for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
-            timed_out = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated")
-            ends = bool(is_done and not timed_out), bool(is_done and timed_out)
-            self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
-        self.pos = (self.pos + 1) % self.buffer_size
-        self.full = self.full or self.pos == 0
+        try:
+            for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
+                timed_out = self.handle_timeout_termination and infos[env].get(
+                    "TimeLimit.truncated"
+                )
+                ends = bool(is_done and not timed_out), bool(is_done and timed_out)
+                self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
+        except gr.NotEnoughMemory:  # It cuts every env's episode.
+            self._forget_observations()
+            raise
+        pos = (self.pos + 1) % self.buffer_size
+        self.pos, self.full = pos, self.full or pos == 0
 
     def _add_step(
         self, env: int, obs: Parts, action: Array, reward: float, next_obs: Parts, ends: Any
     ) -> None:
-        step, stacks = None, self._stacks
+        step, expected, stacks = None, None, self._stacks
         if stacks:
             # A second `learn` resets the envs without a word, so only the data can tell.
             is_start = [obs[key].tobytes() for key in obs] != self._expected[env]
             if not fits(stacks, obs, next_obs, is_start):
                 self._store_whole()
                 return self._add_step(env, obs, action, reward, next_obs, ends)
-            self._expected[env] = None if any(ends) else [next_obs[key].tobytes() for key in obs]
+            expected = None if any(ends) else [next_obs[key].tobytes() for key in obs]
             obs, next_obs = newest_frames(stacks, obs), newest_frames(stacks, next_obs)
             step = 0 if is_start else None
         before, after = obs.get(None, obs), next_obs.get(None, next_obs)
-        return self.buffer.add(before, action, reward, after, *ends, step=step, lane=env)
+        self._expected[env] = None  # After an interruption, no stack can reach across the gap.
+        self.buffer.add(before, action, reward, after, *ends, step=step, lane=env)
+        self._expected[env] = expected
+        return None
 
     def _store_whole(self) -> None:
         warnings.warn(
             "the observations no longer form frame stacks, so gymreplay now stores them whole",
             stacklevel=4,
         )
-        old = self.buffer
-        self._start_over({})
+        old, new = self.buffer, self._new_buffer({})
         keys, grid = old["key"], old._store.pool.grid
         keys = keys[np.argsort(grid.headers["serial"][rows_of(grid, keys + 1)])]  # Oldest first.
         for start in range(0, len(keys), 256):
@@ -136,7 +158,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             for place in range(len(steps["key"])):
                 step = pick(steps, place)
                 values = (step[name] for name in _STEP_FIELDS)
-                self.buffer.add(*values, lane=int(step["key"] >> POSITION_BITS))
+                new.add(*values, lane=int(step["key"] >> POSITION_BITS))
+        self._start_over({}, new)
 
     def _by_env(self, obs: Any) -> list[Parts]:
         space: Any = self.observation_space
@@ -163,7 +186,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A uniform batch, normalised by `env` if that is a `VecNormalize`."""
-        return self._as_samples(self.buffer.sample(batch_size), env)
+        try:
+            return self._as_samples(self.buffer.sample(batch_size), env)
+        except gr.NotEnoughMemory:
+            self._forget_observations()
+            raise
 
     def _as_samples(self, batch: gr.Batch, env: Any) -> Any:
         obs, next_obs = batch.obs, batch.next_obs

@@ -122,6 +122,11 @@ def test_optimize_memory_usage_is_accepted_and_unknown_arguments_are_not():
         )
 
 
+def test_a_gamma_with_no_n_step_return_to_discount_warns():
+    with pytest.warns(UserWarning, match="algorithm's own gamma"):
+        ReplayBuffer(8, gym.spaces.Discrete(2), gym.spaces.Discrete(2), "cpu", gamma=0.9)
+
+
 def test_images_from_beneath_the_transpose_are_refused_and_not_scrambled():
     def as_image(env):
         space = gym.spaces.Box(0, 255, (6, 8, 3), np.uint8)

@@ -210,22 +210,47 @@ def test_a_step_that_cannot_be_stored_requires_a_reset():
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
-def test_an_exception_from_the_env_loses_nothing(error):
+def test_an_exception_from_the_env_leaves_a_gap(error):
     class Fails(Counter):
         def step(self, action):
+            result = super().step(action)
             if action == 7:
                 raise error
-            return super().step(action)
+            return result
 
-    env, buffer = recorded(Fails((9,)))
+    env, buffer = recorded(Fails((5,), info=lambda value: {"at": value}), obs_info_keys="at")
     env.reset()
     env.step(0)
     env.annotate(value=2.0)
     with pytest.raises(error):
         env.step(7)
+    for _ in range(3):
+        env.step(0)
+    batch = everything(buffer)
+    assert pairs(buffer) == ["100>101", "103>104", "104>105"]
+    assert buffer["step"].tolist() == [0, 3, 4]
+    assert batch.extras["at"].tolist() == [100, 103, 104]
+    assert "value" not in batch.extras
+    assert not batch.truncated.any()
+    assert buffer.stats.total_episodes == 1
+
+
+def test_recording_stops_and_resumes_at_the_next_episode():
+    env, buffer = recorded(Counter((4,)))
+    play(env, 2)
+    env.recording = False
     env.step(0)
-    assert pairs(buffer) == ["100>101", "101>102"]
-    assert everything(buffer).extras["value"].tolist() == [0, 2]
+    env.recording = np.True_
+    assert env.step(0)[2]
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    play(env, 1)
+    assert pairs(buffer) == ["100>101", "101>102", "200>201"]
+    assert everything(buffer).truncated.tolist() == [False, True, False]
+    for bad in (0, [True], "no"):
+        with pytest.raises(gr.InvalidInput, match="one bool"):
+            env.recording = bad
+    assert env.recording is True
 
 
 def test_mistakes_at_construction_are_named():

@@ -177,16 +177,19 @@ def test_bad_calls_change_nothing(record):
     assert pairs(buffer) == ["100>101", "101>102", "1100>1101", "1101>1102"]
 
 
-def test_an_exception_midway_through_a_step_requires_a_reset(record):
-    inner = counters()
+def test_an_exception_midway_through_a_step_leaves_out_the_running_episodes(record):
+    inner = counters(mode="SameStep")
     envs, buffer = record(inner)
     play_vector(envs, 1)
-    inner.envs[1].make_info = lambda value: 1 / 0
-    with pytest.raises(ZeroDivisionError):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(inner.envs[1], "make_info", lambda value: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            envs.step(NOTHING)  # The first env restarts unseen.
+    with pytest.warns(UserWarning, match="resumes with the next episode"):
         envs.step(NOTHING)
-    with pytest.raises(gym.error.ResetNeeded):
-        envs.step(NOTHING)
-    assert pairs(buffer) == ["100>101", "1100>1101"]
+    envs.step(NOTHING)
+    envs.step(NOTHING)
+    assert pairs(buffer) == ["100>101", "300>301", "1100>1101", "1200>1201", "1201>1202"]
 
 
 def test_recording_stops_and_resumes_at_the_next_episode(record):

@@ -1,0 +1,84 @@
+"""Finding the env or wrapper whose observation space does not describe its observations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+
+from gymreplay._errors import InvalidInput
+from gymreplay.wrappers._nested import Path, key_of, value_at
+from gymreplay.wrappers._pass_through import passes_through
+from gymreplay.wrappers._provenance import unwrap
+
+Shapes = dict[Path, tuple[int, ...]]
+
+
+class DeclaredSpaces:
+    """The observation shapes that an env and each of its wrappers declared when it was wrapped."""
+
+    def __init__(self, env: Any) -> None:
+        self._declared = [_shapes(_space(level)) for level in _levels(env)]
+
+    def check(self, env: Any, obs: Any, num_envs: int | None = None) -> None:
+        """Raises if `obs` has another shape than was declared, and names the cause."""
+        batch = () if num_envs is None else (num_envs,)
+        for path, shape in self._declared[0].items():
+            try:
+                found = tuple(np.shape(value_at(obs, path)))
+            except (LookupError, TypeError, ValueError):
+                return
+            if found != batch + shape:
+                cause = self._cause(_levels(env), path, found[len(batch) :])
+                raise InvalidInput(
+                    f"{key_of(('obs', *path))} has the shape {found}, but its space says "
+                    f"{batch + shape}: {cause}"
+                ) from None
+
+    def _cause(self, levels: list[Any], path: Path, found: tuple[int, ...]) -> str:
+        names = [type(level).__name__ for level in levels]
+        now = [_shapes(_space(level)) for level in levels]
+        changed = [
+            name for name, old, new in zip(names, self._declared, now, strict=False) if old != new
+        ]
+        if changed:
+            return (
+                f"{changed[-1]} changed its observation_space after it was wrapped; configure and "
+                "reset it once before you wrap it, and keep one space from then on"
+            )
+        # The innermost level with the outermost's space is the one that declared it.
+        owner = next((at for at in range(len(now) - 1) if now[at] != now[at + 1]), len(now) - 1)
+        suspects = [type(one).__name__ for one in levels[:owner] if not passes_through(one)]
+        if not suspects and owner + 1 < len(now) and now[owner + 1].get(path) == found:
+            return (
+                f"{names[owner]} declares another space than {names[owner + 1]} beneath it, whose "
+                "observations it passes on; set its observation_space, or wrap the env only after "
+                "its space has changed"
+            )
+        suspects.append(names[owner])
+        return (
+            f"{' or '.join(suspects)} returns observations that its observation_space does not "
+            "describe; set observation_space in the one that gives them this shape"
+        )
+
+
+def _levels(env: Any) -> list[Any]:
+    wrappers, core = unwrap(env)
+    return [*wrappers, core]
+
+
+def _space(env: Any) -> Any:
+    name = "single_observation_space" if isinstance(env, VectorEnv) else "observation_space"
+    return getattr(env, name, None)
+
+
+def _shapes(space: Any, path: Path = ()) -> Shapes:
+    """Unlike `Tree`, it takes spaces that cannot be stored, which a wrapper may replace."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        parts = [_shapes(member, (*path, key)) for key, member in members]
+        return {key: shape for part in parts for key, shape in part.items()}
+    shape = getattr(space, "shape", None)
+    return {} if shape is None else {path: tuple(shape)}
