@@ -3,6 +3,7 @@
 import dataclasses
 import operator
 import warnings
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal
@@ -95,7 +96,8 @@ class ReplayBuffer:
         self._sampler = Sampler(self._store, view, own, priority, checked_dtype(dtype), seeds)
         self._provenance: dict[str, Any] = {"sources": []}
         self._stream: persistence.Stream | Streamer | None = None
-        self._intake = Intake(self._sampler, self._describe)
+        self._has_warned_of_update = False
+        self._intake = self._new_intake()
         if observation_space is not None and action_space is not None:
             self._adopt(Layout(observation_space, action_space), ())
         elif observation_space is not None or action_space is not None:
@@ -149,16 +151,14 @@ class ReplayBuffer:
 
     def __len__(self) -> int:
         """The steps held."""
-        with self._store.lock:
-            self._store.commit()
-            return int(self._store.pool.counts["steps"])
+        return int(self._store.peek(lambda: self._store.pool.counts["steps"]))
 
     def __repr__(self) -> str:
         return notebook.one_line(self)
 
     def _repr_html_(self) -> str:
         """What a notebook shows: the stats, and a few frames or steps."""
-        return notebook.card(self)
+        return self._store.read(notebook.card, self)
 
     # Batches
 
@@ -178,14 +178,14 @@ class ReplayBuffer:
         chain = None if transforms is None else checked_transforms(transforms)
         view = self._view if view is None else checked_view(view)
         replace = replace is True or flag("replace", replace)
-        return self._sampler.sample(whole("n", n), view, replace, chain)
+        return self._store.read(self._sampler.sample, whole("n", n), view, replace, chain)
 
     def get(
         self, key: Any, view: View | None = None, *, transforms: Sequence[Transform] | None = None
     ) -> Batch:
         """The batch of the items that start at these keys."""
         chain = None if transforms is None else checked_transforms(transforms)
-        return self._sampler.get(key, self._chosen(view), chain)
+        return self._store.read(self._sampler.get, key, self._chosen(view), chain)
 
     def batches(self, n: int, view: View | None = None, *, shuffle: bool = True) -> Iterator[Batch]:
         """One pass: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
@@ -200,12 +200,11 @@ class ReplayBuffer:
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set these items' priorities, usually to their absolute errors. Stale keys are ignored."""
-        self._sampler.update_priorities(key, priority)
+        self._store.change_soon(self._sampler.update_priorities, key, priority)
 
     def count(self, view: View | None = None) -> int:
         """How many items the view has now."""
-        with self._store.lock:
-            return self._sampler.index(self._chosen(view)).count
+        return self._store.read(lambda: self._sampler.index(self._chosen(view)).count)
 
     def dataset(self, view: View | None = None) -> Items:
         """The view's items, transformed, as a torch Dataset of dicts."""
@@ -221,15 +220,17 @@ class ReplayBuffer:
 
         All NumPy, as stored: one frame rather than a stack. Steps run env by env, oldest first.
         """
-        with self._store.lock:
-            self._store.commit()
-            steps = self._sampler.indexes.get(Rule(STEPS))
-            if isinstance(index, str):
-                return stored.read_field(self._store, steps.keys_at(np.arange(steps.count)), index)
-            if isinstance(index, slice):
-                index = np.arange(*index.indices(steps.count))
-            keys = steps.keys_at(stored.checked_ranks(index, steps.count))
-            fields = stored.read_steps(self._store, keys)
+        return self._store.read(self._stored, index)
+
+    def _stored(self, index: Any) -> Any:
+        steps = self._sampler.indexes.get(Rule(STEPS))
+        if isinstance(index, str):
+            ranks = np.arange(steps.count, dtype=np.int64)
+            return stored.read_field(self._store, steps.keys_at(ranks), index)
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(steps.count), dtype=np.int64)
+        keys = steps.keys_at(stored.checked_ranks(index, steps.count))
+        fields = stored.read_steps(self._store, keys)
         return fields if np.ndim(index) else stored.pick(fields, 0)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
@@ -239,18 +240,24 @@ class ReplayBuffer:
 
     def episode(self, i: int) -> dict[str, Any]:
         """The i-th of `stats.episodes`, in order of finishing: T+1 `obs`, and T of the rest."""
-        with self._store.lock:
-            self._store.commit()
-            return stored.read_episode(self._store, operator.index(i))
+        return self._store.read(stored.read_episode, self._store, operator.index(i))
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
         """Rewrite extras of stored steps, for keys of any shape. Evicted keys and -1 are ignored.
 
-        `save` keeps the new values; a streamed dataset keeps the recorded ones.
+        `save` keeps the new values; the dataset at `path` keeps the recorded ones.
         """
-        with self._store.lock:
-            self._store.commit()
-            stored.rewrite_extras(self._store, stored.checked_keys(self._store, key), extras)
+        self._store.change_soon(self._update, key, extras)
+        if self._stream is not None and not self._has_warned_of_update:
+            self._has_warned_of_update = True
+            warnings.warn(
+                "update() changes the buffer, but its dataset at path= keeps the recorded values; "
+                "call save() with another folder to keep the new ones",
+                stacklevel=2,
+            )
+
+    def _update(self, key: Any, extras: Mapping[str, Any]) -> None:
+        stored.rewrite_extras(self._store, stored.checked_keys(self._store, key), extras)
 
     # Steps without a wrapper
 
@@ -288,7 +295,7 @@ class ReplayBuffer:
     ) -> None:
         """Store T+1 observations and T of the rest. If not `terminated`, it was truncated."""
         ending, lane = flag("terminated", terminated), whole("lane", lane, least=0)
-        self._intake.add_episode(obs, action, reward, ending, extras, lane)
+        self._store.change_soon(self._intake.add_episode, obs, action, reward, ending, extras, lane)
 
     def extend(self, other: "ReplayBuffer") -> None:
         """Copy another buffer's steps in, weights and extras included."""
@@ -300,24 +307,43 @@ class ReplayBuffer:
 
     def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
-        persistence.save(self, path)
+        store = self._store
+        if store.is_interrupted and not (store.is_changing or store.staged or store.has_deferred):
+            persistence.save(self, path)  # The interrupted call only reads, so this need not wait.
+        else:
+            store.persist(lambda: persistence.save(self, path))
 
     def flush(self) -> None:
         """Return once every step so far is in the dataset at `path`."""
-        self._store.commit()
+        store = self._store
+        if store.is_changing or (store.is_interrupted and (store.staged or store.has_deferred)):
+            store.persist(self._flush_committed)
+            return
+        try:
+            store.commit()
+        finally:
+            self._flush_committed()  # Outside the lock, so that other threads go on sampling.
+
+    def _flush_committed(self) -> None:
         if self._stream is not None:
             self._stream.flush()
 
     def close(self) -> None:
         """Cut the running episodes and finish the dataset at `path`. Sampling goes on working."""
+        if self._store.is_interrupted:
+            self.flush()  # The close must wait, and the handler may end the process first.
+        self._store.persist(self._close)
+
+    def _close(self) -> None:
         try:
-            self._intake.cut_all()
+            self._store.cut_all()
         finally:
             if self._stream is not None:
                 try:
                     self._stream.close()
                 finally:
-                    self._store.sink = _warn_of_closed_dataset
+                    if self._stream.closed:
+                        self._store.sink = _warn_of_closed_dataset
 
     def __enter__(self) -> "ReplayBuffer":
         return self
@@ -327,29 +353,39 @@ class ReplayBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         """For `copy.deepcopy` and DataLoader workers. The copy does not write to `path`."""
+        copy_number = self._sampler.seeds.copy_number()
+        return self._store.read(self._pickled) | {"copy": copy_number}
+
+    def _pickled(self) -> dict[str, Any]:
         place = self._store.storage
+        if place.kind == "disk" and get_spawning_popen() is not None:
+            # The new process maps the same files, and copies no rows.
+            return {"shared": vars(self) | {"_stream": None, "_intake": None}}
         machine = {"device": place.device, "storage": place.kind, "compress": place.compress}
-        with self._store.lock:
-            if place.kind == "disk" and get_spawning_popen() is not None:
-                self._store.commit()  # The new process maps the same files, and copies no rows.
-                return {"shared": vars(self) | {"_stream": None, "_intake": None}}
-            return {
-                "arguments": self._settings() | machine,
-                "description": (self._store.layout, self._found, self._provenance),
-                "chunks": list(self._store.export()),
-                "state": self._state(),
-            }
+        return {
+            "arguments": self._settings() | machine,
+            "description": (self._store.layout, self._found, self._provenance),
+            "chunks": list(self._store.export()),
+            "state": self._state(),
+        }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         if "shared" in pickled:
             vars(self).update(pickled["shared"])
-            self._intake = Intake(self._sampler, self._describe)
-            return
-        ReplayBuffer.__init__(self, **pickled["arguments"])
-        layout, found, self._provenance = pickled["description"]
-        if layout is not None:
-            self._adopt(layout, found)
-        self._restore(pickled["state"], pickled["chunks"])
+            self._intake = self._new_intake()
+        else:
+            ReplayBuffer.__init__(self, **pickled["arguments"])
+            layout, found, self._provenance = pickled["description"]
+            if layout is not None:
+                self._adopt(layout, found)
+            self._restore(pickled["state"], pickled["chunks"])
+        if "copy" in pickled and self._sampler.seeds.take_copy_number(*pickled["copy"]):
+            self._store.become_copy()
+
+    def _new_intake(self) -> Intake:
+        # Without a cycle, a buffer that is dropped finishes its dataset at once.
+        describe = weakref.WeakMethod(self._describe)
+        return Intake(self._sampler, lambda: (method := describe()) and method())
 
     # For recorders and datasets
 
@@ -360,20 +396,24 @@ class ReplayBuffer:
     def _attach(
         self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
     ) -> Any:
-        with self._store.lock:
-            found = self._intake.attach(seen, stored, action, tuple(found))
-            self._provenance["sources"].append(provenance)
-            self._describe()
-        return found
+        def attach() -> Transforms:
+            undone = self._intake.attach(seen, stored, action, tuple(found))
+            sources = self._provenance["sources"]
+            if provenance not in sources:
+                sources.append(provenance)
+                self._describe()
+            return undone
+
+        return self._store.change(attach)
 
     def _feed(self) -> Feed:
-        return self._intake.feed(self.flush)
+        return self._store.change(self._intake.feed, self.flush)
 
     def _vector_feed(self, num_envs: int) -> VectorFeed:
-        return self._intake.vector_feed(num_envs, self.flush)
+        return self._store.change(self._intake.vector_feed, num_envs, self.flush)
 
     def _adopt(self, layout: Layout, found: Iterable[Transform]) -> None:
-        self._intake.adopt(layout, tuple(found))
+        self._store.change(self._intake.adopt, layout, tuple(found))
 
     def _note(self, key: str, value: Any) -> None:
         self._provenance[key] = value
@@ -395,13 +435,10 @@ class ReplayBuffer:
         }
 
     def _state(self) -> dict[str, Array]:
-        with self._store.lock:
-            self._store.commit()
-            return self._sampler.state()
+        return self._store.peek(self._sampler.state)
 
     def _restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
-        with self._store.lock:
-            self._sampler.restore(state, chunks)
+        self._store.change(self._sampler.restore, state, chunks)
 
 
 def checked_view(view: Any) -> View:

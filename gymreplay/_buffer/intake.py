@@ -1,6 +1,5 @@
 """Settles what a buffer stores, as sources arrive, and gives each source its way in."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from gymreplay._buffer.sampler import Sampler, Transforms
 from gymreplay._buffer.vector_feed import VectorFeed
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import PADDING
+from gymreplay._store.guard import BufferBusy
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.rows import GAP, Loose
 from gymreplay._store.storage import Storage
@@ -24,11 +24,12 @@ _SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
 
 
 class Intake:
-    def __init__(self, sampler: Sampler, on_change: Callable[[], None]) -> None:
+    def __init__(self, sampler: Sampler, on_change: Callable[[], object]) -> None:
         self._sampler, self._store, self._on_change = sampler, sampler.store, on_change
         self._lanes = Lanes(self._store)
         self._adders: dict[int, Adder] = {}
-        self._feeds = weakref.WeakSet[Feed | VectorFeed]()
+        self._adding: set[int] = set()  # Lanes with an `add` under way.
+        self._breaks = self._store.breaks
 
     def adopt(self, layout: Layout, found: Transforms) -> None:
         """Store these spaces from now on, or check that they are the ones already stored."""
@@ -75,15 +76,11 @@ class Intake:
 
     def feed(self, on_close: Callable[[], None]) -> Feed:
         lanes = self._lanes.take(1)
-        feed = Feed(self._store, lanes[0], self._closer(lanes, on_close))
-        self._feeds.add(feed)
-        return feed
+        return Feed(self._store, lanes[0], self._closer(lanes, on_close))
 
     def vector_feed(self, count: int, on_close: Callable[[], None]) -> VectorFeed:
         lanes = self._lanes.take(count)
-        feed = VectorFeed(self._store, lanes, self._closer(lanes, on_close))
-        self._feeds.add(feed)
-        return feed
+        return VectorFeed(self._store, lanes, self._closer(lanes, on_close))
 
     def _closer(self, lanes: list[int], on_close: Callable[[], None]) -> Callable[[], None]:
         def close() -> None:
@@ -93,10 +90,15 @@ class Intake:
         return close
 
     def _adder(self, lane: int) -> Adder:
+        if self._breaks != self._store.breaks:  # What is added next starts an episode.
+            for adder in self._adders.values():
+                adder.feed.cut()
+            self._breaks = self._store.breaks
         if lane not in self._adders:
-            adder = self._adders[lane] = Adder(self._store, self._lanes.take_preferred(lane))
+            adder = Adder(self._store, self._lanes.take_preferred(lane))
             if adder.feed.lane == lane and lane not in self._lanes.released:
                 adder.catch_up()  # A loaded buffer carries on where it was saved.
+            self._adders[lane] = adder
         return self._adders[lane]
 
     def add(
@@ -109,11 +111,21 @@ class Intake:
         step: int | None,
         lane: int,
     ) -> None:
-        if self._store.layout is None:
-            trial = _trial_store(obs, action, batched=False)
-            Adder(trial, 0).add(obs, action, next_obs, outcome, extras, step)
-            self._adopt_guess(trial)
-        self._adder(lane).add(obs, action, next_obs, outcome, extras, step)
+        store, adder = self._store, self._adders.get(lane)
+        if adder is None or self._breaks != store.breaks:
+            if store.layout is None:
+                trial = _trial_store(obs, action, batched=False)
+                Adder(trial, 0).add(obs, action, next_obs, outcome, extras, step)
+                store.change(self._adopt_guess, trial)
+            adder = store.change(self._adder, lane)
+        if lane in self._adding:
+            raise BufferBusy
+        try:
+            self._adding.add(lane)
+            adder.add(obs, action, next_obs, outcome, extras, step)
+            self._adding.discard(lane)  # Here too, since a debugger can raise at the line below.
+        finally:
+            self._adding.discard(lane)
 
     def add_episode(
         self, obs: Any, action: Any, reward: Any, terminated: bool, extras: Named | None, lane: int
@@ -122,18 +134,17 @@ class Intake:
         layout = (store if store.layout else _trial_store(obs, action, batched=True)).layout
         assert layout is not None
         rows = episode_rows(layout, obs, action, reward, terminated, extras)
-        with store.lock:
-            store.check(rows.loose)
-            if store.layout is None:
-                self.adopt(layout, ())
-            adder = self._adder(lane)
-            if adder.feed.running:
-                adder = self._adder(_SPARE_LANE)
-            rows.records["lane"] = adder.feed.lane
-            if not adder.feed.has_written:
-                rows.records["flags"][0] |= GAP
-            store.append(rows)
-            adder.catch_up()
+        store.check(rows.loose)
+        if store.layout is None:
+            self.adopt(layout, ())
+        adder = self._adder(lane)
+        if adder.feed.running or lane in self._adding:
+            adder = self._adder(_SPARE_LANE)
+        rows.records["lane"] = adder.feed.lane
+        if not adder.feed.has_written:
+            rows.records["flags"][0] |= GAP
+        store.append(rows)
+        adder.catch_up()
 
     def extend(self, other: Sampler) -> None:
         source, store = other.store, self._store
@@ -141,24 +152,22 @@ class Intake:
             raise InvalidInput("a buffer cannot extend itself; extend a new one twice instead")
         first, second = sorted((source, store), key=id)  # One order, so that none deadlock.
         with first.lock, second.lock:
-            source.commit()
-            if source.layout is None:
-                return
-            for name, column in source.loose.columns.items():
-                one = column.gather(np.array([PADDING]))
-                store.check({name: Loose(np.zeros(1, np.int64), one)})
-            # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
-            is_bare = not source.layout.declared and not other.found
-            self.adopt(source.layout, self._sampler.found if is_bare else other.found)
-            store.expect_history(source.history_held)
-            state = source.pool.grid.lanes
-            their_lanes = np.flatnonzero(state["head"] < state["tail"])
-            copy_rows(source.export(), their_lanes, store, self._lanes)
+            store.change_soon(source.read, self._copy, other)
 
-    def cut_all(self) -> None:
-        for feed in (*self._feeds, *(adder.feed for adder in self._adders.values())):
-            feed.cut()
-        self._store.cut_all()
+    def _copy(self, other: Sampler) -> None:
+        source, store = other.store, self._store
+        if source.layout is None:
+            return
+        for name, column in source.loose.columns.items():
+            one = column.gather(np.array([PADDING], np.int64))
+            store.check({name: Loose(np.zeros(1, np.int64), one)})
+        # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
+        is_bare = not source.layout.declared and not other.found
+        self.adopt(source.layout, self._sampler.found if is_bare else other.found)
+        store.expect_history(source.history_held)
+        state = source.pool.grid.lanes
+        their_lanes = np.flatnonzero(state["head"] < state["tail"]).astype(np.int64)
+        copy_rows(source.export(), their_lanes, store, self._lanes)
 
     def _adopt_guess(self, trial: Store) -> None:
         assert trial.layout is not None

@@ -27,7 +27,8 @@ class Items:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
         view = self._view
-        fields = self._buffer._sampler.at_ranks(indices, view).as_dict()
+        sampler = self._buffer._sampler
+        fields = sampler.store.read(sampler.at_ranks, indices, view).as_dict()
         if getattr(view, "time_major", False):
             fields |= {
                 name: _batch_first(v) for name, v in fields.items() if name not in PER_ITEM_FIELDS

@@ -25,7 +25,6 @@ class Lanes:
     def take(self, count: int, *, empty: bool = False) -> list[int]:
         """The lowest free lanes; with `empty`, only ones that hold nothing."""
         with self._store.lock:
-            self._store.commit()
             state = self._store.pool.grid.lanes
             in_use = np.flatnonzero(state["head"] < state["tail"]).tolist() if empty else ()
             barred = self._taken.union(in_use)
@@ -35,7 +34,6 @@ class Lanes:
     def take_preferred(self, lane: int) -> int:
         """This lane if it is free, else an empty one."""
         with self._store.lock:
-            self._store.commit()
             is_running = lane in self.released and self._store.pool.grid.lanes[lane]["episode"] >= 0
             if lane in self._taken or lane >= _MOST_PREFERRED or is_running:
                 return self.take(1, empty=True)[0]

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 import weakref
 from typing import TYPE_CHECKING
+
+from gymreplay._threads import import_whole
 
 if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
@@ -15,19 +18,19 @@ if TYPE_CHECKING:
 
 def save(buffer: ReplayBuffer, path: LocationLike) -> None:
     """Writes all that the buffer holds, in place of any earlier save in that folder."""
+    import_whole("gymreplay._datasets.saving")
     from gymreplay._datasets.saving import write_save
     from gymreplay._locations.locations import as_location
 
-    folder, store = as_location(path), buffer._store
-    with store.lock:
-        store.commit()
-        write_save(folder, description_of(buffer, "save"), store.export(), buffer._state())
+    description = description_of(buffer, "save")
+    write_save(as_location(path), description, buffer._store.export(), buffer._state())
 
 
 class Stream:
     """Writes all that a buffer records to a dataset, after loading what that already holds."""
 
     def __init__(self, buffer: ReplayBuffer, path: LocationLike, flush_seconds: float) -> None:
+        import_whole("gymreplay._buffer.filling")
         from gymreplay._buffer.filling import fill_as_written
         from gymreplay._datasets import Dataset, holds_dataset
         from gymreplay._datasets.describing import Describer
@@ -43,6 +46,13 @@ class Stream:
                 dataset = Dataset(folder)
                 fill_as_written(buffer, dataset, keep_random=True)
                 buffer._store.cut_all()
+                if dataset.kind == "stream" and dataset.rows and buffer._sampler.priority:
+                    warnings.warn(
+                        f"{folder} holds steps but no priorities, so they all start afresh; to "
+                        "keep priorities over a restart, call save() with another folder and "
+                        "gr.load that",
+                        stacklevel=3,
+                    )
                 description = dataclasses.replace(
                     description_of(buffer, dataset.kind),
                     parts=dataset.description.parts,
@@ -64,6 +74,10 @@ class Stream:
             with buffer._store.lock:
                 if not self._streamer.closed:
                     self._describer.describe(description_of(buffer, "stream"))
+
+    @property
+    def closed(self) -> bool:
+        return self._streamer.closed
 
     def flush(self) -> None:
         """Returns when every step so far is on disk."""

@@ -1,11 +1,13 @@
 """Batches that are prepared on a thread while the caller trains on the last one."""
 
 import functools
+import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 
 from gymreplay._checks import whole
+from gymreplay._store.forking import is_inside_a_store
+from gymreplay._threads import Task, Worker
 from gymreplay._views import Batch, View
 
 
@@ -17,8 +19,8 @@ class BatchStream:
 
     def __init__(self, sample: Callable[[], Batch], prefetch: int) -> None:
         self._sample, self._prefetch = sample, prefetch
-        self._thread = ThreadPoolExecutor(1, "gymreplay-stream")
-        self._ahead: deque[Future[Batch]] = deque()
+        self._worker: Worker | None = None
+        self._ahead: deque[Task[Batch]] = deque()
         self._is_closed = False
 
     def __iter__(self) -> "BatchStream":
@@ -27,10 +29,14 @@ class BatchStream:
     def __next__(self) -> Batch:
         if self._is_closed:
             raise StopIteration
-        if not self._prefetch:
+        # In a signal handler, the worker could be waiting for the call that was interrupted.
+        if not self._prefetch or is_inside_a_store():
             return self._sample()
+        if self._worker is None or self._worker.process != os.getpid():
+            self._ahead.clear()  # In a forked child, these are the parent's batches.
+            self._worker = Worker("gymreplay-stream")
         while len(self._ahead) <= self._prefetch:
-            self._ahead.append(self._thread.submit(self._sample))
+            self._ahead.append(self._worker.submit(self._sample))
         try:
             return self._ahead.popleft().result()
         except Exception:
@@ -41,7 +47,9 @@ class BatchStream:
         """Stop preparing batches."""
         self._is_closed = True
         self._drop_ahead()
-        self._thread.shutdown()
+        worker, self._worker = self._worker, None
+        if worker is not None and not is_inside_a_store():
+            worker.wait()
 
     def _drop_ahead(self) -> None:
         while self._ahead:

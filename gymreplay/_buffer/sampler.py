@@ -1,7 +1,6 @@
 """From a request for items to a batch: count, draw, read."""
 
 import math
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +14,7 @@ from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
+from gymreplay._threads import import_whole
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import has_absorbing
 from gymreplay._views import Batch, View
@@ -29,7 +29,10 @@ _MOST_READERS = 16
 
 
 class Sampler:
-    """Reads a store through views. `found` are the recorder's transforms, `own` the buffer's."""
+    """Reads a store through views. `found` are the recorder's transforms, `own` the buffer's.
+
+    Call it through the store's `read` or `change`, but for `one_pass`.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,6 @@ class Sampler:
         self.found: Transforms = ()
         self.indexes = Indexes(store)
         self._readers: dict[Transforms | None, Reader] = {}
-        self._worker_seed: int | None = None
         self.set_found(())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +62,6 @@ class Sampler:
         self._readers.clear()
         rule, old = self.view._rule(has_absorbing((*found, *self.own))), self.priorities
         if self.priority is not None and (old is None or old.index.rule != rule):
-            self.store.commit()
             self.priorities = Priorities(self.store, rule, self.priority)
             self.store.followers.append(self.priorities)
             if old is not None:
@@ -68,22 +69,16 @@ class Sampler:
                 self.store.followers.remove(old)
 
     def index(self, view: View) -> Index:
-        """The view's index, up to date. Hold the lock."""
-        self.store.commit()
         return self.indexes.get(view._rule(has_absorbing((*self.found, *self.own))))
 
     def sample(self, count: int, view: View, replace: bool, transforms: Transforms | None) -> Batch:
-        store = self.store
-        with store.lock:
-            if store.staged or store.unfinished:
-                store.commit()
-            reader = self._readers.get(transforms) or self.reader(view, transforms)
-            if self.priorities is not None and (view is self.view or view == self.view):
-                return self._by_priority(self.priorities, reader, count, replace)
-            index = self.indexes.get(view._rule(reader.absorbing))
-            if index.count < (1 if replace else count):
-                raise self._too_few(view, index.count, count)
-            return view._read(reader, view._draw(reader, index, count, replace))
+        reader = self._readers.get(transforms) or self.reader(view, transforms)
+        if self.priorities is not None and (view is self.view or view == self.view):
+            return self._by_priority(self.priorities, reader, count, replace)
+        index = self.indexes.get(view._rule(reader.absorbing))
+        if index.count < (1 if replace else count):
+            raise self._too_few(view, index.count, count)
+        return view._read(reader, view._draw(reader, index, count, replace))
 
     def _by_priority(
         self, priorities: Priorities, reader: Reader, count: int, replace: bool
@@ -108,46 +103,38 @@ class Sampler:
         if self.priorities is None:
             raise no_priorities()
         keys, values = keyed_priorities(key, priority, lambda: key_bound(self.store))
-        with self.store.lock:
-            if self.store.staged or self.store.unfinished:
-                self.store.commit()
-            self.priorities.update(keys, values)
+        self.priorities.update(keys, values)
 
     def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
-        with self.store.lock:
-            self.store.commit()
-            reader = self.reader(view, transforms)
-            keys = checked_keys(self.store, key).reshape(-1)
-            require_items(self.store, self.indexes.get(view._rule(reader.absorbing)), view, keys)
-            return view._read(reader, keys)
+        reader = self.reader(view, transforms)
+        keys = checked_keys(self.store, key).reshape(-1)
+        require_items(self.store, self.indexes.get(view._rule(reader.absorbing)), view, keys)
+        return view._read(reader, keys)
 
     def at_ranks(self, indices: Any, view: View) -> Batch:
-        with self.store.lock:
-            self._differ_by_worker()
-            index = self.index(view)
-            keys = index.keys_at(checked_ranks(indices, index.count))
-            return view._read(self.reader(view, None), keys)
+        index = self.index(view)
+        keys = index.keys_at(checked_ranks(indices, index.count))
+        return view._read(self.reader(view, None), keys)
 
     def one_pass(self, size: int, view: View, shuffle: bool) -> Iterator[Batch]:
         """The items that there are now. Those evicted before their turn are left out."""
-        with self.store.lock:
-            index = self.index(view)
-            if not index.count:
-                raise self._too_few(view, 0, size)
-            keys = index.keys_at(np.arange(index.count))
-            if shuffle:
-                self.seeds.generator().shuffle(keys)
-        return self._batches_of(keys, size, view)
+        keys = self.store.read(self._all_keys, size, view, shuffle)
+        parts = (keys[start : start + size] for start in range(0, len(keys), size))
+        batches = (self.store.read(self._still_held, part, view) for part in parts)
+        return (batch for batch in batches if batch is not None)
 
-    def _batches_of(self, keys: Ints, size: int, view: View) -> Iterator[Batch]:
-        for start in range(0, len(keys), size):
-            with self.store.lock:
-                chosen = keys[start : start + size]
-                chosen = chosen[self.index(view).has(chosen)]
-                if not len(chosen):
-                    continue
-                batch = view._read(self.reader(view, None), chosen)
-            yield batch
+    def _all_keys(self, size: int, view: View, shuffle: bool) -> Ints:
+        index = self.index(view)
+        if not index.count:
+            raise self._too_few(view, 0, size)
+        keys = index.keys_at(np.arange(index.count, dtype=np.int64))
+        if shuffle:
+            self.seeds.generator().shuffle(keys)
+        return keys
+
+    def _still_held(self, keys: Ints, view: View) -> Batch | None:
+        held = keys[self.index(view).has(keys)]
+        return view._read(self.reader(view, None), held) if len(held) else None
 
     def state(self) -> dict[str, Array]:
         """What decides the next draws, beside the rows."""
@@ -174,17 +161,10 @@ class Sampler:
             if len(self._readers) == _MOST_READERS:
                 self._readers.clear()
             chain = (*self.found, *(self.own if transforms is None else transforms))
+            import_whole("torch")
             delivery = Delivery(self.device, self.dtype)
             self._readers[transforms] = Reader(self.indexes, chain, delivery, self.seeds)
         return self._readers[transforms]
-
-    def _differ_by_worker(self) -> None:
-        """A DataLoader's workers start as copies, and would all add the same noise each epoch."""
-        loading = sys.modules.get("torch.utils.data")
-        worker = loading.get_worker_info() if loading else None
-        if worker is not None and worker.seed != self._worker_seed:
-            self._worker_seed = worker.seed
-            self.seeds.state ^= Seeds(worker.seed).state
 
     def _too_few(self, view: View, items: int, wanted: int) -> NotEnoughData:
         stats = self.store.stats()

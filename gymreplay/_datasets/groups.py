@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._store.rows import CUT, DONE, START, TRUNCATED, Array, Bools, Loose, Rows
+from gymreplay._store.rows import CUT, DONE, START, TRUNCATED, Array, Loose, Rows, selected
 
 GROUP_BYTES = 8 << 20
 GROUP_ROWS = 1 << 16
@@ -117,15 +117,6 @@ def sliced(rows: Rows, start: int, stop: int) -> Rows:
         if low < high:
             loose[name] = Loose(column.index[low:high] - start, column.values[low:high])
     return Rows(rows.records[start:stop], loose)
-
-
-def selected(rows: Rows, chosen: Bools) -> Rows:
-    """A copy of the chosen rows."""
-    renumbered, loose = chosen.cumsum() - 1, {}
-    for name, (index, values) in rows.loose.items():
-        if (own := chosen[index]).any():
-            loose[name] = Loose(renumbered[index[own]], values[own])
-    return Rows(rows.records[chosen], loose)
 
 
 def size_of(rows: Rows) -> int:

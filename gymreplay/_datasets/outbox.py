@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import queue
 import threading
-from collections import deque
 from collections.abc import Callable
 
 from gymreplay._datasets.folder import WriteFailed
@@ -12,6 +12,7 @@ from gymreplay._datasets.parts import PartWriter
 from gymreplay._locations.locations import Location
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
+from gymreplay._threads import Task
 
 # With this many groups waiting, recording waits for the disk. That is what bounds memory.
 _BACKLOG = 2
@@ -22,6 +23,9 @@ class Outbox:
 
     Its thread takes no lock but the outbox's own, so callers may wait for it while they hold
     theirs. After a failure nothing more is written: the part stays an exact prefix.
+
+    Only that thread takes groups off the list. So `flush` changes nothing on the caller's thread,
+    and a signal handler may call it in the middle of another `flush`.
     """
 
     def __init__(
@@ -31,58 +35,47 @@ class Outbox:
         self._writer = writer
         self._on_failure = on_failure
         self._layout: Layout | None = None
-        self._changed = threading.Condition()
-        self._pile = Pile()
-        self._taken: Rows | None = None
-        self._jobs: deque[Pile | Rows | None] = deque()  # None asks for a seal
-        self._seals_asked = self._seals_done = 0
-        self._closing = False
         self._failure: BaseException | None = None
-        self._thread = threading.Thread(target=self._run, name="gymreplay-writer", daemon=True)
-        self._thread.start()
+        self._lock = threading.RLock()
+        self._groups: list[Pile | Rows] = []  # The last may still be filling.
+        self._offer: tuple[Rows, Pile, int] | None = None  # With the pile's count before them.
+        self._taken: Rows | None = None
+        self._tasks = queue.SimpleQueue[Task[None] | None]()
+        self._is_stopped, self._may_compact = False, True
+        threading.Thread(target=self._run, name="gymreplay-writer", daemon=True).start()
 
     @property
     def failed(self) -> bool:
         return self._failure is not None
 
     def add(self, layout: Layout, rows: Rows) -> None:
-        with self._changed:
-            self.check()
-            self._layout = layout
-            # After a Ctrl-C in here the store offers the same rows again.
-            if rows is not self._taken:
-                self._take(rows)
-            while len(self._jobs) > _BACKLOG and not self.failed:
-                self._changed.wait()
+        self.check()
+        self._layout = layout
+        with self._lock:
+            before = len(self._groups)
+            self._take(rows)
+            waiting = len(self._groups)
+        if waiting > max(before, 1):
+            task = self._ask(self._write_oldest)
+            if waiting > _BACKLOG:
+                task.wait()
 
     def flush(self) -> None:
         """Returns when all that was added is on disk."""
-        with self._changed:
-            self.check()
-            if self._closing:
-                return
-            self._hand_over()
-            self._jobs += [None]
-            self._seals_asked += 1
-            self._changed.notify_all()
-            asked = self._seals_asked
-            while self._seals_done < asked and not self.failed:
-                self._changed.wait()
-            self.check()
+        self.check()
+        self._ask(self._write_all).wait()
+        self.check()
 
     def stop(self) -> None:
         """Ends the thread, once it has done what it was asked."""
-        with self._changed:
-            self._closing = True
-            self._changed.notify_all()
-        self._thread.join()
+        self._ask(self._stop).wait()
+        self._is_stopped = True
+        self._tasks.put(None)
 
     def fail(self, error: BaseException) -> None:
         """Takes no more rows from now on."""
-        with self._changed:
-            self._failure = error
-            self._on_failure()
-            self._changed.notify_all()
+        self._failure = error
+        self._on_failure()
 
     def check(self) -> None:
         """Raises if a write has failed."""
@@ -94,55 +87,68 @@ class Outbox:
             ) from self._failure
 
     def _take(self, rows: Rows) -> None:
+        """After a Ctrl-C in here the store offers the same rows again. They are taken once."""
+        last = self._groups[-1] if self._groups else None
+        if self._offer is not None and self._offer[0] is rows:
+            _, pile, count_before = self._offer
+            if pile.count > count_before:
+                return
+            last = None  # Nothing may follow a half-made addition.
         if rows.records.nbytes >= GROUP_BYTES or len(rows) >= GROUP_ROWS:
-            self._hand_over()
-            self._taken = rows
-            self._jobs += [rows]
-            self._changed.notify_all()
+            if rows is not self._taken:
+                self._taken, self._groups = rows, [*self._groups, rows]
             return
-        pile, count = self._pile, self._pile.count
-        try:
-            pile.add(rows)
-        except BaseException:
-            self._hand_over()  # Nothing may follow a half-made addition.
-            raise
-        finally:
-            if pile.count > count:
-                self._taken = rows
-        if pile.full:
-            self._hand_over()
+        if not isinstance(last, Pile) or last.full:
+            self._groups.append(last := Pile())
+        self._offer = rows, last, last.count
+        last.add(rows)
 
-    def _hand_over(self) -> None:
-        if self._pile.count:
-            pile, self._pile = self._pile, Pile()
-            self._jobs += [pile]
-            self._changed.notify_all()
+    def _ask(self, work: Callable[[], None]) -> Task[None]:
+        task = Task(lambda: self._attempt(work))
+        self._tasks.put(task)
+        if self._is_stopped:  # Everything was written before the stop.
+            task.cancel()
+            task.run()
+        return task
 
     def _run(self) -> None:
+        while task := self._tasks.get():
+            task.run()
+            del task
+            self._attempt(self._compact)
+
+    def _attempt(self, work: Callable[[], None]) -> None:
         try:
-            merging = False
-            while True:
-                with self._changed:
-                    while not (self._jobs or merging or self._closing):
-                        self._changed.wait()
-                    if self._closing and not self._jobs:
-                        return
-                if self._jobs:
-                    self._do_next_job()
-                merging = self._layout is not None and self._writer.compact(self._layout)
+            if not self.failed:
+                work()
         except BaseException as error:
             self.fail(error)
-            self._jobs.clear()
+            with self._lock:
+                self._groups = []
 
-    def _do_next_job(self) -> None:
-        job = self._jobs[0]
-        if job is None:
-            self._writer.seal()
-        else:
+    def _compact(self) -> None:
+        """At least one group's worth, so that merging keeps up however often there is a flush."""
+        while self._may_compact and self._layout and self._writer.compact(self._layout):
+            if not self._tasks.empty():
+                return
+
+    def _stop(self) -> None:
+        """The folder is about to be unlocked, so nothing may be written after this."""
+        self._may_compact = False
+
+    def _write_all(self) -> None:
+        self._write(len(self._groups))
+        self._writer.seal()
+
+    def _write_oldest(self) -> None:
+        self._write(len(self._groups) - 1)
+
+    def _write(self, count: int) -> None:
+        for _ in range(count):
+            with self._lock:
+                taken = self._groups.pop(0)
             assert self._layout is not None
-            for group in [job.rows()] if isinstance(job, Pile) else grouped([job]):
+            if isinstance(taken, Pile) and not taken.count:
+                continue
+            for group in [taken.rows()] if isinstance(taken, Pile) else grouped([taken]):
                 self._writer.write(self._layout, without_cuts(group))
-        with self._changed:
-            self._jobs.popleft()
-            self._seals_done += job is None
-            self._changed.notify_all()

@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import multiprocessing.util
 import os
+import queue
 import sys
 import threading
 import time
@@ -17,15 +19,13 @@ from gymreplay._datasets.folder import WriteFailed, writing
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.outbox import Outbox
 from gymreplay._datasets.parts import PartWriter
-from gymreplay._errors import DatasetError, NotEnoughMemory
+from gymreplay._errors import DatasetError, GymReplayError
 from gymreplay._locations.locations import Location
-from gymreplay._store.disk import SharedFilesLock
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import CUT, Rows
 from gymreplay._store.store import Store
 
 _open: list[Streamer] = []
-_forking = threading.local()
 
 
 def claim_for_stream(folder: Location) -> Lock:
@@ -66,18 +66,19 @@ class Streamer:
         self._folder = folder
         self._lock = lock
         self._store = store
-        # The timer and the fork hooks need the bare lock: it can time out, and never raises.
-        self._mutex = store.lock.threads if isinstance(store.lock, SharedFilesLock) else store.lock
         self._owner = weakref.ref(owner)
         self._before_rows = before_rows
         self.closed = self._failure_told = False
         self._outbox = Outbox(folder, writer, self._on_failure)
-        self._stopping = threading.Event()
+        self._stops = queue.SimpleQueue[None]()
         self._timer = threading.Thread(
             target=self._tick, args=(flush_seconds,), name="gymreplay-timer", daemon=True
         )
         store.sink = self._accept
         _open.append(self)
+        if multiprocessing.parent_process() is not None:
+            # Such a child skips `atexit`, and a Pool kills its workers once they have returned.
+            multiprocessing.util.Finalize(owner, self._close_in_child, exitpriority=0)
         self._timer.start()
 
     @property
@@ -85,48 +86,51 @@ class Streamer:
         return self._owner() is None
 
     def flush(self) -> None:
+        """Returns when all that the store has committed is on disk."""
         if self.closed:
             return
         try:
-            self._store.commit()
             self._outbox.flush()
         except WriteFailed:
             self._failure_told = True
             raise
 
     def close(self) -> None:
-        """Flushes and lets go of the folder. Raises a failure that nobody has been told of."""
-        with self._store.lock:
-            if self.closed:
-                return
-            told = self._failure_told
-            try:
-                try:
-                    with contextlib.suppress(NotEnoughMemory):  # The rows are stored and sent.
-                        self._store.commit()
-                finally:
-                    self._outbox.flush()
-            except WriteFailed:
-                self._finish()
-                if not told:
-                    raise
-            else:
-                self._finish()
+        """Flushes and lets go of the folder. Raises a failure that nobody has been told of.
+
+        Call it through the store's `persist`. After Ctrl-C it can be called again.
+        """
+        if self.closed:
+            return
+        try:
+            self._outbox.flush()
+        except WriteFailed:
+            self._finish()
+            if not self._failure_told:
+                raise
+        else:
+            self._finish()
 
     def close_or_report(self) -> None:
         """Closes where there is no caller to raise to."""
         try:
-            self.close()
-        except DatasetError as error:
+            if not self.closed:
+                self._store.persist(self.close)
+        except GymReplayError as error:
             print(f"gymreplay: {error}", file=sys.stderr)
 
+    def _close_in_child(self) -> None:
+        # The garbage collector may drop the buffer on the very thread that a close waits for.
+        if threading.current_thread() is threading.main_thread():
+            self.close_or_report()
+
     def _finish(self) -> None:
-        self._stopping.set()
-        self._outbox.stop()
-        self.closed = True
+        self._stops.put(None)
         self._store.sink = None
+        self._outbox.stop()
         self._store.sink_failed = False
         self._lock.release()
+        self.closed = True
         _open.remove(self)
 
     def _accept(self, rows: Rows) -> None:
@@ -138,7 +142,7 @@ class Streamer:
             self._prepare_for_rows(layout)
             self._outbox.add(layout, rows)
         except WriteFailed:
-            self._failure_told |= threading.current_thread() is not self._timer
+            self._failure_told = True
             raise
 
     def _prepare_for_rows(self, layout: Layout) -> None:
@@ -154,42 +158,40 @@ class Streamer:
 
     def _tick(self, seconds: float) -> None:
         spent = 0.0
-        while not self._stopping.wait(seconds - spent):
+        while not self._is_stopped(within=seconds - spent):
             began = time.monotonic()
             if self.abandoned:
                 self.close_or_report()
             elif not self._outbox.failed:
-                # The recording loop meets either again, where it can be caught.
-                with contextlib.suppress(WriteFailed, NotEnoughMemory):
+                # The recording loop meets it again, where it can be caught.
+                with contextlib.suppress(WriteFailed):
                     self._flush_on_time(patience=seconds / 10)
             spent = min(time.monotonic() - began, seconds / 2)
 
+    def _is_stopped(self, within: float) -> bool:
+        try:
+            self._stops.get(timeout=within)
+        except queue.Empty:
+            return False
+        return True
+
     def _flush_on_time(self, patience: float) -> None:
-        while not self._mutex.acquire(timeout=patience):
+        while not self._store.lock.acquire(timeout=patience):
             # A long save has the store. The steps before it must not wait for its end.
             self._outbox.flush()
         try:
-            self._store.commit()
+            self._store.commit_in_background()
         finally:
-            self._mutex.release()
+            self._store.lock.release()
         self._outbox.flush()
 
-    def _hold_for_fork(self) -> None:
-        # Else the child could inherit the lock from our timer, which does not run there.
-        self._mutex.acquire()
-        _forking.held.append(self)
-        if not self._outbox.failed:
-            told = self._failure_told
-            with contextlib.suppress(WriteFailed):
-                self._store.commit()
-            self._failure_told = told
-
-    def _leave_to_parent(self) -> None:
+    def leave_to_parent(self) -> None:
+        """In a forked child, which has none of the threads."""
         self.closed = True
         self._store.sink = self._refuse
 
     def _refuse(self, rows: Rows) -> None:
-        if not self._store.sink_failed and not _only_cuts(rows):
+        if not _only_cuts(rows):
             raise DatasetError(
                 f"{self._folder} is written by the process that this one was forked from; "
                 "make a buffer with another path in this process"
@@ -204,30 +206,14 @@ def _only_cuts(rows: Rows) -> bool:
 def _close_all() -> None:
     # A stack runs every callback, whatever an earlier one raised.
     with contextlib.ExitStack() as stack:
-        for streamer in _open:
+        for streamer in list(_open):
             stack.callback(streamer.close_or_report)
 
 
-def _before_fork() -> None:
-    _forking.held = []
-    # In the order in which `extend` takes two stores' locks.
-    for streamer in sorted(_open, key=lambda streamer: id(streamer._store)):
-        streamer._hold_for_fork()
-
-
-def _after_fork() -> None:
-    for streamer in _forking.held:
-        streamer._mutex.release()
-    _forking.held = []
-
-
-def _after_fork_in_child() -> None:
-    _after_fork()
+def _leave_to_parent() -> None:
     while _open:
-        _open.pop()._leave_to_parent()
+        _open.pop().leave_to_parent()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child
-    )
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -3,6 +3,7 @@
 Importing numba takes longer than importing Gymnasium, so nothing here does it before it must.
 """
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from gymreplay._errors import InvalidInput
+from gymreplay._threads import uninterrupted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,7 +23,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 _unregistered: list[Callable[..., Any]] = []
 _bound: list[Any] = []  # Keeps the code of hot kernels alive.
-_lock = threading.Lock()
+compile_lock = threading.RLock()
 
 
 def inlined(function: Function) -> Function:
@@ -46,24 +48,32 @@ def hot_kernel(function: Function) -> Function:
 def _lazy(function: Function, is_hot: bool) -> Function:
     compiled = None
 
+    def load(arguments: tuple[Any, ...]) -> Any:
+        nonlocal compiled
+        with compile_lock:
+            if compiled is None:
+                compiled = _compile(function, arguments, is_hot)
+                # Callers in the same module skip `first_call` from now on.
+                function.__globals__[function.__name__] = compiled
+        return compiled
+
     @functools.wraps(function)
     def first_call(*arguments: Any) -> Any:
-        nonlocal compiled
-        with _lock:
-            if compiled is None:
-                dispatcher = _compile(function)
-                compiled = _bind(dispatcher, arguments) if is_hot else dispatcher
-                # Callers in the same module skip this shim from now on.
-                function.__globals__[function.__name__] = compiled
-        return compiled(*arguments)
+        # numba does not survive Ctrl-C, nor a signal handler that calls another kernel.
+        return (compiled or uninterrupted(lambda: load(arguments)))(*arguments)
 
     return cast(Function, first_call)
 
 
-def _bind(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
-    import numba
-
+def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: bool) -> Any:
+    numba = _prepared_numba()
+    # numba names a cache file after the function, and checks only that function's own source.
+    suffix = "_checked" if _checks_bounds() else ""
+    function.__qualname__ = f"{function.__name__}_{_shared_digest():08x}{suffix}"
     signature = tuple(map(numba.typeof, arguments))
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+    with contextlib.suppress(RuntimeError):  # No folder can be written: compile in each process.
+        dispatcher._cache = _optional_cache(function)
     entry = dispatcher.compile(signature)
     _bound.append(dispatcher)
 
@@ -72,7 +82,22 @@ def _bind(dispatcher: Any, arguments: tuple[Any, ...]) -> Any:
         assert given == signature, f"{dispatcher} was bound to {signature}, but got {given}"
         return entry(*later)
 
-    return checked if _checks_bounds() else entry
+    return dispatcher if not is_hot else checked if _checks_bounds() else entry
+
+
+def _optional_cache(function: Callable[..., Any]) -> Any:
+    """What `cache=True` gives, except that a full disk only costs a compile."""
+    from numba.core.caching import FunctionCache
+
+    class OptionalCache(FunctionCache):  # type: ignore[misc]
+        def save_overload(self, *arguments: Any) -> None:
+            try:
+                super().save_overload(*arguments)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    self.flush()  # The index is written first, and could name an older file.
+
+    return OptionalCache(function)
 
 
 def _checks_bounds() -> bool:
@@ -81,7 +106,7 @@ def _checks_bounds() -> bool:
     return bool(vars(numba.config)["BOUNDSCHECK"])
 
 
-def _compile(function: Callable[..., Any]) -> Any:
+def _prepared_numba() -> Any:
     import numba
     from numba.extending import register_jitable
 
@@ -90,13 +115,7 @@ def _compile(function: Callable[..., Any]) -> Any:
     importlib.import_module("gymreplay._kernels.lowering")
     while _unregistered:
         register_jitable(forceinline=True, **_OPTIONS)(_unregistered.pop())
-    # numba names a cache file after the function, and checks only that function's own source.
-    checked = "_checked" if _checks_bounds() else ""
-    function.__qualname__ = f"{function.__name__}_{_shared_digest():08x}{checked}"
-    try:
-        return numba.njit(function, cache=True, nogil=True, **_OPTIONS)
-    except RuntimeError:  # No folder can be written: compile in each process instead.
-        return numba.njit(function, nogil=True, **_OPTIONS)
+    return numba
 
 
 @functools.cache

@@ -1,6 +1,10 @@
 """Random numbers from a counter, so that kernels share no state and a save holds two integers."""
 
+import multiprocessing
+import os
 import secrets
+import sys
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,17 +16,54 @@ _SEED_MASK = 2**63 - 1
 
 
 class Seeds:
-    """An endless series of seeds, one for each kernel call that needs chance."""
+    """An endless series of seeds, one for each kernel call that needs chance.
+
+    A child process starts with a copy, and would repeat the draws of its parent and its siblings.
+    So before its first draw, a copy mixes in its DataLoader worker's seed, or else its own number.
+    """
 
     def __init__(self, seed: int | None) -> None:
-        words = np.random.SeedSequence(secrets.randbits(128) if seed is None else seed)
-        self.state = int(words.generate_state(1, np.uint64)[0]) & _SEED_MASK
+        self.state = _hashed(secrets.randbits(128) if seed is None else seed)
         self._generator = np.random.Generator(np.random.Philox(0))
         self._start: Any = self._generator.bit_generator.state
+        self._copies = 0
+        self._lineage: tuple[int, ...] | None = ()  # The copies' numbers. None once mixed in.
+        _all_seeds.add(self)
 
     def next(self) -> int:
+        if self._lineage is not None:
+            self._diverge(self._lineage)
         self.state = (self.state + _GOLDEN) & _SEED_MASK
         return self.state
+
+    def _diverge(self, lineage: tuple[int, ...]) -> None:
+        loading = sys.modules.get("torch.utils.data")
+        worker = loading.get_worker_info() if hasattr(loading, "get_worker_info") else None  # type: ignore[union-attr]
+        if salt := lineage if worker is None else (worker.seed,):
+            self.state = _hashed((self.state, *salt))
+        self._lineage = None
+
+    def copy_number(self) -> tuple[int, int]:
+        """For a pickle: this process, and a number that no other copy has."""
+        self._copies += 1
+        return os.getpid(), self._copies
+
+    def take_copy_number(self, process: int, number: int) -> bool:
+        """After unpickling. Gives whether the copy came from this process's parent."""
+        parent = multiprocessing.parent_process()
+        # A spawned child unpickles its arguments before it knows its parent.
+        is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
+        is_inherited = is_starting or (parent is not None and parent.pid == process)
+        self._lineage = (number,) if is_inherited else ()
+        return is_inherited
+
+    def __getstate__(self) -> tuple[int, tuple[int, int]]:
+        return self.state, self.copy_number()
+
+    def __setstate__(self, pickled: tuple[int, tuple[int, int]]) -> None:
+        Seeds.__init__(self, 0)
+        self.state = pickled[0]
+        self.take_copy_number(*pickled[1])
 
     def generator(self) -> np.random.Generator:
         """A NumPy generator, for the draws that are not worth a kernel. Good until the next call.
@@ -32,6 +73,25 @@ class Seeds:
         self._start["state"]["key"][0] = self.next()
         self._generator.bit_generator.state = self._start
         return self._generator
+
+
+def _hashed(entropy: int | tuple[int, ...]) -> int:
+    return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]) & _SEED_MASK
+
+
+def _before_fork() -> None:
+    for seeds in list(_all_seeds):
+        seeds._copies += 1
+
+
+def _after_fork_in_child() -> None:
+    for seeds in _all_seeds:
+        seeds._lineage, seeds._copies = (*(seeds._lineage or ()), seeds._copies), 0
+
+
+_all_seeds: weakref.WeakSet[Seeds] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork_in_child)
 
 
 @inlined

@@ -4,7 +4,8 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+
+from gymreplay._threads import Task, Worker
 
 # Waking a thread takes about as long as writing a tenth of this.
 BYTES_A_THREAD = 4 << 20
@@ -20,16 +21,21 @@ def share_out(work: Callable[[int, int], None], count: int, nbytes: int) -> None
     threads = torch.get_num_threads() if hasattr(torch, "get_num_threads") else 1  # type: ignore[union-attr]
     parts = max(1, min(threads, nbytes // BYTES_A_THREAD, count, _MOST_THREADS))
     bounds = [count * part // parts for part in range(parts + 1)]
-    others = [_pool(os.getpid()).submit(work, *bounds[p : p + 2]) for p in range(1, parts)]
+    others: list[Task[None]] = []
     try:
+        for part in range(1, parts):
+            call = functools.partial(work, bounds[part], bounds[part + 1])
+            others.append(_worker(os.getpid(), part).submit(call))
         work(bounds[0], bounds[1])
-    finally:
-        wait(others)  # They read the store, which is only safe while the caller holds its lock.
-    for other in others:
-        other.result()
+        for other in others:
+            other.result()
+    except BaseException:
+        for part in range(1, parts):  # They read the store, which is only safe under its lock.
+            _worker(os.getpid(), part).wait()
+        raise
 
 
-@functools.lru_cache(maxsize=1)
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_MOST_THREADS - 1, "gymreplay-kernel")
+@functools.lru_cache(maxsize=_MOST_THREADS)
+def _worker(process: int, number: int) -> Worker:
+    """Each process has its own, since threads do not survive a fork."""
+    return Worker(f"gymreplay-kernel-{number}")

@@ -88,9 +88,10 @@ def run_recorder(
 ) -> Any:
     """The dataset learns nothing of a resume until its first step, so a refusal is free."""
     earlier_config = buffer._provenance.get("config")
+    known_sources = len(buffer._provenance["sources"])
     recorder = make_recorder(config, env, buffer)
     if earlier.steps:
-        if earlier_config is None:
+        if earlier_config is None and len(buffer._provenance["sources"]) > known_sources:
             require_same_source(config, buffer._provenance["sources"])
         entry = {"after_steps": earlier.steps, "seed": seed, "earlier_config": earlier_config}
         buffer._note("resumes", [*buffer._provenance.get("resumes", []), entry])

@@ -3,7 +3,6 @@
 import mmap
 import os
 import tempfile
-import threading
 from multiprocessing import reduction
 from typing import Any
 
@@ -60,27 +59,18 @@ class FileRegion(Region):
         self.grow(rows)
 
 
-class SharedFilesLock:
-    """The lock of a store on disk.
+class SharedFiles:
+    """Counts the changes to a store on disk.
 
-    Another process's copy shares the files but not the books, so it may only read, and only while
-    the owner changes nothing. A count of changes, in a file too, shows when that stops holding.
+    Another process's copy shares the files but not the indexes, so it may only read, and only while
+    the owner changes nothing. The count, in a file too, shows when that stops holding.
     """
 
     def __init__(self) -> None:
-        self.threads = threading.RLock()
         self._owner = os.getpid()
         self._changes = FileRegion(8)
         self._changes.grow(1)
         self._known = 0
-
-    def __enter__(self) -> None:
-        self._check()
-        self.threads.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self.threads.release()
-        self._check()
 
     def note_change(self) -> None:
         """Call before writing to the files."""
@@ -92,15 +82,10 @@ class SharedFilesLock:
         self._known += 1
         self._changes.data.view(np.int64)[0, 0] = self._known
 
-    def _check(self) -> None:
-        if os.getpid() != self._owner and self._changes.data.view(np.int64)[0, 0] != self._known:
+    def check(self) -> None:
+        """Call before and after reading the files in another process."""
+        if self._changes.data.view(np.int64)[0, 0] != self._known:
             raise InvalidInput(
                 "the buffer on disk has changed since this worker started; make a new iterator "
                 "of the DataLoader after recording, without persistent_workers"
             )
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"threads": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, threads=threading.RLock())

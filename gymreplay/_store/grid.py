@@ -38,6 +38,7 @@ LANE = np.dtype(
         ("episode", "i8"),  # The running episode's first row; -1 between episodes.
         ("length", "i8"),
         ("score", "f8"),
+        ("lost", "i8"),  # Rows were dropped, and more are until the next episode.
     ]
 )
 

@@ -27,6 +27,7 @@ from gymreplay._store.rows import (
     CUT,
     DONE,
     FIRST,
+    GAP,
     SPENT,
     START,
     STEPPED,
@@ -57,6 +58,7 @@ COUNTS = np.dtype(
             "free_slots",
             "freed_slots",
             "cursor",  # How much of the commit in hand is done, so that it can be taken up again.
+            "dropped",  # Rows of the commit in hand that follow on from no stored row.
         )
     ]
 )
@@ -79,8 +81,8 @@ class Ledger(NamedTuple):
 def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -> int:
     """Store the records' headers and small leaves, and evict what then no longer fits.
 
-    Stops early to ask for room. Gives each record's key and row; the row is PADDING for a CUT, and
-    for a record that the same call evicted again.
+    Stops early to ask for room. Gives each record's key and row; the row is PADDING for a CUT, for
+    a record whose episode is not running, and for one that the same call evicted again.
     """
     counts = ledger.counts[0]
     while counts.cursor < len(records):
@@ -93,7 +95,12 @@ def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -
             header_of(grid, lane.tail - 1).flags |= TRUNCATED
             _finish_episode(grid, ledger, lane)
         keys[counts.cursor] = -1
-        if not record.flags & CUT:
+        if not record.flags & (CUT | FIRST) and (lane.lost or lane.episode < 0):
+            lane.lost = True
+            counts.dropped += 1
+        elif not record.flags & CUT:
+            record.flags |= GAP * lane.lost
+            lane.lost = False
             keys[counts.cursor] = lane.tail
             address = np.int64(records.ctypes.data) + counts.cursor * records.strides[0]
             _append_row(grid, ledger, lane, record, address, records.strides[0])

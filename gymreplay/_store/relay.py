@@ -1,6 +1,5 @@
 """A store that keeps nothing, for rows that are held somewhere else."""
 
-import threading
 from collections.abc import Callable
 
 from gymreplay._store.layout import Layout
@@ -17,10 +16,11 @@ class Relay(Store):
 
     def __init__(self, layout: Layout, sink: Callable[[Rows], None]) -> None:
         super().__init__(None, None, Storage(compress=False))
-        self.lock: threading.RLock = threading.RLock()
         self.set_layout(layout)
         self.sink = sink
 
     def _finish(self, commit: Commit) -> None:
-        self._unsent += [commit.source]
-        self.unfinished = None
+        self.unfinished, self._unsent = None, [*self._unsent, commit.source]
+
+    def _reserve(self, rows: Rows) -> None:
+        """Nothing is kept."""

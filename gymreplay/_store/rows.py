@@ -58,6 +58,15 @@ class Rows:
         return len(self.records)
 
 
+def selected(rows: Rows, chosen: Bools) -> Rows:
+    """A copy of the chosen rows."""
+    renumbered, loose = chosen.cumsum() - 1, {}
+    for name, (index, values) in rows.loose.items():
+        if (own := chosen[index]).any():
+            loose[name] = Loose(renumbered[index[own]], values[own])
+    return Rows(rows.records[chosen], loose)
+
+
 def objects(values: Sequence[Any]) -> Array:
     """A 1-D object array, whatever the values look like to NumPy."""
     return np.fromiter(values, dtype=object, count=len(values))

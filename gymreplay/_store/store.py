@@ -1,23 +1,24 @@
 """The store: recorders stage rows, a commit writes them, and views read them under the lock."""
 
 import math
-import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from gymreplay._errors import InvalidInput
+from gymreplay._errors import DatasetError, GymReplayError, InvalidInput, NotEnoughMemory
 from gymreplay._store import forking
-from gymreplay._store.budget import Budget, memory_left
+from gymreplay._store.budget import FIXES, Budget, memory_left
 from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
-from gymreplay._store.disk import SharedFilesLock
+from gymreplay._store.disk import SharedFiles
 from gymreplay._store.extras import LooseColumns
 from gymreplay._store.grid import POSITION_BITS
+from gymreplay._store.guard import Guarded
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.memory import Recycler
 from gymreplay._store.pool import NARROWEST_ROW, Pool
-from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose
+from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose, selected
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
 from gymreplay._store.transfer import check_order, export_rows, lanes_named
@@ -41,16 +42,17 @@ class Commit(NamedTuple):
     rows: Ints
 
 
-class Store:
+class Store(Guarded):
     """Every row held, and the one way in for new ones.
 
-    Recording a step only appends bytes to `staged`, which needs no lock. Whoever reads takes `lock`
-    and commits first, so it sees every step so far and never half of one.
+    Recording a step only appends bytes to `staged`, which needs no lock. Whoever reads goes through
+    `read`, which commits first, so it sees every step so far and never half of one.
     """
 
     def __init__(self, capacity: int | None, max_episodes: int | None, storage: Storage) -> None:
+        super().__init__()
         self.capacity, self.storage = capacity, storage
-        self.lock = SharedFilesLock() if storage.kind == "disk" else threading.RLock()
+        self._files = SharedFiles() if storage.kind == "disk" else None
         self.layout: Layout | None = None
         self.budget: Budget | None = None
         self.pool = Pool(capacity, max_episodes)
@@ -61,20 +63,37 @@ class Store:
         self.sink: Callable[[Rows], None] | None = None
         self.sink_failed = False  # Feeds then commit at every step, so that the sink can raise.
         self.staged: list[Staged] = []
+        self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
         self.unfinished: Commit | None = None
         self._unsent: list[Rows] = []
+        self._untold: GymReplayError | None = None
         self._history_needed, self._history_given = 0, math.inf
-        forking.guard(self)
+        forking.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a store on disk, on its way to a spawned process."""
-        return vars(self) | {"sink": None, "_unsent": []}
+        return super().__getstate__() | {"sink": None, "_unsent": []}
+
+    def become_copy(self) -> None:
+        """This is another process's copy of the store: rows recorded here stay here."""
+        self.sink, self.sink_failed, self._unsent = self._warn_of_copy, True, []
+        self._check_read = self._files and self._files.check
+
+    def _warn_of_copy(self, rows: Rows) -> None:
+        if (rows.records["flags"] != CUT).any():
+            self.sink, self.sink_failed = None, False
+            warnings.warn(
+                "this process records into its own copy of its parent's buffer, so the parent "
+                "will not see these steps. Record in the parent, with RecordVector around "
+                "AsyncVectorEnv; or make a buffer with path= here, and gr.load it there",
+                stacklevel=1,
+            )
 
     def note_change(self) -> None:
         """Call before writing to the rows or the columns."""
-        if isinstance(self.lock, SharedFilesLock):
-            self.lock.note_change()
+        if self._files is not None:
+            self._files.note_change()
 
     def set_layout(self, layout: Layout) -> None:
         """Make the leaves' columns, once."""
@@ -100,7 +119,7 @@ class Store:
     def add_lanes(self, count: int) -> None:
         """Make sure that the first `count` lanes exist."""
         with self.lock:
-            self.commit()
+            self._commit()
             if count > len(self.pool.grid.lanes):
                 self.pool.add_lanes(count)
                 for follower in self.followers:
@@ -113,8 +132,7 @@ class Store:
             return
         with self.lock:
             if not self.loose.fits(loose):
-                self.commit()
-                loose = self.loose.admit(loose)
+                loose = self.change(self.loose.admit, loose)
             self.staged.append((data, loose))
 
     def check(self, loose: dict[str, Loose]) -> None:
@@ -135,7 +153,7 @@ class Store:
         Without `copy`, the caller must not change the records afterwards.
         """
         with self.lock:
-            self.commit()
+            self._commit()
             if not len(rows):
                 return
             if self.layout is None or rows.records.dtype not in (self.layout.record, BARE_RECORD):
@@ -145,27 +163,38 @@ class Store:
             loose = self.loose.admit(rows.loose)
             records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
             self._begin(Rows(records, loose), 0)
-            self.commit()
+            self._commit()
 
     def cut_all(self) -> None:
-        """Cut every running episode."""
+        """Cut every running episode. Any later steps of those episodes are dropped."""
         with self.lock:
-            self.commit()
+            self._commit()
             running = np.flatnonzero(self.pool.grid.lanes["episode"] >= 0)
             if self.layout is not None:
+                self.breaks += 1
                 self.append(Rows(cut_markers(self.layout, running)))
 
-    def commit(self) -> None:
-        """Write what is staged. If Ctrl-C breaks in, the next call takes up where this one was."""
+    def commit_in_background(self) -> None:
+        """Commit where there is no caller to raise to. An error waits for the next call."""
         with self.lock:
-            if self.unfinished:
-                self._finish(self.unfinished)
-            if count := len(self.staged):
-                self._finish(self._begin(self._join(self.staged[:count]), count))
-            while self._unsent:
-                self._send()
-            if self.budget is not None:
-                self.budget.check(self.pool.used_rows, self._nbytes)
+            try:
+                self.commit()
+            except GymReplayError as error:
+                self._untold = error
+
+    def _commit(self) -> None:
+        """Write what is staged. If Ctrl-C breaks in, the next call takes up where this one was."""
+        if self._untold is not None:
+            error, self._untold = self._untold, None
+            raise error
+        if self.unfinished:
+            self._finish(self.unfinished)
+        if count := len(self.staged):
+            self._finish(self._begin(self._join(self.staged[:count]), count))
+        while self._unsent:
+            self._send()
+        if self.budget is not None:
+            self.budget.check(self.pool.used_rows, self._nbytes)
 
     def _join(self, staged: list[Staged]) -> Rows:
         assert self.layout is not None
@@ -181,28 +210,52 @@ class Store:
         return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
 
     def _begin(self, rows: Rows, staged_count: int) -> Commit:
-        self.note_change()
-        commit = Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
-        # Python runs signal handlers only at calls and loops, so these three happen as one.
-        self.pool.counts["cursor"] = 0
-        self.unfinished = commit
-        del self.staged[:staged_count]
+        try:
+            self.note_change()
+            self._reserve(rows)
+            commit = Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
+        except (MemoryError, DatasetError, InvalidInput) as error:
+            self._drop(rows, staged_count)
+            if isinstance(error, GymReplayError):
+                raise
+            raise NotEnoughMemory(f"there is no memory for the newest steps; {FIXES}") from error
+        counts, taken = self.pool.counts, slice(staged_count)
+        counts["cursor"] = counts["dropped"] = 0
+        # Python runs signal handlers only at calls and loops, so these two happen as one.
+        self.unfinished, self.staged[taken] = commit, ()
         return commit
+
+    def _reserve(self, rows: Rows) -> None:
+        """Take all the memory that storing these rows needs, or raise and change nothing."""
+
+    def _drop(self, rows: Rows, staged_count: int) -> None:
+        """Give up staged rows. Their lanes take no more rows until their next episodes."""
+        if staged_count:
+            self.pool.grid.lanes["lost"][rows.records["lane"]] = True
+            self.breaks += 1
+            del self.staged[:staged_count]
 
     def _finish(self, commit: Commit) -> None:
         """Every line here may run twice for one commit."""
-        pool, records = self.pool, commit.source.records
-        pool.append(records, commit.keys, commit.rows)
+        pool, stored = self.pool, commit.source
+        pool.append(stored.records, commit.keys, commit.rows)
         freed = pool.freed_slots()
         if self._apart or self.loose.columns:
-            self._write_columns(records, commit.source.loose, commit.rows, freed)
+            self._write_columns(stored.records, stored.loose, commit.rows, freed)
         for follower in self.followers:
             follower.follow(freed)
         if len(freed):
             pool.forget_freed()
-        if self.sink is not None:
-            self._unsent += [commit.source]
-        self.unfinished = None
+        if dropped := pool.counts["dropped"]:
+            stored = selected(stored, (commit.keys >= 0) | (stored.records["flags"] == CUT))
+        is_wanted = self.sink is not None and len(stored)
+        self.unfinished, self._unsent = None, [*self._unsent, stored] if is_wanted else self._unsent
+        if dropped:
+            warnings.warn(
+                "an episode was cut by close() or by a lack of memory, so its later steps are not "
+                "recorded; recording goes on at the env's next reset",
+                stacklevel=1,
+            )
 
     def _write_columns(
         self, records: Array, loose: Mapping[str, Loose], rows: Ints, freed: Ints
@@ -224,8 +277,10 @@ class Store:
         try:
             if self.sink is not None:
                 self.sink(self._unsent[0])
-        except Exception:  # Unlike Ctrl-C, the sink's own failure would only come again.
-            del self._unsent[0]
+        except Exception as error:
+            # The sink's own failure would only come again, unlike what a signal handler raises.
+            if self.sink_failed or isinstance(error, GymReplayError | Warning):
+                del self._unsent[0]
             raise
         del self._unsent[0]
 
@@ -261,9 +316,7 @@ class Store:
             yield from export_rows(self.pool, self.layout, self.gather_on_host, self.loose.columns)
 
     def stats(self) -> Stats:
-        with self.lock:
-            self.commit()
-            return measure(self.pool, self._nbytes())
+        return self.peek(lambda: measure(self.pool, self._nbytes()))
 
     def _nbytes(self) -> int:
         columns = (*self._apart.values(), *self.loose.columns.values())

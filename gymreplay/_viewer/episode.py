@@ -7,12 +7,11 @@ import numpy as np
 
 from gymreplay._datasets import Dataset
 from gymreplay._datasets.folder import Damaged
-from gymreplay._datasets.groups import selected
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.segments import read_headers
 from gymreplay._locations.locations import Location
 from gymreplay._store.layout import Leaf
-from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_loose
+from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_loose, selected
 from gymreplay._transforms import Dequantize, Stack
 from gymreplay._transforms.chain import Change, changes, history_needed
 

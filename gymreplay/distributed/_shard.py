@@ -12,7 +12,6 @@ from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.keys import key_bound
 from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._buffer.sampler import Transforms
-from gymreplay._datasets.groups import selected
 from gymreplay._datasets.index import read_index
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.parts import read_part
@@ -21,7 +20,7 @@ from gymreplay._datasets.sparing import Room, sparing_read
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._locations.locations import Location
 from gymreplay._store.grid import POSITION_BITS
-from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows
+from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows, selected
 from gymreplay._store.stats import Stats
 from gymreplay._store.store import cut_markers
 from gymreplay._views import View

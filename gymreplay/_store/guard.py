@@ -1,0 +1,144 @@
+"""The lock of a store, and the one rule for calls that interrupt each other.
+
+Python runs a signal handler on the main thread, between two lines of whatever that thread is doing.
+So a handler can call a buffer in the middle of another call, and a lock cannot make it wait.
+
+- `read` works at once, on the steps that the interrupted call sees. In the middle of a change there
+  is no such state, and it raises `BufferBusy`.
+- `change_soon` and `persist` are deferred until the interrupted call ends, whether that returns or
+  raises. So they take effect even if the handler goes on to call `sys.exit`.
+- `change` raises `BufferBusy`. It is for calls whose result cannot wait.
+
+These take a function instead of being context managers, because Ctrl-C can land at the start of a
+Python `__exit__`, which would leak the lock.
+"""
+
+import contextlib
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from gymreplay._errors import GymReplayError
+
+Result = TypeVar("Result")
+
+_IDLE, _READING, _CHANGING = range(3)
+
+
+class BufferBusy(GymReplayError, RuntimeError):
+    def __init__(self, *_: object) -> None:
+        super().__init__(
+            "this call interrupted another call of the same buffer, as a signal handler can, and "
+            "cannot wait for it. Set a flag in the handler and make this call in the loop; "
+            "flush(), save(), close() and len() work in a handler at any moment"
+        )
+
+
+class Guarded(ABC):
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._state = _IDLE  # Of the thread that has the lock.
+        self._deferred: list[Callable[[], None]] = []
+        self._check_read: Callable[[], None] | None = None  # Raises if a read cannot be trusted.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _OF_A_PROCESS}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Guarded.__init__(self)
+        vars(self).update(state)
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Write the staged rows."""
+
+    def read(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Commit, then call a function that leaves the rows as they are."""
+        with self.lock:
+            if self._state == _CHANGING:
+                raise BufferBusy
+            return call(*arguments) if self._state else self._run(_READING, call, arguments)
+
+    def peek(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        """As `read`, for a function that only reads counters, and so works during a change too."""
+        with self.lock:
+            return call(*arguments) if self._state else self._run(_READING, call, arguments)
+
+    def change(self, call: Callable[..., Result], *arguments: Any) -> Result:
+        """Commit, then call a function that needs the store to itself."""
+        with self.lock:
+            if self._state:
+                raise BufferBusy
+            return self._run(_CHANGING, call, arguments)
+
+    def change_soon(self, call: Callable[..., object], *arguments: Any) -> None:
+        """As `change`, but deferred if it has interrupted another call."""
+        with self.lock:
+            if self._state:
+                self._deferred.append(functools.partial(self.change_soon, call, *arguments))
+            else:
+                self._run(_CHANGING, call, arguments)
+
+    def persist(self, call: Callable[[], object]) -> None:
+        """As `change_soon`, for a call that writes to disk: it runs even if the commit fails."""
+        with self.lock:
+            if self._state:
+                self._deferred.append(functools.partial(self.persist, call))
+                return
+            try:
+                self.commit()
+            finally:
+                self._run(_CHANGING, call, ())
+
+    def commit(self) -> None:
+        """Write the staged rows, unless a call is under way: it may be reading the oldest ones."""
+        self.peek(_nothing)
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether this thread is in the middle of a call."""
+        return self._own_state() != _IDLE
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether this thread is in the middle of a change."""
+        return self._own_state() == _CHANGING
+
+    @property
+    def has_deferred(self) -> bool:
+        return bool(self._deferred)
+
+    def _own_state(self) -> int:
+        # A test for ownership, as threading.Condition makes it. It does not wait for other threads.
+        return self._state if self.lock._is_owned() else _IDLE  # type: ignore[attr-defined]
+
+    def _run(self, state: int, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+        try:
+            self._state = _CHANGING
+            if self._check_read:
+                self._check_read()
+            self._commit()
+            self._state = state
+            result = call(*arguments)
+            self._state = _IDLE  # Here too, since a debugger can raise at the line below.
+        finally:
+            self._state = _IDLE
+            if self._deferred:
+                self._run_deferred()
+            if self._check_read:
+                self._check_read()
+        return result
+
+    def _run_deferred(self) -> None:
+        with contextlib.ExitStack() as stack:  # It runs them all, whatever an earlier one raises.
+            while self._deferred:
+                stack.callback(self._deferred.pop())
+
+
+_OF_A_PROCESS = ("lock", "_state", "_deferred", "_check_read")
+
+
+def _nothing() -> None:
+    pass
