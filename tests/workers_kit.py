@@ -21,6 +21,7 @@ import gymreplay as gr
 from gymreplay._cli import app
 from gymreplay._datasets import Dataset
 from gymreplay._replaying.replay import Replay
+from gymreplay._runs.workers.owner import _Owner
 from gymreplay._store.rows import RESETS, START
 
 
@@ -60,6 +61,16 @@ def command(*arguments):
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
         process.wait()
+
+
+def hanging(**arguments):
+    """The override that makes envs hang in their 31st step."""
+    arguments = {"notes": str(Path("notes").absolute()), "at": 31} | arguments
+    return f"wrappers={json.dumps([{'pilot.py:Hanging': arguments}])}"
+
+
+def hung():
+    return len(list(Path("notes").glob("*.hung")))
 
 
 def descendants():
@@ -153,6 +164,21 @@ def killing_a_held_worker(path="out", at=50):
         killed = thread.submit(kill)
         yield
         killed.result()
+
+
+@contextmanager
+def timing_out_once_hung(monkeypatch, workers=2):
+    """Moves the owner's clock on once an env hangs and the other workers have finished."""
+    abort_hung, jumps = _Owner._abort_hung, [1001]
+
+    def later(owner, engine):
+        if jumps and hung() and len(owner._finished) == workers - 1:
+            owner._clock += jumps.pop()
+        abort_hung(owner, engine)
+
+    monkeypatch.setattr(_Owner, "_abort_hung", later)
+    yield
+    assert not jumps
 
 
 def assert_one_was_replaced_after(at, path="out"):

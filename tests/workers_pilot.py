@@ -1,5 +1,6 @@
 """A CartPole policy that a test can hold up, slow down or break. It is copied beside a config."""
 
+import ctypes
 import json
 import os
 import sys
@@ -38,6 +39,34 @@ def pilot(seed, notes, hold_at=None, breaks_at=None, late=None, pause=0.0, weigh
         return act(obs)
 
     return policy
+
+
+class Hanging(gym.Wrapper):
+    """Hangs in its `at`-th step, in the first `times` processes that get there.
+
+    In C, it holds the GIL and ignores signals, as a deadlocked simulator does.
+    """
+
+    def __init__(self, env, notes, at: int, times: int = 1, in_c: bool = False):
+        super().__init__(env)
+        self.notes, self.left, self.times, self.in_c = Path(notes), at, times, in_c
+
+    def step(self, action):
+        self.left -= 1
+        if not self.left and any(map(self._claims, range(self.times))):
+            if self.in_c:
+                mutex, libc = ctypes.create_string_buffer(64), ctypes.PyDLL(None)
+                libc.pthread_mutex_lock(mutex)
+                libc.pthread_mutex_lock(mutex)
+            time.sleep(1e6)
+        return super().step(action)
+
+    def _claims(self, turn):
+        try:
+            (self.notes / f"{turn}.hung").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
 
 
 class Fragile(gym.Wrapper):

@@ -31,6 +31,7 @@ def info(
         summary["size_on_disk"] += f" ({size / summary['steps']:,.1f} bytes a step)"
     if not summary["episodes"]:  # A mean return of 0 would read as a result.
         summary |= dict.fromkeys(("min_length", "mean_length", "max_length", "mean_return"))
+    _say_what_is_counted(summary)
     summary["transforms"] = ", ".join(summary["transforms"]) or None
     table([(name, _readable(value)) for name, value in summary.items()])
     if provenance:
@@ -43,8 +44,17 @@ def info(
         complain(f"warning: {warning}")
 
 
+def _say_what_is_counted(summary: dict[str, Any]) -> None:
+    episodes, complete = summary["episodes"], summary["complete_episodes"]
+    if episodes > complete:
+        summary["episodes"] = f"{episodes:,} ({complete:,} complete, {episodes - complete:,} cut)"
+        for name in ("min_length", "mean_length", "max_length", "mean_return"):
+            summary[name] = f"{_readable(summary[name])} (cut episodes included)"
+
+
 def _summarise(path: str) -> dict[str, Any]:
     from gymreplay._datasets import Dataset
+    from gymreplay._datasets.complete_episodes import read_complete_stats
     from gymreplay._doubts.doubts import find_doubts
     from gymreplay._locations.locations import as_typed
 
@@ -53,10 +63,13 @@ def _summarise(path: str) -> dict[str, Any]:
     if dataset.layout is not None:
         stored, action = dataset.layout.obs.space, dataset.layout.action.space
     spaces = {"observation_space": seen, "stored_observation_space": stored, "action_space": action}
+    stats = dataset.stats()
     return {
         "path": as_typed(path),
         "format_version": dataset.format_version,
-        **dataset.stats(),
+        **{name: stats[name] for name in ("steps", "episodes")},
+        **read_complete_stats(dataset),
+        **stats,
         "size_on_disk": dataset.size_on_disk,
         **{name: None if space is None else one_line(space) for name, space in spaces.items()},
         "transforms": [repr(transform) for transform in dataset.found],

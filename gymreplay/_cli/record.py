@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.interrupts import stop_requests
+from gymreplay._cli.interrupts import interrupting_if_stuck, stop_requests
 from gymreplay._cli.terminal import complain, say, table
 from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData
 from gymreplay._wording import counted
@@ -67,8 +67,7 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
 
     run, output = config.settings.run, config.output
     goal, unit = run.goal, run.unit
-    if run.engine != "ray" and (run.address or run.resources):
-        complain("Recording on this machine; run.address and run.resources need run.engine=ray.")
+    _note_unused_settings(config)
     with stop_requests() as stop, ExitStack() as stack:
         recording = stack.enter_context(
             open_shared_recording(config, stop, complain, resume=resume)
@@ -85,10 +84,11 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
             complain("Nothing will be written to disk; add output=PATH to keep the recording.")
         with progress_report(goal, unit, earlier.steps) as report:
             try:
-                for tally in recording.progress:
-                    report(tally.steps, tally.episodes)
-                    if stop.is_set() and not run.has_workers:  # those are waited for
-                        break
+                with interrupting_if_stuck(stop, complain):
+                    for tally in recording.progress:
+                        report(tally.steps, tally.episodes)
+                        if stop.is_set() and not run.has_workers:  # those are waited for
+                            break
             except (KeyboardInterrupt, EOFError, ConnectionError):
                 # A second Ctrl-C, or workers that the same signal has ended.
                 if not stop.is_set():
@@ -99,20 +99,54 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
     say(f"{'Recorded' if complete else 'Stopped early, with'} {_amount(tally)}{where}.")
     if not complete:
         raise typer.Exit(1)
+    _sum_up(recording.buffer, config)
     if run.has_workers:
         fill_for_a_batch(recording.buffer, config)
-    else:
-        _note_absent_keys(recording.buffer, config)
     return recording.buffer
 
 
-def _note_absent_keys(buffer: "ReplayBuffer", config: "Config") -> None:
-    """An info entry may come and go, so a misspelt one shows only once the run is over."""
-    asked, loose = config.settings.record, buffer._store.loose
-    buffer._store.commit()
-    for key in (*asked.info_keys, *asked.obs_info_keys):
-        if key not in loose.of_steps and key not in loose.of_observations:
+def _note_unused_settings(config: "Config") -> None:
+    """These are not refused, since one file often serves both a cluster and a laptop."""
+    run, buffer = config.settings.run, config.settings.buffer
+    if run.engine != "ray" and (run.address or run.resources):
+        complain("Recording on this machine; run.address and run.resources need run.engine=ray.")
+    if not run.has_workers:
+        for key in run.model_dump(include={"retries", "timeout_seconds"}, exclude_defaults=True):
+            complain(f"note: run.{key} has no effect without workers; set run.workers=2 or more")
+    if config.output is None and "flush_seconds" in buffer.model_dump(exclude_defaults=True):
+        complain("note: buffer.flush_seconds has no effect without an output")
+
+
+def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
+    from gymreplay._datasets import Dataset
+    from gymreplay._datasets.complete_episodes import read_complete_stats
+    from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
+
+    if config.output is None:
+        buffer.flush()
+        loose = buffer._store.loose
+        _note_absent_keys({*loose.of_steps, *loose.of_observations}, config)
+        return
+    dataset = Dataset(config.output)
+    complete = read_complete_stats(dataset)
+    if complete["complete_episodes"]:
+        say(f"The complete episodes have a mean return of {complete['complete_mean_return']:,.6g}.")
+    names = {column.name for part in dataset.parts for column in dataset.loose_columns(part)}
+    extras = {name.partition("/")[2] for name in names if name.startswith((EXTRAS, OBS_EXTRAS))}
+    _note_absent_keys(extras, config)
+
+
+def _note_absent_keys(extras: set[str], config: "Config") -> None:
+    """An extra may come and go, so a misspelt one shows only once the run is over."""
+    asked = config.settings.record
+    of_infos = [*asked.info_keys, *asked.obs_info_keys]
+    for key in of_infos:
+        if key not in extras:
             complain(f"note: no info had {key!r}, so there is no such extra; check its spelling")
+    for key in asked.ragged_keys:
+        if key not in extras and key not in of_infos:
+            fix = "add it to record.info_keys, or have the policy return it"
+            complain(f"note: record.ragged_keys names {key!r}, but there is no such extra; {fix}")
 
 
 def _amount(tally: "Tally") -> str:

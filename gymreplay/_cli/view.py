@@ -1,13 +1,16 @@
 """`gymreplay view`: a local page on a dataset."""
 
 import contextlib
+import ipaddress
 import os
+import re
 import sys
 from typing import Annotated
 
 import typer
 
 from gymreplay._cli.terminal import complain, say
+from gymreplay._errors import InvalidInput
 
 
 def view(
@@ -20,17 +23,22 @@ def view(
         list[str] | None,
         typer.Option(metavar="NAME", help="Another name by which browsers reach the page."),
     ] = None,
-    browser: Annotated[bool, typer.Option(help="Open the page in a browser.")] = True,
+    browser: Annotated[
+        bool | None,
+        typer.Option(
+            "--browser/--no-browser",
+            help="Open the page in a browser. By default, if there is one.",
+        ),
+    ] = None,
 ) -> None:
     """Look at a dataset in the browser, also while it is being recorded."""
-    import ipaddress
     import threading
     import webbrowser
 
     from gymreplay._locations.locations import without_secrets
     from gymreplay._viewer.server import listen, make_app, serve
 
-    app = make_app(path, [host, *(allow_host or ())])
+    app = make_app(path, [host, *map(_host_name, allow_host or ())])
     with listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         reach = ipaddress.ip_address(address)
@@ -39,10 +47,22 @@ def view(
         name = "localhost" if reach.is_unspecified else address
         url = f"http://{f'[{name}]' if ':' in name else name}:{port}/"
         say(f"Showing {without_secrets(path)} at {url} (Ctrl-C stops it)")
-        if browser and _has_screen():
+        if browser is not False and _has_screen():
             threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+        elif browser:
+            complain("note: --browser needs a display, or BROWSER set; open the address yourself")
         with contextlib.suppress(KeyboardInterrupt):
             serve(app, listener)
+
+
+def _host_name(given: str) -> str:
+    """Only names are compared, so a URL, a port or a pattern would never match."""
+    with contextlib.suppress(ValueError):
+        return str(ipaddress.ip_address(given.strip("[]")))
+    if not re.fullmatch(r"[\w.-]+", given):
+        wanted = "one host name, such as proxy.example.org, with no scheme, port or wildcard"
+        raise InvalidInput(f"--allow-host takes {wanted}, not {given!r}")
+    return given
 
 
 def _has_screen() -> bool:

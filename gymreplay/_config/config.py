@@ -38,6 +38,7 @@ _WANTED = {
     "dict_type": "a mapping of key: value",
     "model_type": "a mapping of key: value",
     "literal_error": "{expected}",
+    "greater_than": "above {gt}",
     "greater_than_equal": "at least {ge}",
     "less_than_equal": "at most {le}",
     "less_than": "below {lt}",

@@ -149,7 +149,13 @@ class RunSettings(Section):
         "{CPU: 4, GPU: 0.5}. By default one CPU.",
     )
     retries: Annotated[int, Field(ge=0, le=1_000_000)] = Field(
-        default=3, description="How many times each worker is replaced if it dies or raises."
+        default=3,
+        description="How many times each worker is replaced if it dies, raises or hangs.",
+    )
+    timeout_seconds: Annotated[float, Field(gt=0)] | None = Field(
+        default=1800.0,
+        description="A worker that takes this long to make its env, or to take a step, has hung "
+        "and is replaced. null waits for ever.",
     )
 
     @property

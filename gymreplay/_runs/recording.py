@@ -1,6 +1,7 @@
 """One whole recording: a dataset, new or resumed, that is closed properly however the run ends."""
 
 import os
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,11 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gymnasium.vector import AsyncVectorEnv
+
 from gymreplay import ReplayBuffer
 from gymreplay._config.config import Config
 from gymreplay._datasets.claims import discard_if_empty
 from gymreplay._datasets.description import holds_dataset, read_description
-from gymreplay._datasets.lock import LOCK_FILE, Lock
+from gymreplay._datasets.lock import LOCK_FILE, Busy, Lock
 from gymreplay._errors import ConfigError
 from gymreplay._locations.locations import Location
 from gymreplay._runs.build import blame_output, make_buffer, make_recorder
@@ -25,7 +28,10 @@ from gymreplay._runs.resuming import (
     require_same_source,
     rest_of,
 )
+from gymreplay._runs.workers.watchdog import KILL_SECONDS
 from gymreplay._store.budget import NEVER_FILLS
+
+_PENDING_STEP_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,8 @@ def open_recording(config: Config, *, resume: bool = False) -> Iterator[Recordin
         _require_room(config, buffer)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
+        if isinstance(env, AsyncVectorEnv):  # It would wait for ever for an interrupted step.
+            inner.callback(env.close, timeout=_PENDING_STEP_SECONDS)
         # A cut that follows a flush is implied, not written, so a resume can tell it from an end.
         inner.callback(buffer.flush)
         progress = (earlier + tally for tally in play(recorder, policy, rest.settings.run))
@@ -132,8 +140,21 @@ def _check_resumable(output: Location, config: Config) -> None:
     description = read_description(output)
     if (earlier_config := description.provenance.get("config")) is not None:
         require_same_settings(config, earlier_config)
-    # The workers of a run that was killed hold their parts until they have finished.
-    with blame_output(config):
-        for part in (output / name for name in description.parts):
-            if isinstance(part, Path) and (part / LOCK_FILE).exists():
-                Lock(part).release()
+    if isinstance(output, Path):
+        with blame_output(config):
+            _await_release(output, 0)  # A live run is refused at once.
+            # The workers of a run that was killed hold their parts for a few seconds more.
+            deadline = time.monotonic() + KILL_SECONDS + 2
+            for name in description.parts:
+                _await_release(output / name, deadline)
+
+
+def _await_release(folder: Path, deadline: float) -> None:
+    while (folder / LOCK_FILE).exists():
+        try:
+            Lock(folder).release()
+            return
+        except Busy:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.1)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gymreplay._datasets.complete_episodes import complete_stats
 from gymreplay._store.rows import SPENT, Array
 from gymreplay._viewer.catalog import ENDINGS, Catalog
 from gymreplay._viewer.labels import plottable
@@ -22,6 +23,8 @@ def overview(catalog: Catalog) -> dict[str, Any]:
     sources = dataset.provenance.get("sources", [])
     with np.errstate(all="ignore"):
         means = [whole[key].mean() if len(whole) else np.nan for key in ("score", "length")]
+    complete = complete_stats(episodes)
+    complete_means = [complete["complete_mean_return"], complete["complete_mean_length"]]
     return {
         "version": catalog.version,
         "origin": catalog.origin,
@@ -31,6 +34,9 @@ def overview(catalog: Catalog) -> dict[str, Any]:
         "episodes": len(episodes),
         "mean_return": plottable(np.array(means))[0],
         "mean_length": plottable(np.array(means))[1],
+        "complete_episodes": complete["complete_episodes"],
+        "complete_mean_return": plottable(np.array(complete_means))[0],
+        "complete_mean_length": plottable(np.array(complete_means))[1],
         "size_on_disk": dataset.size_on_disk,
         "endings": dict(zip(ENDINGS, ended.tolist(), strict=True)),
         "returns": _curve(whole["score"]),

@@ -1,5 +1,6 @@
 """These tests run only through `make test-cluster`, where there is no network but loopback."""
 
+import os
 import socket
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def cluster(_require_isolation):
 
     with pytest.MonkeyPatch.context() as patch:
         # Ray's workers inherit this, and so can import the tests' envs.
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         node = {"num_cpus": 1, "object_store_memory": 100 << 20}
         nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         nodes.add_node(**node)

@@ -65,6 +65,21 @@ def test_one_worker_is_the_plain_run_and_is_given_up_after_its_retries(on_cluste
     kit.assert_whole(301)
 
 
+def test_a_task_that_hangs_in_c_is_replaced(on_cluster, monkeypatch):
+    with kit.timing_out_once_hung(monkeypatch):
+        output = record(*on_cluster, kit.hanging(in_c=True), "run.timeout_seconds=1000")
+    assert output.count("hung for 1000 s (run.timeout_seconds); replacing it (1 of 3).") == 1
+    assert output.count("Worker") == 1
+    kit.assert_whole(301)
+
+
+def test_a_task_that_hangs_in_c_ends_with_a_killed_command(on_cluster):
+    with command(*on_cluster, "run.workers=1", kit.hanging(in_c=True)) as process:
+        wait_until(kit.hung)
+        process.kill()
+        wait_until(lambda: notes()[0]["pid"] not in running())
+
+
 def test_a_mistake_that_a_node_finds_leaves_nothing(on_cluster):
     with pytest.raises(gr.ConfigError, match="did you mean pilot?"):
         record(*on_cluster, "run.workers=1", "policy.factory=pilot.py:pilto")

@@ -1,5 +1,6 @@
 """`run.workers` with local processes."""
 
+import multiprocessing
 import os
 import signal
 import sys
@@ -120,6 +121,7 @@ def test_episodes_that_a_failure_cut_do_not_count():
     [
         ("output=null", "output is needed, since workers record into a dataset"),
         ("run.workers=0", "run.workers must be at least 1"),
+        ("run.timeout_seconds=0", "run.timeout_seconds must be above 0"),
         ("buffer.n_step=0", "n_step"),
         ("policy.factory=pilot.py:pilto", "did you mean pilot?"),
         ("buffer.transforms=[scale]", "buffer: .*uint8"),
@@ -159,17 +161,58 @@ def test_a_second_ctrl_c_ends_stuck_workers_and_keeps_their_steps():
 
 
 def test_workers_end_by_themselves_when_the_command_is_killed():
-    with command(*ENDLESS, "policy.kwargs.hold_at=30") as process:
-        wait_until(lambda: counts() == [30, 30])
+    with command(*ENDLESS) as process:
+        wait_until(is_under_way)
         process.kill()
         process.wait()
-        with pytest.raises(gr.ConfigError, match="part-0000 is being written"):
-            record("--resume")
-        Path("notes/go").touch()
         wait_until(lambda: not descendants())
-    assert min(counts()) > 30
     assert "Traceback" not in Path("log").read_text()
     kit.assert_whole(sum(counts()))
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_hung_workers_end_with_a_killed_command_and_do_not_block_a_resume(in_c):
+    hanging = kit.hanging(times=2, in_c=in_c)
+    with command(hanging, "buffer.flush_seconds=1000") as process:
+        wait_until(lambda: kit.hung() == 2)
+        process.kill()
+        process.wait()
+        said = record(hanging, "--resume", "run.workers=1")
+        wait_until(lambda: not descendants())
+    assert ("Resuming after 60 steps" in said) != in_c  # Only Python can be interrupted, and write.
+    kit.assert_whole(301)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "envs", "in_c", "kept"),
+    [((), 2, True, 0), (("run.workers=1",), 1, False, 30), (("run.workers=1", ASYNC), 1, True, 25)],
+)
+def test_one_sigterm_ends_a_run_whose_envs_hang(monkeypatch, overrides, envs, in_c, kept):
+    monkeypatch.setattr("gymreplay._cli.interrupts._STOP_SECONDS", 0)
+
+    def terminate():
+        wait_until(lambda: kit.hung() == envs)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(terminate)
+        said = record(kit.hanging(times=envs, in_c=in_c), *overrides, exits=1)
+    assert "interrupting it" in said
+    assert f"Stopped early, with {sum(counts())} steps" in said
+    assert sum(counts()) >= kept
+    assert multiprocessing.active_children() == []
+
+
+@pytest.mark.parametrize("in_c", [False, True])
+def test_a_hung_worker_is_replaced(monkeypatch, in_c):
+    with kit.timing_out_once_hung(monkeypatch):
+        said = record(kit.hanging(in_c=in_c), "run.timeout_seconds=1000")
+    assert said.count("hung for 1000 s (run.timeout_seconds); replacing it (1 of 3).") == 1
+    assert said.count("Worker") == 1
+    assert counts() == [151, 150]
+    if not in_c:
+        kit.assert_one_was_replaced_after(30)
+    kit.assert_whole(301)
 
 
 def test_the_closing_batch_needs_only_the_start_of_the_dataset():

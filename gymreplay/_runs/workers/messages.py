@@ -65,6 +65,9 @@ class Engine(Protocol):
     def admit(self, worker: int) -> None:
         """Answers that worker's Ready."""
 
+    def abort(self, worker: int, failure: Failure) -> None:
+        """Ends a stuck worker, without waiting. It is then reported and replaced as `failure`."""
+
     def stop(self) -> None:
         """Asks all workers to end after their step, and replaces none from now on."""
 

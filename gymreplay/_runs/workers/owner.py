@@ -2,6 +2,7 @@
 
 import dataclasses
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,8 @@ from gymreplay._runs.workers.messages import Engine, Failure, Finished, Message,
 from gymreplay._runs.workers.shares import Share, amounts, share_out
 
 _POLL_SECONDS = 0.1
+# A longer poll means that the job was suspended, which says nothing about its workers.
+_LONGEST_POLL_SECONDS = 1.0
 
 StartEngine = Callable[[Sequence[Share]], Engine]
 
@@ -96,6 +99,8 @@ class _Owner:
         self._finished: set[int] = set()
         self._failures: Counter[int] = Counter()
         self._tracebacks: set[str] = set()
+        self._clock = 0.0  # seconds spent listening
+        self._last_heard: dict[int, float] = {}  # of each worker that has started and not ended
         self._is_described = False
         self._mistake: GymReplayError | None = None
 
@@ -107,6 +112,7 @@ class _Owner:
         engine = start(self._shares)
         try:
             while engine.is_running:
+                began = time.monotonic()
                 for worker, message in engine.receive(_POLL_SECONDS):
                     if stop.is_set() and isinstance(message, Failure):
                         message = dataclasses.replace(message, is_last=True)
@@ -115,6 +121,8 @@ class _Owner:
                         engine.stop()
                 if stop.is_set():
                     engine.stop()
+                self._abort_hung(engine)
+                self._clock += min(time.monotonic() - began, _LONGEST_POLL_SECONDS)
                 yield sum(self._done, earlier)
         except KeyboardInterrupt:
             if not stop.is_set():
@@ -130,7 +138,20 @@ class _Owner:
                 self._done[share.worker] = recorded_in_part(share.part) - share.held
         yield sum(self._done, earlier)
 
+    def _abort_hung(self, engine: Engine) -> None:
+        timeout = self._config.settings.run.timeout_seconds
+        if timeout is None:
+            return
+        for worker, heard in list(self._last_heard.items()):
+            if self._clock - heard > timeout:
+                del self._last_heard[worker]
+                engine.abort(worker, Failure(f"hung for {timeout:g} s (run.timeout_seconds)"))
+
     def _hear(self, engine: Engine, worker: int, message: Message) -> None:
+        if isinstance(message, Ready | Tally):
+            self._last_heard[worker] = self._clock
+        else:
+            self._last_heard.pop(worker, None)
         if isinstance(message, Tally):
             self._done[worker] = message
         elif isinstance(message, Finished):

@@ -1,11 +1,14 @@
 """The local engine: a spawned process for each worker, with a pipe to it."""
 
+import math
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,13 +18,13 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 
 from gymreplay._runs.loop import Tally
+from gymreplay._runs.workers import watchdog
 from gymreplay._runs.workers.messages import Ending, Failure, Finished, Message, Ready
 from gymreplay._runs.workers.shares import Share
 from gymreplay._runs.workers.worker import work
 
 _GO, _STOP = "go", "stop"
 _INTERRUPTED_SECONDS = 3.0  # for a stuck worker to write what it has
-_ORPHAN_SECONDS = 60.0  # for a worker to finish, once its parent is gone
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -35,6 +38,8 @@ class _Worker:
     process: BaseProcess
     pipe: Connection
     ending: Ending | None = None
+    aborted_as: Failure | None = None
+    kill_at: float = math.inf
 
     def tell(self, word: str) -> None:
         with suppress(OSError):  # its death will be noticed
@@ -89,6 +94,8 @@ class Processes:
         pipes = [worker.pipe for worker in workers if worker.ending is None]
         wait([*pipes, *(worker.process.sentinel for worker in workers)], seconds)
         for number, worker in list(self._workers.items()):
+            if time.monotonic() > worker.kill_at:
+                worker.process.kill()
             is_gone = not worker.process.is_alive()  # asked first, so that no message is missed
             for message in worker.messages():
                 yield number, message
@@ -102,6 +109,12 @@ class Processes:
 
     def admit(self, worker: int) -> None:
         self._workers[worker].tell(_GO)
+
+    def abort(self, worker: int, failure: Failure) -> None:
+        stuck = self._workers[worker]
+        stuck.aborted_as, stuck.kill_at = failure, time.monotonic() + _INTERRUPTED_SECONDS
+        stuck.tell(_STOP)
+        stuck.interrupt()
 
     def stop(self) -> None:
         if not self._is_stopping:
@@ -140,12 +153,14 @@ class Processes:
 
     def _ending_of(self, worker: _Worker, share: Share) -> Ending:
         ending, code = worker.ending, worker.process.exitcode or 0
+        is_short = isinstance(ending, Finished) and not share.is_met_by(ending.done)
+        if worker.aborted_as and (ending is None or is_short):
+            return worker.aborted_as
         if ending is None and code >= 0:
             return Failure(f"exited with status {code}")
         if ending is None:
             names = {each.value: each.name for each in signal.Signals}
             return Failure(f"was killed by {names.get(-code, f'signal {-code}')}")
-        is_short = isinstance(ending, Finished) and not share.is_met_by(ending.done)
         return Failure("was stopped by a signal") if is_short and not self._is_stopping else ending
 
 
@@ -182,6 +197,7 @@ class _PipeLine:
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._is_stopped = False
+        self._is_closing = False  # It is writing its last steps, which must not be interrupted.
 
     def admitted(self, ready: Ready) -> bool:
         self.send(ready)
@@ -192,7 +208,8 @@ class _PipeLine:
 
     def carry_on(self, done: Tally) -> bool:
         self.send(done)
-        return not (self._is_stopped or self._pipe.poll())
+        self._is_closing = self._is_stopped or self._pipe.poll()
+        return not self._is_closing
 
     def send(self, message: Message) -> None:
         try:
@@ -201,8 +218,9 @@ class _PipeLine:
             self._is_stopped = True
 
     def on_signal(self, number: int, frame: object) -> None:
-        """SIGINT after an unheeded request to stop is the parent's word that we are stuck."""
-        if number == signal.SIGINT and self._pipe.poll():
+        """SIGINT after an unheeded request to stop means that the worker is stuck."""
+        if number == signal.SIGINT and self._pipe.poll() and not self._is_closing:
+            self._is_closing = True
             raise KeyboardInterrupt
         self._is_stopped = True
 
@@ -216,16 +234,24 @@ def _serve(share: Share, pipe: Connection) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, line.on_signal)
-    threading.Thread(target=_end_if_stuck_and_orphaned, daemon=True).start()
+    _end_with_parent()
     with suppress(KeyboardInterrupt):
         line.send(work(share, line))
 
 
-def _end_if_stuck_and_orphaned() -> None:
+def _end_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent is not None
-    parent.join()
-    time.sleep(_ORPHAN_SECONDS)
-    if sys.platform != "win32":
-        os.killpg(os.getpid(), signal.SIGKILL)
-    os._exit(1)
+
+    def watch_on_a_thread() -> None:
+        parent.join()
+        time.sleep(watchdog.KILL_SECONDS)
+        os._exit(1)
+
+    if sys.platform == "win32":  # It has no process groups for the watchdog to end.
+        threading.Thread(target=watch_on_a_thread, daemon=True).start()
+    else:
+        command = [sys.executable, "-I", "-S", watchdog.__file__, str(os.getpid())]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ResourceWarning)  # It is meant to outlive this process.
+            subprocess.Popen(command, stdin=parent.sentinel, stdout=subprocess.DEVNULL)

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -26,6 +27,11 @@ _ADMISSION_SECONDS = 0.05
 _KNOCK_SECONDS = 10.0
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?(?P<host>[^/]+?)\]?:(?P<port>[0-9]{1,5})")
 _DIED = Failure("died, or its node did")
+_ENDED_FROM_OUTSIDE = (
+    ray.exceptions.WorkerCrashedError,
+    ray.exceptions.NodeDiedError,
+    ray.exceptions.TaskCancelledError,
+)
 
 
 class RayTasks:
@@ -33,18 +39,21 @@ class RayTasks:
 
     def __init__(self, shares: Sequence[Share]) -> None:
         config = shares[0].config
+        self._shares, self._retries = shares, config.settings.run.retries
         self._tasks: dict[int, Any] = {}
+        self._failures: Counter[int] = Counter()
+        self._aborted_as: dict[int, Failure] = {}
         self._is_stopping = False
         # A stuck worker's timer still writes its steps.
         self._patience = min(config.settings.buffer.flush_seconds + 1, _MOST_PATIENCE_SECONDS)
         with ExitStack() as stack:
-            folders, runtime_env = stack.enter_context(shipped(config))
+            self._folders, runtime_env = stack.enter_context(shipped(config))
             stack.callback(ray.shutdown)
             _connect(config, runtime_env)
             self._mail = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_Mail).remote()
-            task = ray.remote(**_task_options(config))(_record_share)
+            self._task = ray.remote(**_task_options(config))(_record_share)
             for share in shares:
-                self._tasks[share.worker] = task.remote(share, folders, self._mail)
+                self._submit(share.worker)
             self._connection = stack.pop_all()
 
     @property
@@ -54,21 +63,31 @@ class RayTasks:
     def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
         ended, _ = ray.wait(list(self._tasks.values()), timeout=seconds)
         try:
-            yield from ray.get(self._mail.collect.remote())
+            messages = ray.get(self._mail.collect.remote())
         except ray.exceptions.RayError as error:
             raise ConnectionError(f"Ray has gone away ({_first_line(error)})") from error
+        self._failures.update(worker for worker, each in messages if isinstance(each, Failure))
+        yield from messages
         for worker in [worker for worker, task in self._tasks.items() if task in ended]:
+            aborted_as = self._aborted_as.pop(worker, None)
             try:
                 ray.get(self._tasks.pop(worker))
             except _TryAgain:
                 pass  # its Failure came by mail
-            except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError):
-                yield worker, _DIED
+            except _ENDED_FROM_OUTSIDE:
+                yield worker, aborted_as or _DIED
+                if aborted_as:
+                    self._replace(worker)
             except ray.exceptions.RayError as error:
                 yield worker, Failure("could not be run by Ray", str(error), is_last=True)
 
     def admit(self, worker: int) -> None:
         self._mail.admit.remote(worker)
+
+    def abort(self, worker: int, failure: Failure) -> None:
+        if worker in self._tasks:
+            self._aborted_as[worker] = failure
+            ray.cancel(self._tasks[worker], force=True)
 
     def stop(self) -> None:
         if self._is_stopping:
@@ -85,6 +104,18 @@ class RayTasks:
             self.stop()
             if tasks := list(self._tasks.values()):
                 ray.wait(tasks, num_returns=len(tasks), timeout=self._patience)
+
+    def _submit(self, worker: int) -> None:
+        task = self._task.options(max_retries=self._retries - self._failures[worker])
+        self._tasks[worker] = task.remote(self._shares[worker], self._folders, self._mail)
+
+    def _replace(self, worker: int) -> None:
+        """Ray does not retry a task that was cancelled."""
+        self._failures[worker] += 1
+        with suppress(ray.exceptions.RayError):  # The next `receive` says that Ray has gone.
+            ray.get(self._mail.forget.remote(worker))
+            if not self._is_stopping and self._failures[worker] <= self._retries:
+                self._submit(worker)
 
 
 def _connect(config: Config, runtime_env: dict[str, Any]) -> None:
@@ -122,7 +153,6 @@ def _task_options(config: Config) -> dict[str, Any]:
         "num_gpus": resources.pop("GPU", 0),
         "memory": resources.pop("memory", None),
         "resources": resources,
-        "max_retries": run.retries,
         "retry_exceptions": [_TryAgain],
         "max_calls": 1,  # a fresh process each time, as on the local engine
         "scheduling_strategy": "SPREAD",
@@ -157,9 +187,12 @@ class _Mail:
     def post(self, worker: int, message: Message) -> bool:
         self._messages.append((worker, message))
         if not isinstance(message, Ready | Tally):
-            self._at_work.discard(worker)
-            self._admitted.discard(worker)
+            self.forget(worker)
         return not self._is_stopped
+
+    def forget(self, worker: int) -> None:
+        self._at_work.discard(worker)
+        self._admitted.discard(worker)
 
     def admission(self, worker: int) -> bool | None:
         """None until there is an answer."""

@@ -8,12 +8,11 @@ let warningsVersion;
 
 export async function showOverview(data) {
   const perStep = data.steps ? `${number(data.size_on_disk / data.steps)} B a step` : "";
-  const { unfinished } = data.endings;
   const tiles = [
     ["Steps", number(data.steps)],
-    ["Episodes", number(data.episodes), unfinished ? `${number(unfinished)} unfinished` : ""],
-    ["Mean return", number(data.mean_return)],
-    ["Mean length", number(data.mean_length)],
+    ["Episodes", number(data.episodes), `${number(data.complete_episodes)} complete`],
+    ["Mean return", number(data.complete_mean_return), "complete episodes"],
+    ["Mean length", number(data.complete_mean_length), "complete episodes"],
     ["On disk", bytes(data.size_on_disk), perStep],
   ];
   $("tiles").replaceChildren(
