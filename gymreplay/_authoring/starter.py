@@ -22,6 +22,10 @@ _MEMORY = 4 * 10**9  # bytes that a full buffer's observations and actions may t
 _CAPACITIES = [digit * 10**power for power in range(7) for digit in (1, 2, 5)][:-2]  # to 1e6
 _SMALLEST_IMAGE = 16  # a smaller grid of bytes, such as MiniGrid's, holds symbols
 _NOTE_COLUMN = 30
+_WHY_ADDED = {
+    "noop_max": "this game has no no-op action",
+    "pixels": "frames need EGL or OSMesa on the system",
+}
 
 _Leaf = tuple[tuple[Any, ...], spaces.Space[Any]]
 
@@ -58,22 +62,26 @@ def _header(facts: EnvFacts) -> Iterator[str]:
 
 def _env(facts: EnvFacts) -> list[str]:
     lines = [_line(f"id: {_text(facts.id)}")]
-    arguments = []
+    options = []
     if facts.preset == "atari":
-        lines.append(_line("preset: atari", "DQN's frames: 84x84 grey, stacked by 4"))
-        if "noop_max" in facts.kwargs:
-            arguments.append(_line("  noop_max: 0", "this game has no no-op action"))
-        arguments.append(_option("terminal_on_life_loss: true", "a life is an episode", depth=2))
+        lines.append(_line("preset: atari", "DQN's frames: by default 84x84 grey, stacked by 4"))
+        options.append(("terminal_on_life_loss", "true", "a life is an episode"))
     elif facts.preset == "dmc":
         lines.append(_line("preset: dmc", "repeats each action, as PlaNet and Dreamer do"))
-        if "pixels" in facts.kwargs:
-            arguments.append(_line("  pixels: false", "frames need EGL or OSMesa on the system"))
-        else:
-            arguments.append(_option("pixels: false", "the state in place of frames", depth=2))
-        arguments.append(_option("action_repeat: 1", "no repeats", depth=2))
+        options.append(("pixels", "false", "the state in place of frames"))
+        options.append(("action_repeat", "1", "no repeats"))
     elif facts.time_limit is None:
         note = "no time limit is registered, so episodes may never end"
-        arguments.append(_option("max_episode_steps: 1000", note, depth=2))
+        options.append(("max_episode_steps", "1000", note))
+    arguments = [
+        _line(f"  {_text(key)}: {_value(value)}", _WHY_ADDED[key] if key in facts.added else "")
+        for key, value in facts.kwargs.items()
+    ]
+    arguments += [
+        _option(f"{key}: {value}", note, depth=2)
+        for key, value, note in options
+        if key not in facts.kwargs
+    ]
     lines.append(_option("num_envs: 4", "a vector env"))
     return [*lines, _line("kwargs:"), *arguments] if arguments else lines
 
@@ -256,6 +264,15 @@ def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(
         visible, 100, subsequent_indent="#   ... ", max_lines=4, placeholder=" ..."
     )
+
+
+def _value(value: Any) -> str:
+    """YAML on one line that reads back as this value."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_value(key)}: {_value(inner)}' for key, inner in value.items())}}}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    return _text(value) if isinstance(value, str) else yaml.safe_dump(value).partition("\n")[0]
 
 
 def _text(value: str) -> str:

@@ -33,26 +33,34 @@ def init(
             help="The file to write, or - to print it. By default it is named after the env.",
         ),
     ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Arguments for the env, such as map_name=8x8."),
+    ] = None,
 ) -> None:
     """Write a commented starter config that fits an env.
 
-    The env is made, to see its spaces. gymreplay.schema.json is written beside the config, for
+    The config is run for a few steps first. gymreplay.schema.json is written beside it, for
     completion in an editor. No file is ever overwritten.
     """
     from gymreplay._authoring.inspecting import inspect_env
     from gymreplay._authoring.schema import schema_text
     from gymreplay._authoring.starter import name_for, starter_config
+    from gymreplay._authoring.trial import try_config
 
     file = None if output in (None, "-") else Path(os.path.expanduser(str(output)))
     if file is not None and os.path.lexists(file):
         raise _taken(file)
+    folder = None if file is None else file.absolute().parent
     # Packages greet when imported, and envs may print. Their warnings come again in `record`.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True):
-        facts = inspect_env(env_id, None if file is None else file.absolute().parent)
-    name = name_for(facts.id)
+        facts = inspect_env(env_id, arguments or (), folder)
+        name = name_for(facts.id if file is None else file.stem)
+        text = starter_config(facts, name)
+        try_config(text, facts.id, folder)
     if output == "-":
         # With no file there is no folder for the schema, so no line points at one.
-        for line in starter_config(facts, name).splitlines():
+        for line in text.splitlines():
             say(line)
         return
 
@@ -61,7 +69,7 @@ def init(
     schema_file, schema = file.with_name(_SCHEMA_FILE), schema_text()
     if file == schema_file:
         raise ConfigError(f"{file} is the schema's name; choose another with -o FILE")
-    _write_new(file, modeline + starter_config(facts, name_for(file.stem)))
+    _write_new(file, modeline + text)
     if os.path.lexists(schema_file):
         say(f"Wrote {file}.")
         _check_schema(schema_file, schema)

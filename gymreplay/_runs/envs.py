@@ -1,11 +1,9 @@
 """The environment of a config: preset, wrappers, and as many copies as it asks for."""
 
-import importlib.util
 import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -17,15 +15,13 @@ from gymreplay._config.config import Config
 from gymreplay._config.places import KeyPath, Places, suggest
 from gymreplay._config.sections import Call
 from gymreplay._config.settings import EnvSettings
-from gymreplay._extras import require
 from gymreplay._runs.callables import (
-    expose_user_modules,
     fit_arguments,
     import_callable,
-    import_module,
     read_arguments,
     snake_case,
 )
+from gymreplay._runs.registry import register_id
 
 AnyEnv = gym.Env[Any, Any] | VectorEnv  # It takes no type arguments before Gymnasium 1.4.
 
@@ -43,8 +39,6 @@ WRAPPERS: dict[str, Callable[..., Any]] = {
         wrappers.Quantize,
     )
 }
-# Packages whose ids exist only once they are imported. Others are named as in "module:Env-v0".
-_REGISTRARS = ("ale_py", "minigrid", "gymnasium_robotics")
 
 
 def make_env(config: Config) -> AnyEnv:
@@ -93,10 +87,10 @@ class EnvMaker:
             kwargs = fit_arguments(preset, settings.kwargs, ("env", "kwargs"), places, skip=1)
             with places.blame("env"):
                 if settings.preset == "atari":  # the rest of its arguments go on to the game
-                    kwargs = self._as_the_env_wants(self._registered_id(), kwargs)
+                    kwargs = self._as_the_env_wants(register_id(settings.id, places), kwargs)
                 return preset(settings.id, **kwargs)
         with places.blame("env", "id"):
-            env_id = self._registered_id()
+            env_id = register_id(settings.id, places)
         with places.blame("env"):
             return gym.make(env_id, **self._as_the_env_wants(env_id, settings.kwargs))
 
@@ -109,23 +103,6 @@ class EnvMaker:
             creator = load_env_creator(creator) if isinstance(creator, str) else creator
             text = read_arguments(creator, text, ("env", "kwargs"), self.places)
         return kwargs | text
-
-    def _registered_id(self) -> str:
-        module, _, env_id = self.settings.id.rpartition(":")
-        if module.endswith(".py"):
-            fix = f"write {Path(module).stem}:{env_id}, with that file beside the config"
-            raise self.places.error(("env", "id"), f"takes a module, not a file; {fix}")
-        if module:
-            expose_user_modules(self.places)
-            import_module(module, ("env", "id"), self.places)
-        elif env_id.startswith("dm_control/"):
-            raise self.places.error(("env", "id"), "is a DeepMind Control task; add preset: dmc")
-        elif env_id.startswith("ALE/"):
-            require("ale_py", "atari")
-        for package in _REGISTRARS:
-            if env_id not in gym.registry and importlib.util.find_spec(package):
-                importlib.import_module(package)
-        return env_id
 
     def _wrap(self, env: gym.Env[Any, Any], call: Call, path: KeyPath) -> gym.Env[Any, Any]:
         path = (*path, call.name)

@@ -38,3 +38,27 @@ for name in OBSERVATIONS:
 gym.register("no", Endless, kwargs={"shows": "Scalar"}, disable_env_checker=True)
 gym.register("1e3", Endless, kwargs={"shows": "Scalar"}, disable_env_checker=True)
 gym.register("StarterMissing-v0", "not_installed_anywhere:Env")
+
+
+class Needy(gym.Env):
+    """Has no defaults. Its episodes last three steps, and it can go wrong at the third."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, size, fault, **others):
+        self.observation_space, self.fault = spaces.Box(0, 9, (size,)), fault
+        self.episode = 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        is_wrong = self.fault == "second_reset" and self.episode == 2
+        return np.zeros(self.observation_space.shape[0] + is_wrong, np.float32), {}
+
+    def step(self, action):
+        self.t += 1
+        reward = np.ones(2) if self.fault == "reward" and self.t == 3 else 1.0
+        return self.observation_space.low + self.t, reward, self.t == 3, False, {}
+
+
+gym.register("StarterNeedy-v0", Needy, disable_env_checker=True)

@@ -222,6 +222,73 @@ def test_refusals_write_nothing(env_id, output, message):
     assert list(Path().iterdir()) == []
 
 
+def test_arguments_reach_the_env_and_the_config(capsys):
+    odd = "note=a: b # c", "word='no'", "rate=1e-6", "grid.rows=[1, 2.5, x, null]", "on=true"
+    init(OURS("Needy"), "start.yaml", ["size=5", "env.kwargs.fault=null", *odd])
+    assert gr.read_config("start.yaml")["env"]["kwargs"] == {
+        "size": 5,
+        "fault": None,
+        "note": "a: b # c",
+        "word": "no",
+        "rate": 1e-6,
+        "grid": {"rows": [1, 2.5, "x", None]},
+        "on": True,
+    }
+    text = Path("start.yaml").read_text()
+    assert "Observations: float32 (5,)" in text
+    for variant in variants(text):
+        check_records(variant, capsys)
+
+
+def test_arguments_of_the_atari_preset_and_of_the_game():
+    pytest.importorskip("ale_py")
+    init("ALE/Pong-v5", "start.yaml", ["size=32", "difficulty=1", "terminal_on_life_loss=true"])
+    text = Path("start.yaml").read_text()
+    assert "Observations: uint8 (4, 32, 32)" in text
+    assert text.count("terminal_on_life_loss") == 1
+    assert gr.read_config("start.yaml")["env"]["kwargs"]["difficulty"] == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], f"run: gymreplay init {OURS('Needy')} size=VALUE fault=VALUE$"),
+        (["size=2"], f"run: gymreplay init {OURS('Needy')} size=2 fault=VALUE$"),
+        (["size=2", "fault=reward"], "cannot be recorded: .*reward"),
+        (["size=2", "fault=second_reset"], r"cannot be recorded: .*\(3,\)"),
+        (["size"], "'size' is not an argument for the env; write key=value"),
+        (["run.steps=5"], "run.steps is a setting, not an argument for the env"),
+    ],
+)
+def test_an_env_that_record_would_refuse_gets_no_config(arguments, message):
+    with pytest.raises(gr.ConfigError, match=message):
+        init(OURS("Needy"), None, arguments)
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("module", "source", "fix"),
+    [
+        ("starter_idle", "", "it registers no env, so call gymnasium.register in a module"),
+        ("starter_lazy", "def register_all(): pass", "so call starter_lazy.register_all() in"),
+        (
+            "starter_near",
+            "register('Mini/Breakout-v2', Env)",
+            "mean starter_near:Mini/Breakout-v2?",
+        ),
+        ("starter_far", "register('Zzz-v0', Env)", "it has Zzz-v0"),
+    ],
+)
+@pytest.mark.parametrize("call", [init, lambda env_id: gr.from_config({"env": env_id})])
+def test_an_id_that_its_module_does_not_register(module, source, fix, call):
+    Path(f"{module}.py").write_text(
+        f"import gymnasium as gym\nregister = gym.register\nclass Env(gym.Env): pass\n{source}"
+    )
+    with pytest.raises(gr.ConfigError, match=f"importing {module} does not register") as refusal:
+        call(f"{module}:Tiny/Breakout-v1")
+    assert fix in str(refusal.value)
+
+
 def test_configs_are_listed(capsys):
     configs()
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines() if line}
