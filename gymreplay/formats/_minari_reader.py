@@ -50,6 +50,8 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
             for episode in episodes:
                 reader.add(episode)
                 missing -= 1
+            if 2 * missing > total:
+                raise ValueError(f"it lacks {missing:,} of its {total:,} episodes; copy it again")
             if total and not filler.buffer.stats.total_steps:
                 raise reader.first_fault or ValueError(f"none of its {total:,} episodes has a step")
     note_count(missing, "episode", "the files lack {} of those that the metadata counts")

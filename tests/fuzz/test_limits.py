@@ -300,7 +300,7 @@ IMPORTS = {
     "npz in all": (npz(dict.fromkeys(NINE, (60 * MB,)), NINE), "bytes unpacked from a file"),
     "npz bzip2": (npz(compression=zipfile.ZIP_BZIP2), "not with deflate"),
     "npz header": (long_header, "bytes in an array's header"),
-    "minari episodes": (minari("hdf5", {"total_episodes": 2**60}), "lacks 'episode_1'"),
+    "minari episodes": (minari("hdf5", {"total_episodes": 2**60}), "846,976 episodes"),
     "minari space": (
         minari("hdf5", {"action_space": {"type": "MultiBinary", "n": 2**30}}),
         "elements in an array",
