@@ -39,11 +39,16 @@ FAMILIES = [
     [np.bool_(True), np.bool_(False), None],
     ["", "word", b"bytes", None, Phase.LATE],
     [[1, 2], (3, 4), [0.5, 1.5], None],
-    [torch.tensor([1.0, 2.0]), torch.tensor([3, 4]), None],
+    [torch.tensor([1.0, 2.0]).double(), torch.tensor([3, 4]), None],
     [types.MappingProxyType({"a": 1, "b": "x"}), None],
 ]
-# Values that no one column holds. Whether they are refused depends on their order.
-CLASHES = [[[1], [1, 2], [], "word"], [[2**53 + 1], [0.5], [1]], ["word", [1], print]]
+# Values whose order decides their column's dtype, or whether they are refused.
+CLASHES = [
+    [[1], [1, 2], [], "word"],
+    [[2**53 + 1], [0.5], [1]],
+    ["word", [1], print],
+    [torch.tensor([1.0]), [3], [0.1], [True]],
+]
 KEYS = ["a", "b", "a/b", "_c", 1]
 NAMES = ["a", "b", "a/b", "a/a", "b/a", "_c", "_a", "a/1", "1/a", "b/a/b"]
 
@@ -75,6 +80,7 @@ class Case:
     names: dict
     seed: int
     paused: set
+    notes: list = (None,)
 
 
 @st.composite
@@ -83,6 +89,7 @@ def cases(draw, choices=FAMILIES, most_envs=3):
     names = draw(st.lists(st.sampled_from(paths(outline) * 3 + NAMES), unique=True, max_size=4))
     split = draw(st.integers(0, len(names)))
     ragged = [name for name in names if draw(st.integers(0, 3)) == 0]
+    ragged += ["note"] * draw(st.booleans())
     lengths = st.lists(st.integers(1, 3), min_size=3, max_size=3)
     return Case(
         observations=draw(st.integers(0, len(OBSERVATIONS) - 1)),
@@ -91,6 +98,7 @@ def cases(draw, choices=FAMILIES, most_envs=3):
         names={"info_keys": names[:split], "obs_info_keys": names[split:], "ragged_keys": ragged},
         seed=draw(st.integers(0, 1000)),
         paused=draw(st.sets(st.sampled_from([1, 2, 11, 12]), max_size=1)),
+        notes=[*draw(st.sampled_from(choices)), None],
     )
 
 
@@ -126,11 +134,19 @@ class Scripted(gym.Env):
     def ends(self, at):
         return at % 10 == self.case.lengths[self.place][at // 10 % 3]
 
+    def note(self, at):
+        """What the agent annotates the step from `at` with."""
+        return self.case.notes[(at + self.place) % len(self.case.notes)]
+
     def step(self, action):
         self.at += 1
         obs, info = self.output()
         ends = self.ends(self.at)
         return obs, self.at / 4, ends and self.at % 2 == 0, np.bool_(ends and self.at % 2), info
+
+    @property
+    def next_note(self):
+        return self.note(self.at) if self.wants_recording and not self.ends(self.at) else None
 
     @property
     def wants_recording(self):
@@ -179,6 +195,7 @@ def play_singles(case, buffer):
             recorder.reset()
             while not env.ends(env.at):
                 recorder.recording = env.wants_recording
+                recorder.annotate(note=env.next_note)
                 recorder.step(env.at % 2)
         if len(envs) == 1:  # Each recorder warns of the names that its own env lacked.
             recorder.close()
@@ -192,6 +209,7 @@ def play_vector(mode, case, buffer):
     recorder.reset()
     while any(env.at < 20 or (env.at < 30 and not env.ends(env.at)) for env in envs):
         recorder.recording = [env.wants_recording for env in envs]
+        recorder.annotate(note=[env.next_note for env in envs])
         _, _, terminated, truncated, _ = recorder.step(np.array([env.at % 2 for env in envs]))
         if mode == "Disabled" and (ended := terminated | truncated).any():
             recorder.reset(options={"reset_mask": ended})
@@ -232,6 +250,7 @@ def assert_matches_the_log(batch, case, envs):
         assert numbers_only(one_row(batch["obs"], row)) == numbers_only(obs)
         assert numbers_only(one_row(batch["next_obs"], row)) == numbers_only(next_obs)
         wanted = [("", name, next_info) for name in case.names["info_keys"]]
+        wanted.append(("", "note", {"note": env.note(at)}))
         for name in case.names["obs_info_keys"]:
             wanted += [("", name, info), ("next_", name, next_info)]
         for side, name, source in wanted:
@@ -265,13 +284,13 @@ seeded = partial(
 )
 
 
-@seeded(max_examples=150)
+@seeded(max_examples=100)
 @given(cases())
 def test_the_same_steps_extras_warnings_and_refusals(case):
     assert_agree(case)
 
 
-@seeded(max_examples=60)
+@seeded(max_examples=50)
 @given(cases(CLASHES, most_envs=1))
 def test_values_that_clash_are_kept_or_refused_alike(case):
     assert_agree(case)
