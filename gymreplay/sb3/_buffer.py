@@ -87,12 +87,14 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _start_over(self, stacks: Stacks, buffer: gr.ReplayBuffer | None = None) -> None:
         buffer = self._new_buffer(stacks) if buffer is None else buffer
-        self._forget_observations()
-        self._stacks, self.buffer = stacks, buffer
-
-    def _forget_observations(self) -> None:
-        """Each env's next stack must then be an episode's first, or stacks are stored whole."""
+        # Each env's last observation. Where it is None, a stack must be an episode's first.
         self._expected: list[list[bytes] | None] = [None] * self.n_envs
+        self._stacks, self.buffer, self._breaks = stacks, buffer, buffer._store.breaks
+
+    def _notice_cuts(self) -> None:
+        """`buffer.close()` and a lack of memory cut every env's episode."""
+        if (breaks := self.buffer._store.breaks) != self._breaks:
+            self._expected, self._breaks = [None] * self.n_envs, breaks
 
     def _new_buffer(self, stacks: Stacks) -> gr.ReplayBuffer:
         return gr.ReplayBuffer(
@@ -113,16 +115,10 @@ class ReplayBuffer(buffers.ReplayBuffer):
         rewards = np.asarray(reward, np.float32).reshape(self.n_envs).tolist()
         if not self.size() and (stacks := find_stacks(before[0], after[0])):
             self._start_over(stacks)
-        try:
-            for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
-                timed_out = self.handle_timeout_termination and infos[env].get(
-                    "TimeLimit.truncated"
-                )
-                ends = bool(is_done and not timed_out), bool(is_done and timed_out)
-                self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
-        except gr.NotEnoughMemory:  # It cuts every env's episode.
-            self._forget_observations()
-            raise
+        for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
+            timed_out = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated")
+            ends = bool(is_done and not timed_out), bool(is_done and timed_out)
+            self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
         pos = (self.pos + 1) % self.buffer_size
         self.pos, self.full = pos, self.full or pos == 0
 
@@ -131,6 +127,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
     ) -> None:
         step, expected, stacks = None, None, self._stacks
         if stacks:
+            self._notice_cuts()
             # A second `learn` resets the envs without a word, so only the data can tell.
             is_start = [obs[key].tobytes() for key in obs] != self._expected[env]
             if not fits(stacks, obs, next_obs, is_start):
@@ -186,11 +183,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """A uniform batch, normalised by `env` if that is a `VecNormalize`."""
-        try:
-            return self._as_samples(self.buffer.sample(batch_size), env)
-        except gr.NotEnoughMemory:
-            self._forget_observations()
-            raise
+        return self._as_samples(self.buffer.sample(batch_size), env)
 
     def _as_samples(self, batch: gr.Batch, env: Any) -> Any:
         obs, next_obs = batch.obs, batch.next_obs
@@ -228,6 +221,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 for path in folder.rglob("*")
                 if path.is_file()
             }
+        self._notice_cuts()
         return vars(self) | {
             "buffer": files,
             "_stacks": list(self._stacks),
@@ -242,5 +236,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_bytes(content)
             self.buffer = gr.load(name, **place)
+        self._breaks = self.buffer._store.breaks
         stacks: Any = self.buffer._sampler.own
         self._stacks = dict(zip(state["_stacks"], stacks, strict=True))

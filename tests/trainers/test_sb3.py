@@ -122,6 +122,19 @@ def test_optimize_memory_usage_is_accepted_and_unknown_arguments_are_not():
         )
 
 
+def test_no_stack_is_padded_after_the_buffer_has_cut_its_episode():
+    space = gym.spaces.Box(0, 255, (2, 1, 1), np.uint8)
+    buffer = ReplayBuffer(8, space, gym.spaces.Discrete(2), "cpu")
+    frames = np.arange(4, dtype=np.uint8).reshape(1, 4, 1, 1)
+    rest = np.zeros(1), np.zeros(1), np.zeros(1), [{}]
+    buffer.add(frames[:, 0:2], frames[:, 1:3], *rest)
+    buffer.buffer.close()
+    with pytest.warns(UserWarning, match="stores them whole"):
+        buffer.add(frames[:, 1:3], frames[:, 2:4], *rest)
+    (batch,) = buffer.buffer.batches(2, shuffle=False)
+    assert batch.obs.reshape(2, 2).tolist() == [[0, 1], [1, 2]]
+
+
 def test_a_gamma_with_no_n_step_return_to_discount_warns():
     with pytest.warns(UserWarning, match="algorithm's own gamma"):
         ReplayBuffer(8, gym.spaces.Discrete(2), gym.spaces.Discrete(2), "cpu", gamma=0.9)

@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import gymnasium as gym
 import numpy as np
@@ -227,6 +228,24 @@ def test_ctrl_c_on_any_line_of_the_stable_baselines3_buffer(retries):
         stored = set(zip(*sides, strict=True))
         assert stored <= expected
         assert len(stored) >= len(expected) - (not retries)
+
+
+@pytest.mark.parametrize("mode", [None, "SameStep"])
+@pytest.mark.parametrize("kind", ["extras", "stack"])
+def test_recording_goes_on_after_a_commit_has_failed(monkeypatch, kind, mode):
+    monkeypatch.setattr("gymreplay._buffer.feeds._MOST_STAGED", 1)
+    buffer, rows = watched()
+    env, action = recorder(kind, mode, buffer), 0 if mode is None else np.zeros(2, int)
+    env.reset()
+    env.step(action)
+    with monkeypatch.context() as patch:
+        patch.setattr(buffer._store, "_reserve", Mock(side_effect=MemoryError))
+        with pytest.raises(gr.NotEnoughMemory):
+            env.step(action)
+    for _ in range(LENGTH):
+        if np.any(env.step(action)[2]) and mode is None:
+            env.reset()
+    assert assert_true_steps(buffer, rows)[:3] == [100, 200, 201]
 
 
 class FailsOnce(gym.Wrapper):
