@@ -2,27 +2,42 @@
 
 import contextlib
 import math
+import mmap
 import os
 import re
 import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 
 from gymreplay._errors import NotEnoughMemory
 
 _SHARE = 0.9  # The rest is for batches, and for whatever else the program does.
+# `save` holds a few groups of rows, and must first load pyarrow and compile its own kernels. Limits
+# on addresses also count libraries, threads' stacks and what allocators reserve.
+_MEMORY_TO_SAVE = 160e6
+_ADDRESSES_TO_SAVE = {"VmData": 256e6, "VmSize": 448e6}
+_MOST_KEPT_BACK = 3  # Times what buffers have taken, so that a tight limit allows a small one.
 NEVER_FILLS = "the buffer can never fill"
 FIXES = "give a lower capacity, or use storage='disk'"
 
+_STILL_USABLE = "It still holds its steps, and can be sampled and saved"
+
+_mapped: list[weakref.ref[mmap.mmap]] = []  # Under a limit on addresses.
+
 
 class Budget:
-    """`least` and `most` are a row's bytes if it compresses as well as it can, and not at all."""
+    """`least` is a row's bytes if it compresses as well as it can."""
 
-    def __init__(self, least: int, most: int) -> None:
-        self.nbytes = _SHARE * memory_left()
-        self._least, self._most = least, most
-        self._rows_allowed = 0.0
+    def __init__(self, least: int) -> None:
+        left = memory_left()
+        self.nbytes = min(_SHARE * left, max(left - _MEMORY_TO_SAVE, 0.75 * left))
+        for used in address_limits():
+            least_share = left / (1 + _MOST_KEPT_BACK)
+            self.nbytes = min(self.nbytes, max(left - _ADDRESSES_TO_SAVE[used], least_share))
+        self._least = least
+        self._allowed = 0.0
 
     def shortfall(self, steps: int | None) -> str | None:
         """If so many steps cannot fit, however well they compress: that, in words."""
@@ -38,32 +53,85 @@ class Budget:
         if shortfall := self.shortfall(capacity):
             warnings.warn(f"{NEVER_FILLS}: {shortfall}; {FIXES}", stacklevel=1)
 
-    def check(self, rows: int, measure: Callable[[], int]) -> None:
-        """Measuring takes long, so it waits until new rows could have used half of the room."""
-        if rows <= self._rows_allowed:
-            return
-        held = measure()
-        self._rows_allowed = rows + max(self.nbytes - held, 0) / 2 / self._most
-        if held > self.nbytes:
-            raise NotEnoughMemory(
-                f"the buffer has grown to {held / 1e9:,.1f} GB, nearly all that this process may "
-                f"use. It still holds its steps, and can be sampled and saved; {FIXES}"
-            )
+    def check(self, wanted: int, measure: Callable[[], tuple[int, int]]) -> None:
+        """Raise unless `wanted` more bytes fit. `measure` gives those held, and those to save them.
+
+        Measuring takes long, so it waits until new rows could have used half of the room.
+        """
+        if wanted > self._allowed:
+            held, to_save = measure()
+            if (left := self.nbytes - held - to_save - wanted) < 0:
+                raise NotEnoughMemory(
+                    f"the buffer has grown to {_amount(held)}, and {_amount(wanted)} more would "
+                    f"pass what this process may use. {_STILL_USABLE}; {FIXES}"
+                )
+            self._allowed = wanted + left / 2
+        self._allowed -= wanted
+
+    def allows(self, wanted: int) -> bool:
+        """Count `wanted` more bytes, if they are known to fit."""
+        fits = wanted <= self._allowed
+        self._allowed -= wanted * fits
+        return fits
 
 
 def memory_left() -> float:
     """The most bytes that this process could still take, were it alone. Infinite if unknown."""
     if sys.platform != "linux":  # macOS and Windows swap for as long as there is disk.
         return math.inf
-    import resource
-
     own, machine = _kilobytes("/proc/self/status"), _kilobytes("/proc/meminfo")
     limits = [machine.get("MemTotal", math.inf), *_group_limits()]
-    rooms = [min(limits) + machine.get("SwapTotal", 0) - own.get("RssAnon", 0)]
-    for limit, used in ((resource.RLIMIT_AS, "VmSize"), (resource.RLIMIT_DATA, "VmData")):
-        if (cap := resource.getrlimit(limit)[0]) != resource.RLIM_INFINITY:
-            rooms.append(cap - own.get(used, 0))
-    return max(min(rooms), 0)
+    room = min(limits) + machine.get("SwapTotal", 0) - own.get("RssAnon", 0)
+    return max(min([room, *(cap - own.get(used, 0) for used, cap in address_limits().items())]), 0)
+
+
+def address_limits() -> dict[str, int]:
+    """What `ulimit -v` and `-d` allow, by the name of what each counts. Unwritten pages count."""
+    if sys.platform != "linux":
+        return {}
+    import resource
+
+    kinds = {"VmSize": resource.RLIMIT_AS, "VmData": resource.RLIMIT_DATA}
+    caps = {used: resource.getrlimit(kind)[0] for used, kind in kinds.items()}
+    return {used: cap for used, cap in caps.items() if cap != resource.RLIM_INFINITY}
+
+
+def map_within_limits(make: Callable[[], mmap.mmap], more: int, is_file: bool = False) -> mmap.mmap:
+    """Call `make`, which maps `more` bytes, unless that would leave too few addresses to save."""
+    limits = address_limits()
+    if is_file:
+        limits.pop("VmData", None)
+    own = _kilobytes("/proc/self/status") if limits else {}
+    for used, cap in limits.items():
+        left = cap - own.get(used, 0) - more
+        if left < _ADDRESSES_TO_SAVE[used] and left < _MOST_KEPT_BACK * (_bytes_mapped() + more):
+            raise cannot_take(more)
+    try:
+        pages = make()
+    except (OSError, OverflowError) as error:
+        raise cannot_take(more) from error
+    if limits:
+        if len(_mapped) % 1024 == 0:
+            _bytes_mapped()  # Forgets the dead ones.
+        _mapped.append(weakref.ref(pages))
+    return pages
+
+
+def _bytes_mapped() -> int:
+    alive = {pages for reference in _mapped if (pages := reference()) is not None}
+    _mapped[:] = map(weakref.ref, alive)
+    return sum(map(len, alive))
+
+
+def cannot_take(size: int) -> NotEnoughMemory:
+    return NotEnoughMemory(
+        f"the buffer cannot take {_amount(size)} more of this process's memory. "
+        f"{_STILL_USABLE}; {FIXES}"
+    )
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
 def _kilobytes(file: str) -> dict[str, int]:

@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,17 +10,24 @@ from gymreplay._kernels import hot_kernel, inlined
 from gymreplay._kernels.copying import copy_ahead, paired_place
 from gymreplay._kernels.machine import LINE, copy_bytes, prefetch, zero_bytes
 from gymreplay._kernels.threads import BYTES_A_THREAD, share_out
+from gymreplay._store.compressed import CompressedColumn
 from gymreplay._store.grid import BLOCK, BLOCK_BITS
 from gymreplay._store.layout import LARGE_LEAF_BYTES
-from gymreplay._store.memory import Recycler, Region
+from gymreplay._store.memory import Recycler, Region, sparse_bytes
+from gymreplay._store.needs import Need
 from gymreplay._store.rows import Array, Bools, Ints, objects
 
 _ROWS_AHEAD = 16
+_MOST_BYTES_AHEAD = 256 << 20  # Of an extra, beyond doubling.
 
 
 class Column(Protocol):
-    def grow(self, rows: int) -> None:
-        """Make room for row numbers below `rows`."""
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    width: int  # A value's bytes, uncompressed.
+
+    def reserve(self, need: Need) -> None:
+        """Take the memory for the next writes. If that fails, the values are as they were."""
 
     def write(self, rows: Ints, values: Array) -> None:
         """Store one value for each row. A block's rows are written in order."""
@@ -35,8 +41,11 @@ class Column(Protocol):
     def release(self, slots: Ints) -> None:
         """Forget these blocks."""
 
-    def nbytes(self, rows: int) -> int:
-        """The memory held, if the first `rows` have been in use."""
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        """Nobody will read what these ranges of rows hold now. Each lies in one block."""
+
+    def nbytes(self, filled: Ints) -> int:
+        """The memory held. `filled` has, for each slot ever used, its rows not given back."""
 
 
 class ArrayColumn:
@@ -56,8 +65,10 @@ class ArrayColumn:
         self.offset = offset
         self._recycler = recycler
 
-    def grow(self, rows: int) -> None:
-        self.region.grow(rows)
+    def reserve(self, need: Need) -> None:
+        if need.is_crowded and self.width >= LARGE_LEAF_BYTES:
+            self.region.make_sparse()
+        self.region.reserve(need.rows, need.room)
 
     def write(self, rows: Ints, values: Array) -> None:
         self.values()[rows] = values
@@ -84,52 +95,60 @@ class ArrayColumn:
 
     def release(self, slots: Ints) -> None:
         """The next rows overwrite them."""
+        if self.region.is_sparse:
+            self.give_back(slots * BLOCK, (slots + 1) * BLOCK)
 
-    def nbytes(self, rows: int) -> int:
-        return rows * self.width
+    def clear(self, slots: Ints) -> None:
+        """Release these blocks, and set them to zero."""
+        data, own = self.region.data, slice(self.offset, self.offset + self.width)
+        blocks = data[: len(data) // BLOCK * BLOCK]
+        blocks.reshape(len(data) // BLOCK, BLOCK, self.region.width)[slots, :, own] = 0
+        self.release(slots)
+
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        if self.region.is_sparse:
+            for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+                self.region.give_back(start, stop)
+
+    def nbytes(self, filled: Ints) -> int:
+        if self.region.is_sparse:
+            return sparse_bytes(filled, self.width)
+        return len(filled) * BLOCK * self.width
 
 
 class SparseColumn:
     """Numbers that only some rows have. Absent ones are gathered as zeros."""
 
-    def __init__(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        recycler: Recycler,
-        make_region: Callable[[int], Region],
-    ) -> None:
-        self.shape, self.dtype = shape, dtype
-        width = math.prod(shape) * dtype.itemsize
-        self._values = ArrayColumn(shape, dtype, recycler, make_region(width))
-        self._present = ArrayColumn((), np.dtype(bool), recycler, make_region(1))
+    def __init__(self, values: ArrayColumn | CompressedColumn, present: ArrayColumn) -> None:
+        self.shape, self.dtype, self.width = values.shape, values.dtype, values.width
+        self.values, self._present = values, present
 
-    def grow(self, rows: int) -> None:
-        self._values.grow(rows)
-        self._present.grow(rows)
+    def reserve(self, need: Need) -> None:
+        # The pool's room was chosen for the size of the leaves, and an extra may be far larger.
+        ahead = max(need.rows, _MOST_BYTES_AHEAD // max(self.width, 1))
+        self.values.reserve(need._replace(room=min(need.room, need.rows + ahead)))
+        self._present.reserve(need)
 
     def write(self, rows: Ints, values: Array) -> None:
-        self._values.write(rows, values)
-        self._present.region.data[rows] = True
+        """In any order."""
+        self.values.write(rows, values)
+        self._present.region.data[rows, self._present.offset] = True
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
-        return self._values.gather(rows)
+        return self.values.gather(rows)
 
     def present(self, rows: Ints) -> Bools:
         return self._present.gather(rows)
 
     def release(self, slots: Ints) -> None:
-        for column in (self._values, self._present):
-            data = column.region.data
-            data.reshape(len(data) // BLOCK, BLOCK * column.width)[slots] = 0
+        self.values.clear(slots)
+        self._present.clear(slots)
 
-    def nbytes(self, rows: int) -> int:
-        return rows * (self._values.width + 1)
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        self.values.give_back(starts, stops)
 
-    def held(self, rows: int) -> tuple[Ints, Array]:
-        """The rows below `rows` that have a value, and those values."""
-        having = np.flatnonzero(self._present.values()[:rows])
-        return having, self._values.values()[having]
+    def nbytes(self, filled: Ints) -> int:
+        return self.values.nbytes(filled) + self._present.nbytes(filled)
 
 
 class ObjectColumn:
@@ -137,12 +156,13 @@ class ObjectColumn:
 
     shape: tuple[int, ...] = ()
     dtype: np.dtype[Any] = np.dtype(object)
+    width = 70  # An estimate: a dict's entry, without the object.
 
     def __init__(self) -> None:
         self._blocks: dict[int, dict[int, Any]] = {}
         self._last: Any = None
 
-    def grow(self, rows: int) -> None:
+    def reserve(self, need: Need) -> None:
         """Dicts grow by themselves."""
 
     def write(self, rows: Ints, values: Array) -> None:
@@ -167,9 +187,11 @@ class ObjectColumn:
         for slot in slots.tolist():
             self._blocks.pop(slot, None)
 
-    def nbytes(self, rows: int) -> int:
-        """An estimate: the dicts' entries, without the objects."""
-        return 70 * sum(map(len, self._blocks.values()))
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        """They go with their blocks."""
+
+    def nbytes(self, filled: Ints) -> int:
+        return self.width * sum(map(len, self._blocks.values()))
 
 
 @hot_kernel

@@ -1,9 +1,10 @@
 """A column of images that are compressed, without loss, a block at a time.
 
 A block is raw while it fills. Once full it gets the smallest form that is worth its decoding, so
-data that does not compress costs no more than raw.
+data that does not compress costs no more than raw. Without the memory to compress, it stays raw.
 """
 
+import contextlib
 import math
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -17,12 +18,13 @@ from gymreplay._kernels.machine import copy_bytes, zero_bytes
 from gymreplay._kernels.threads import BYTES_A_THREAD, share_out
 from gymreplay._store import patches
 from gymreplay._store.grid import BLOCK, BLOCK_BITS, IN_BLOCK
-from gymreplay._store.memory import Recycler, Slabs
+from gymreplay._store.memory import Recycler, Region, Slabs, sparse_bytes
+from gymreplay._store.needs import Need
 from gymreplay._store.pool import padded
 from gymreplay._store.rows import Array, Ints
 
 _ABSENT, _RAW, _PATCHED, _ZSTD = range(4)
-_BLOCK = np.dtype([("address", "i8"), ("codec", "i8")])
+_BLOCK = np.dtype([("address", "i8"), ("codec", "i8"), ("nbytes", "i8")])
 
 # The largest share of the raw size at which each codec is worth having.
 _PATCHES_PAY = 0.5
@@ -31,6 +33,7 @@ _ZSTD_PAYS = 0.9
 # Frames compressed together: on DMC pixels four save 26% over one, and sixty-four only 35%.
 _GROUP = 4
 _BLOCK_OVERHEAD = 160  # The array object, its malloc header and its table entries.
+_HUGE_PAGES_FROM = 4 << 20
 
 
 class _Squeezed(NamedTuple):
@@ -39,52 +42,107 @@ class _Squeezed(NamedTuple):
 
 
 class CompressedColumn:
+    """With `has_gaps`, rows that are not written read as zeros, and blocks wait for `seal`."""
+
     def __init__(
-        self, shape: tuple[int, ...], dtype: np.dtype[Any], recycler: Recycler, use_zstd: bool
+        self,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        recycler: Recycler,
+        use_zstd: bool,
+        has_gaps: bool = False,
     ) -> None:
-        self._shape, self._dtype, self._recycler = shape, dtype, recycler
-        self._width = math.prod(shape) * dtype.itemsize
+        self.shape, self.dtype, self._recycler = shape, dtype, recycler
+        self.width = math.prod(shape) * dtype.itemsize
+        self._has_gaps = has_gaps
         self._zstd = require("zstandard", "zstd") if use_zstd else None
         self._table = np.zeros(0, _BLOCK)  # By slot, for the kernels.
         self._blocks: dict[int, Any] = {}  # Owns the memory that the table points to.
-        self._spare: Array | None = None
         self._slabs = Slabs()
+        # Raw blocks to come. Fresh ones hold no pages yet; used ones do, and so fill faster.
+        self._fresh: list[Region] = []
+        self._used: list[Region] = []
+        self._most_used = 1
+        self._is_sparse = False
+        self._thinned: set[int] = set()  # Raw blocks that have given back some rows.
 
-    def grow(self, rows: int) -> None:
-        if rows > len(self._table) * BLOCK:
-            self._table = padded(self._table, rows // BLOCK)
+    def reserve(self, need: Need) -> None:
+        if need.rows > len(self._table) * BLOCK:
+            self._table = padded(self._table, need.room // BLOCK)
+        self._is_sparse, self._most_used = need.is_crowded, 0 if need.is_crowded else need.lanes
+        del self._used[self._most_used :]
+        wanted = need.blocks - len(self._used)
+        if len(need.continued):
+            wanted += int(np.count_nonzero(self._table["codec"][need.continued] != _RAW))
+        del self._fresh[2 * need.blocks + len(need.continued) :]
+        while len(self._fresh) < wanted:
+            self._fresh.append(self._new_block())
+
+    def _new_block(self) -> Region:
+        block = Region(self.width, _HUGE_PAGES_FROM)
+        block.is_sparse = self._is_sparse
+        block.grow(BLOCK)
+        return block
 
     def write(self, rows: Ints, values: Array) -> None:
         if not len(rows):
             return
-        first = values[:1].reshape(-1).view(np.uint8)  # Rows are contiguous, but lie apart.
-        source, done = (first.ctypes.data, values.strides[0], self._width), 0
-        while (done := _copy_in(self._table, rows, *source, done)) < len(rows):
+        if not values[:1].flags.c_contiguous or values.dtype != self.dtype:
+            values = np.ascontiguousarray(values, self.dtype)
+        source = values.ctypes.data, values.strides[0], self.width
+        last_row, done = -1 if self._has_gaps else IN_BLOCK, 0
+        in_sealed: dict[int, list[int]] = {}
+        while (done := _copy_in(self._table, rows, *source, last_row, done)) < len(rows):
             slot = int(rows[done]) >> BLOCK_BITS
-            if self._table["codec"][slot] == _ABSENT:
-                self._open(slot)
-            else:
-                self._seal(slot)
-                done += 1
+            codec = self._table["codec"][slot]
+            if codec == _ABSENT:
+                self._hold(slot, _RAW, self._take_block())
+                continue
+            if codec == _RAW:
+                self.seal(slot)
+            elif self._has_gaps:  # Otherwise this write is a repeat, after Ctrl-C.
+                in_sealed.setdefault(slot, []).append(done)
+            done += 1
+        for slot, places in in_sealed.items():
+            self._rewrite(slot, rows[places], values[places])
 
-    def _open(self, slot: int) -> None:
-        frames, self._spare = self._spare, None
-        if frames is None:
-            frames = np.zeros((BLOCK, self._width), np.uint8)
-        self._hold(slot, _RAW, frames)
+    def _take_block(self) -> Region:
+        """Only a write that `reserve` did not precede, such as an update, finds none ready."""
+        if not self._used:
+            return self._fresh.pop() if self._fresh else self._new_block()
+        block = self._used.pop()
+        if self._has_gaps:
+            block.data.fill(0)
+        return block
 
-    def _seal(self, slot: int) -> None:
-        frames = self._blocks[slot]
+    def _put_back(self, block: Any) -> None:
+        if isinstance(block, Region) and len(self._used) < self._most_used:
+            self._used.append(block)
+
+    def _rewrite(self, slot: int, rows: Ints, values: Array) -> None:
+        block = self._take_block()
+        self._decode(slot * BLOCK + np.arange(BLOCK, dtype=np.int64), block.data.reshape(-1))
+        block.data.view(self.dtype)[rows & IN_BLOCK] = values.reshape(len(rows), -1)
+        self._hold(slot, _RAW, block)
+        self.seal(slot)
+
+    def seal(self, slot: int) -> None:
+        """Compress a block that is full, if it is raw and that pays."""
+        block = self._blocks.get(slot)
+        if not isinstance(block, Region) or slot in self._thinned:
+            return
+        with contextlib.suppress(MemoryError, *([self._zstd.ZstdError] if self._zstd else [])):
+            if compressed := self._compress(block.data):
+                self._hold(slot, *compressed)
+                self._put_back(block)
+
+    def _compress(self, frames: Array) -> tuple[int, Any] | None:
         patched = patches.encode(frames, frames.nbytes * _PATCHES_PAY)
         size = frames.nbytes if patched is None else patched.nbytes
         squeezed = self._squeeze(frames) if size > frames.nbytes * _PATCHES_BEAT_ZSTD else None
         if squeezed is not None and len(squeezed.data) < size * _ZSTD_PAYS:
-            self._hold(slot, _ZSTD, squeezed._replace(data=self._slabs.keep(squeezed.data)))
-        elif patched is not None:
-            self._hold(slot, _PATCHED, self._slabs.keep(patched))
-        else:
-            return
-        self._spare = frames
+            return _ZSTD, squeezed._replace(data=self._slabs.keep(squeezed.data))
+        return None if patched is None else (_PATCHED, self._slabs.keep(patched))
 
     def _squeeze(self, frames: Array) -> _Squeezed | None:
         if self._zstd is None:
@@ -95,13 +153,13 @@ class CompressedColumn:
         return _Squeezed(np.frombuffer(b"".join(groups), np.uint8), ends)
 
     def _hold(self, slot: int, codec: int, block: Any) -> None:
-        entry = 0 if codec == _ZSTD else block.ctypes.data, codec
-        # No call comes between these, so Ctrl-C cannot leave the table pointing at freed memory.
-        self._table[slot] = entry
-        self._blocks[slot] = block
+        data = block if codec == _PATCHED else block.data
+        entry = data.ctypes.data, codec, data.nbytes + _BLOCK_OVERHEAD
+        # As one, so that Ctrl-C cannot leave the table pointing at freed memory.
+        self._table[slot], self._blocks[slot] = entry, block
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
-        flat, width = rows.ravel(), self._width
+        flat, width = rows.ravel(), self.width
         out = self._recycler.take(len(flat) * width)
         if len(out) < 2 * BYTES_A_THREAD:
             self._decode(flat, out)
@@ -111,11 +169,11 @@ class CompressedColumn:
                 self._decode(flat[start:stop], out[start * width : stop * width])
 
             share_out(decode, len(flat), len(out))
-        return np.ndarray(rows.shape + self._shape, self._dtype, out)
+        return np.ndarray(rows.shape + self.shape, self.dtype, out)
 
     def _decode(self, rows: Ints, out: Array) -> None:
-        if _copy_out(self._table, rows, self._width, out):
-            self._unsqueeze(rows, out.reshape(len(rows), self._width))
+        if _copy_out(self._table, rows, self.width, out):
+            self._unsqueeze(rows, out.reshape(len(rows), self.width))
 
     def _unsqueeze(self, rows: Ints, out: Array) -> None:
         assert self._zstd is not None
@@ -127,33 +185,47 @@ class CompressedColumn:
                 data, ends = self._blocks[row >> BLOCK_BITS]
                 last, group = row // _GROUP, (row & IN_BLOCK) // _GROUP
                 decoded = decompress(data[ends[group] : ends[group + 1]])
-                frames = np.frombuffer(decoded, np.uint8).reshape(_GROUP, self._width)
+                frames = np.frombuffer(decoded, np.uint8).reshape(_GROUP, self.width)
             out[place] = frames[row % _GROUP]
 
     def release(self, slots: Ints) -> None:
-        self._table[slots] = 0, _ABSENT
+        self._table[slots] = 0, _ABSENT, 0
         for slot in slots.tolist():
-            block = self._blocks.pop(slot, None)
-            if isinstance(block, np.ndarray) and block.ndim == 2:
-                self._spare = block
+            self._thinned.discard(slot)
+            self._put_back(self._blocks.pop(slot, None))
 
-    def nbytes(self, rows: int) -> int:
-        blocks = [*self._blocks.values(), *([] if self._spare is None else [self._spare])]
-        sizes = (len(b.data) if isinstance(b, _Squeezed) else b.nbytes for b in blocks)
-        return sum(sizes) + len(blocks) * _BLOCK_OVERHEAD
+    clear = release
+
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            slot, first = divmod(start, BLOCK)
+            if isinstance(block := self._blocks.get(slot), Region):
+                if first == 0:
+                    self._thinned.add(slot)  # Compressed, it could not give back the rest.
+                block.make_sparse()
+                block.give_back(first, first + stop - start)
+
+    def nbytes(self, filled: Ints) -> int:
+        table = self._table[: len(filled)]
+        nbytes = int(table["nbytes"].sum()) + len(self._used) * BLOCK * self.width
+        if self._is_sparse:
+            raw = filled[: len(table)][table["codec"] == _RAW]
+            nbytes += sparse_bytes(raw, self.width) - len(raw) * BLOCK * self.width
+        return nbytes
 
 
 @kernel
-def _copy_in(table: Array, rows: Ints, source: int, stride: int, width: int, start: int) -> int:
-    """Stops at a row whose block must first be opened, or that has just filled its block."""
+def _copy_in(
+    table: Array, rows: Ints, source: int, stride: int, width: int, last_row: int, start: int
+) -> int:
+    """Stops at a row whose block is not raw, and after writing a block's `last_row`."""
     for place in range(start, len(rows)):
         block, row = table[rows[place] >> BLOCK_BITS], rows[place] & IN_BLOCK
-        if block.codec == _ABSENT:
+        if block.codec != _RAW:
             return place
-        if block.codec == _RAW:  # Otherwise this write is a repeat, after Ctrl-C.
-            copy_bytes(block.address + row * width, source + place * stride, width)
-            if row == IN_BLOCK:
-                return place
+        copy_bytes(block.address + row * width, source + place * stride, width)
+        if row == last_row:
+            return place
     return len(rows)
 
 

@@ -1,11 +1,19 @@
 """A column that lives on a torch device, where its gathers run too."""
 
+import contextlib
 import math
 from typing import Any
 
 import numpy as np
 
+from gymreplay._errors import NotEnoughMemory
+from gymreplay._store.grid import BLOCK
+from gymreplay._store.memory import grow_amply
+from gymreplay._store.needs import Need
 from gymreplay._store.rows import Array, Ints
+
+_INBOX_BYTES = 4 << 20
+_MOST_INBOX_ROWS = 1 << 14
 
 
 def resolve_device(device: Any) -> Any:
@@ -38,46 +46,83 @@ class DeviceColumn:
     ) -> None:
         import torch
 
-        self._shape, self._device = shape, resolve_device(device)
-        self._dtype = torch.from_numpy(np.zeros(0, dtype)).dtype
-        self._width = math.prod(shape) * dtype.itemsize
-        self._expected_rows = int(1.02 * (capacity or 0)) + 256
-        self._data = torch.zeros((1, self._width), dtype=torch.uint8, device=self._device)
+        self.shape, self.dtype, self._device = shape, dtype, resolve_device(device)
+        self._tensor_dtype = torch.from_numpy(np.zeros(0, dtype)).dtype
+        self.width = math.prod(shape) * dtype.itemsize
+        self._expected_rows = int(1.02 * (capacity or 0)) + 8 * BLOCK
+        self._data = torch.zeros((1, self.width), dtype=torch.uint8, device=self._device)
+        # Row numbers and values arrive here, so that a write takes none of the device's memory.
+        self._inbox: tuple[Any, Any] | None = None
 
-    def grow(self, rows: int) -> None:
-        """A device's memory is taken when it is asked for, so wait until it is written."""
-
-    def write(self, rows: Ints, values: Array) -> None:
-        if not len(rows):
-            return
-        self._make_room(int(rows.max()) + 2)
-        as_bytes = values.copy().reshape(-1).view(np.uint8).reshape(len(rows), self._width)
-        self._data.index_copy_(0, upload(self._device, rows + 1), upload(self._device, as_bytes))
-
-    def _make_room(self, rows: int) -> None:
+    def reserve(self, need: Need) -> None:
         """Growing needs the old tensor and the new, so jump to full size while that is cheap."""
-        import torch
-
+        if self._inbox is None and self._device.type != "cpu":
+            size = min(max(_INBOX_BYTES // max(self.width, 1), 1), _MOST_INBOX_ROWS)
+            self._inbox = self._empty((size,), "int64"), self._empty((size, self.width), "uint8")
+        rows = need.rows + 1
         if rows <= len(self._data):
             return
         if rows > self._expected_rows:
-            rows += rows // 4
+            ample = rows + rows // 4
         else:
-            rows = 2 * rows if 16 * rows < self._expected_rows else self._expected_rows
-        with torch.inference_mode(False):  # Or it could not be written outside that mode.
-            larger = self._data.new_empty((rows, self._width))
-            larger[: len(self._data)] = self._data
+            ample = 2 * rows if 16 * rows < self._expected_rows else self._expected_rows
+        grow_amply(self._grow, rows, ample)
+
+    def _grow(self, rows: int) -> None:
+        larger = self._empty((rows, self.width), "uint8")
+        larger[: len(self._data)] = self._data
         self._data = larger
+
+    def _empty(self, shape: tuple[int, ...], dtype: str) -> Any:
+        import torch
+
+        try:
+            with torch.inference_mode(False):  # Or it could not be written outside that mode.
+                return torch.empty(shape, dtype=getattr(torch, dtype), device=self._device)
+        except RuntimeError as error:
+            # Only CUDA's allocator has a class for this.
+            if "memory" not in str(error).lower() and "buffer size" not in str(error):
+                raise
+            raise NotEnoughMemory(
+                f"storage='device' cannot take {math.prod(shape) / 1e6:,.0f} MB on {self._device}. "
+                "The buffer still holds its steps; give a lower capacity, or use storage='ram'"
+            ) from error
+
+    def write(self, rows: Ints, values: Array) -> None:
+        import torch
+
+        as_bytes = values.copy().reshape(-1).view(np.uint8).reshape(len(rows), self.width)
+        if self._inbox is None:
+            self._data.index_copy_(0, torch.from_numpy(rows + 1), torch.from_numpy(as_bytes))
+            return
+        (places, arrived), size = self._inbox, len(self._inbox[0])
+        for start in range(0, len(rows), size):
+            part = slice(start, start + size)
+            own = _upload_into(places, rows[part] + 1), _upload_into(arrived, as_bytes[part])
+            self._data.index_copy_(0, *own)
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Any:
         places = upload(self._device, np.maximum(rows.ravel() + 1, 0))
         values = self._data.index_select(0, places).reshape(-1)
-        values = values.view(self._dtype) if len(values) else values.to(self._dtype)
-        return values.reshape(rows.shape + self._shape)
+        values = values.view(self._tensor_dtype) if len(values) else values.to(self._tensor_dtype)
+        return values.reshape(rows.shape + self.shape)
 
     def release(self, slots: Ints) -> None:
         """The next rows overwrite them."""
 
-    def nbytes(self, rows: int) -> int:
-        held = min(rows + 1, len(self._data)) if self._device.type == "cpu" else len(self._data)
-        return held * self._width
+    def give_back(self, starts: Ints, stops: Ints) -> None:
+        """A tensor's memory is held whole."""
+
+    def nbytes(self, filled: Ints) -> int:
+        rows = len(self._data)
+        return self.width * (min(len(filled) * BLOCK + 1, rows) if self._inbox is None else rows)
+
+
+def _upload_into(target: Any, array: Array) -> Any:
+    import torch
+
+    tensor, is_pinned = torch.from_numpy(array), False
+    if target.device.type == "cuda":
+        with contextlib.suppress(RuntimeError):  # Without pinned memory the copy only waits.
+            tensor, is_pinned = tensor.pin_memory(), True
+    return target[: len(array)].copy_(tensor, non_blocking=is_pinned)

@@ -1,5 +1,7 @@
 """Regions in files, which the system pages in and out, so that a buffer can outgrow RAM."""
 
+import contextlib
+import errno
 import mmap
 import os
 import tempfile
@@ -9,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import DatasetError, InvalidInput
+from gymreplay._store.budget import map_within_limits
 from gymreplay._store.memory import Region
 
 
@@ -23,7 +26,10 @@ class FileRegion(Region):
 
     def __init__(self, width: int) -> None:
         super().__init__(width)
-        self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+        try:
+            self._file = tempfile.TemporaryFile(dir=scratch_folder())  # noqa: SIM115
+        except OSError as error:
+            raise _cannot("open a file", error) from error
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):
@@ -39,11 +45,10 @@ class FileRegion(Region):
             elif size > held:
                 self._file.truncate(size)
         except OSError as error:
-            raise DatasetError(
-                f"storage='disk' cannot take {(size - held) / 1e6:,.0f} MB more in "
-                f"{scratch_folder()} ({error.strerror}); free some, or set TMPDIR to a larger disk"
-            ) from error
-        pages = mmap.mmap(descriptor, size)
+            with contextlib.suppress(OSError):
+                self._file.truncate(held)  # Some of the space may have been taken.
+            raise _cannot(f"take {(size - held) / 1e6:,.0f} MB more", error) from error
+        pages = map_within_limits(lambda: _map_file(descriptor, size), size, is_file=True)
         if hasattr(mmap, "MADV_RANDOM"):
             pages.madvise(mmap.MADV_RANDOM)  # Reading ahead would fetch thirty pages for each.
         return pages
@@ -57,6 +62,24 @@ class FileRegion(Region):
         Region.__init__(self, width)
         self._file = os.fdopen(descriptor.detach(), "r+b")
         self.grow(rows)
+
+
+def _map_file(descriptor: int, size: int) -> mmap.mmap:
+    try:
+        return mmap.mmap(descriptor, size)
+    except OSError as error:
+        if error.errno == errno.ENOMEM:
+            raise
+        raise _cannot("map a file", error) from error
+
+
+def _cannot(action: str, error: OSError) -> DatasetError:
+    fix = "free some space there, or set TMPDIR to a larger disk"
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        fix = "close some files, or raise `ulimit -n`"
+    return DatasetError(
+        f"storage='disk' cannot {action} in {scratch_folder()} ({error.strerror}); {fix}"
+    )
 
 
 class SharedFiles:

@@ -1,17 +1,23 @@
 """The columns of extras, which appear when a name is first recorded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
-from gymreplay._errors import InvalidInput
+from gymreplay._errors import InvalidInput, NotEnoughMemory
+from gymreplay._store.budget import FIXES
 from gymreplay._store.columns import ObjectColumn, SparseColumn
-from gymreplay._store.memory import Recycler, Region
+from gymreplay._store.compressed import CompressedColumn
+from gymreplay._store.grid import BLOCK, BLOCK_BITS, IN_BLOCK
 from gymreplay._store.pool import Pool
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Loose, objects
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Ints, Loose, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly
 
 LooseColumn = SparseColumn | ObjectColumn
+MakeExtra = Callable[[tuple[int, ...], np.dtype[Any]], SparseColumn]
+
+_CHUNK_BYTES = 4 << 20
 
 # Extras that the buffer itself reads.
 WEIGHT = EXTRAS + "weight"
@@ -21,14 +27,13 @@ PRIORITY = EXTRAS + "priority"
 class LooseColumns:
     """One column for each name in `Rows.loose`."""
 
-    def __init__(
-        self, pool: Pool, recycler: Recycler, make_region: Callable[[int], Region]
-    ) -> None:
+    def __init__(self, pool: Pool, make_extra: MakeExtra) -> None:
         self.columns: dict[str, LooseColumn] = {}
         self.of_steps: dict[str, LooseColumn] = {}
         self.of_observations: dict[str, LooseColumn] = {}
-        self._pool = pool
-        self._recycler, self._make_region = recycler, make_region
+        self.width = 0  # Of a row that has every extra.
+        self._images: list[CompressedColumn] = []
+        self._pool, self._make_extra = pool, make_extra
 
     def fits(self, loose: Mapping[str, Loose]) -> bool:
         """Whether the values can be written as they are."""
@@ -43,29 +48,45 @@ class LooseColumns:
     def admit(self, loose: Mapping[str, Loose], dry_run: bool = False) -> dict[str, Loose]:
         """Make or widen the columns that the values need, and give them in those columns' dtypes.
 
-        If any value is refused, nothing has changed. No rows may be waiting to be written.
+        If any value is refused, or there is no room, nothing has changed. No rows may be waiting
+        to be written.
         """
         admitted, changed = {}, {}
-        for name, (index, given) in loose.items():
-            if not len(index):
-                continue
-            self._check_name(name, loose)
-            column, values = self._column_for(name, given)
-            admitted[name] = Loose(index, values)
-            if column is not self.columns.get(name):
-                changed[name] = column
-        if changed and not dry_run:
-            self.columns.update(changed)
-            self.of_steps = self._named(EXTRAS)
-            self.of_observations = self._named(OBS_EXTRAS)
+        try:
+            for name, (index, given) in loose.items():
+                if len(index):
+                    self._check_name(name, loose)
+                    admitted[name] = Loose(index, self._as_stored(name, given))
+            for name, (_, values) in admitted.items():
+                column = self.columns.get(name)
+                if not dry_run and (column is None or column.dtype != values.dtype):
+                    changed[name] = self._column_for(column, values)
+        except NotEnoughMemory:
+            raise
+        except MemoryError as error:
+            raise NotEnoughMemory(f"there is no memory for a column of extras; {FIXES}") from error
+        if changed:
+            self.set_columns(self.columns | changed)
+        elif admitted and self._images:
+            self._pool.rows_reserved = 0  # An update may use up reserved blocks.
         return admitted
 
-    def _named(self, prefix: str) -> dict[str, LooseColumn]:
-        return {
-            name.removeprefix(prefix): self.columns[name]
-            for name in sorted(self.columns)
-            if name.startswith(prefix)
-        }
+    def set_columns(self, columns: dict[str, LooseColumn]) -> None:
+        self._pool.rows_reserved = 0
+        numeric = [column for column in columns.values() if isinstance(column, SparseColumn)]
+        vars(self).update(  # In one call, which Ctrl-C cannot split.
+            columns=columns,
+            of_steps=_named(columns, EXTRAS),
+            of_observations=_named(columns, OBS_EXTRAS),
+            width=sum(column.width for column in numeric),
+            _images=[each.values for each in numeric if isinstance(each.values, CompressedColumn)],
+        )
+
+    def seal_full_blocks(self, rows: Ints) -> None:
+        """These rows were appended. An extra cannot tell, since its last one may be absent."""
+        for column in self._images:
+            for row in rows[(rows >= 0) & (rows & IN_BLOCK == IN_BLOCK)].tolist():
+                column.seal(row >> BLOCK_BITS)
 
     def _check_name(self, name: str, beside: Mapping[str, Loose]) -> None:
         kind, _, short = name.partition("/")
@@ -75,16 +96,15 @@ class LooseColumns:
                 f"the extra {short!r} is recorded both for steps and for observations; rename one"
             )
 
-    def _column_for(self, name: str, values: Array) -> tuple[LooseColumn, Array]:
+    def _as_stored(self, name: str, values: Array) -> Array:
+        """The values in the dtype that their column has, or must get."""
         column = self.columns.get(name)
         if name in (WEIGHT, PRIORITY):
             _check_factor(name, values)
-        if column is None and values.dtype.hasobject:
-            return ObjectColumn(), values
         if column is None:
-            return self._sparse(values.shape[1:], values.dtype), values
+            return values
         if isinstance(column, ObjectColumn):
-            return column, values if values.dtype.hasobject else objects(list(values))
+            return values if values.dtype.hasobject else objects(list(values))
         if values.dtype.hasobject or values.shape[1:] != column.shape:
             given = f"{values[0]!r:.60}" if values.dtype.hasobject else f"shape {values.shape[1:]}"
             raise InvalidInput(
@@ -95,28 +115,47 @@ class LooseColumns:
             column.dtype.kind
         )
         if is_same_kind and (cast := cast_exactly(values, column.dtype)) is not None:
-            return column, cast
-        return self._widen(name, column, values)
-
-    def _widen(self, name: str, column: SparseColumn, values: Array) -> tuple[SparseColumn, Array]:
-        """An info that is 1 at first and 2.7 later must not be rounded."""
+            return cast
+        # An info that is 1 at first and 2.7 later must not be rounded.
         dtype = np.promote_types(column.dtype, values.dtype)
-        rows, held = column.held(self._pool.used_rows) if dtype != column.dtype else (None, values)
-        cast, cast_held = cast_exactly(values, dtype), cast_exactly(held, dtype)
-        if cast is None or cast_held is None:
+        cast, held = (
+            cast_exactly(values, dtype),
+            self._held(column) if dtype != column.dtype else (),
+        )
+        if cast is None or any(cast_exactly(own, dtype) is None for _, own in held):
             raise InvalidInput(
                 f"{name} holds {column.dtype}, and no dtype holds both that and these "
                 f"{values.dtype} values exactly; keep one dtype for each name"
             )
-        if rows is not None:
-            column = self._sparse(column.shape, dtype)
-            column.write(rows, cast_held)
-        return column, cast
+        return cast
 
-    def _sparse(self, shape: tuple[int, ...], dtype: np.dtype) -> SparseColumn:
-        column = SparseColumn(shape, dtype, self._recycler, self._make_region)
-        column.grow(self._pool.room)
+    def _column_for(self, narrower: LooseColumn | None, values: Array) -> LooseColumn:
+        """A new column for such values, with those of the one that it replaces."""
+        if values.dtype.hasobject:
+            return ObjectColumn()
+        column = self._make_extra(values.shape[1:], values.dtype)
+        column.reserve(self._pool.present_need())
+        for rows, held in self._held(narrower) if isinstance(narrower, SparseColumn) else ():
+            column.write(rows, held.astype(values.dtype))
+            if isinstance(column.values, CompressedColumn):
+                for slot in self._pool.full_slots(np.unique(rows >> BLOCK_BITS)).tolist():
+                    column.values.seal(slot)
         return column
+
+    def _held(self, column: SparseColumn) -> Iterator[Loose]:
+        """The rows that have a value, and those values, a few whole blocks at a time."""
+        size = BLOCK * max(_CHUNK_BYTES // (BLOCK * max(column.width, 8)), 1)
+        used = self._pool.used_rows
+        for start in range(0, used, size):
+            rows = np.arange(start, min(start + size, used), dtype=np.int64)
+            rows = rows[column.present(rows) & self._pool.is_in_memory(rows)]
+            if len(rows):
+                yield Loose(rows, column.gather(rows))
+
+
+def _named(columns: Mapping[str, LooseColumn], prefix: str) -> dict[str, LooseColumn]:
+    names = sorted(name for name in columns if name.startswith(prefix))
+    return {name.removeprefix(prefix): columns[name] for name in names}
 
 
 def _check_factor(name: str, values: Array) -> None:

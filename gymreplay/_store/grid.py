@@ -31,6 +31,7 @@ LANE = np.dtype(
         ("ring", "i8"),  # Where the lane's ring of block slots starts in the table.
         ("ring_mask", "i8"),
         ("floor", "i8"),  # The oldest row that is still there, for stacks to reach back to.
+        ("resident", "i8"),  # Large columns have given back the memory of rows before this.
         ("head", "i8"),  # The oldest row that is held.
         ("tail", "i8"),  # The next row to be written.
         ("placed", "i8"),  # Rows before this have a block. Ahead of the tail while restoring.

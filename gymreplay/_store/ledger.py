@@ -64,9 +64,6 @@ COUNTS = np.dtype(
 )
 EPISODE = np.dtype([("first", "i8"), ("last", "i8"), ("length", "i8"), ("score", "f8")])
 
-# What `append` returns.
-APPENDED, NEEDS_RING, NEEDS_SLOTS, NEEDS_EPISODES = range(4)
-
 
 class Ledger(NamedTuple):
     counts: Array  # One COUNTS.
@@ -78,19 +75,18 @@ class Ledger(NamedTuple):
 
 
 @hot_kernel
-def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -> int:
+def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -> bool:
     """Store the records' headers and small leaves, and evict what then no longer fits.
 
-    Stops early to ask for room. Gives each record's key and row; the row is PADDING for a CUT, for
-    a record whose episode is not running, and for one that the same call evicted again.
+    Gives each record's key and row; the row is PADDING for a CUT, for a record whose episode is not
+    running, and for one that the same call evicted again. Returns False if it ran out of room.
     """
     counts = ledger.counts[0]
     while counts.cursor < len(records):
         record = records[counts.cursor, 0]
         lane = grid.lanes[record.lane]
-        lack = _lack(grid, ledger, lane)
-        if lack:
-            return int(lack)
+        if not record.flags & CUT and _lacks_room(grid, ledger, lane):
+            return False
         if record.flags & (CUT | FIRST) and lane.episode >= 0:
             header_of(grid, lane.tail - 1).flags |= TRUNCATED
             _finish_episode(grid, ledger, lane)
@@ -109,19 +105,18 @@ def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -
     for place, key in enumerate(keys):
         is_there = key >= 0 and key >= lane_of(grid, key).floor
         rows[place] = row_of(grid, key) if is_there else PADDING
-    return APPENDED
+    return True
 
 
 @inlined
-def _lack(grid: Grid, ledger: Ledger, lane: Any) -> int:
+def _lacks_room(grid: Grid, ledger: Ledger, lane: Any) -> bool:
     counts = ledger.counts[0]
     if (lane.tail >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS) > lane.ring_mask:
-        return NEEDS_RING
-    if counts.free_slots == 0 and counts.used_slots == len(grid.block_keys):
-        return NEEDS_SLOTS
+        return True
     if counts.next_episode - counts.oldest_episode == len(ledger.episodes):
-        return NEEDS_EPISODES
-    return APPENDED
+        return True
+    is_full = counts.free_slots == 0 and counts.used_slots == len(grid.block_keys)
+    return bool(is_full and lane.tail >= lane.placed)
 
 
 @inlined

@@ -4,73 +4,156 @@ import contextlib
 import mmap
 import sys
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
-from gymreplay._errors import NotEnoughMemory
-from gymreplay._store.rows import Array
+from gymreplay._errors import DatasetError
+from gymreplay._store.budget import address_limits, map_within_limits
+from gymreplay._store.rows import Array, Ints
 
 _HUGE_PAGES_FROM = 16 << 20  # Below this, rounding up to 2 MB pages would waste too much.
 _RECYCLE_FROM = 128 << 10  # From here on malloc hands out fresh pages, which fault when touched.
 _MOST_RECYCLED = 16
+_UNSHARED = 32
 _SLAB_BYTES = 1 << 20
+CAN_GIVE_BACK = sys.platform == "linux"  # Whether single pages can go back to the system.
 
 
 class Region:
     """A zeroed byte matrix that takes memory only where it is written, and grows in place."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, huge_pages_from: int = _HUGE_PAGES_FROM) -> None:
         self.width = width
         self.data: Array = np.zeros((0, width), np.uint8)
+        self.is_sparse = False
+        self._huge_pages_from = huge_pages_from
         self._pages: mmap.mmap | None = None
+        self._rows = 0
+
+    def reserve(self, rows: int, room: int) -> None:
+        """Make room for `rows`, and for as many more, up to `room`, as can be had."""
+        if rows > self._rows:
+            grow_amply(self.grow, rows, room)
 
     def grow(self, rows: int) -> None:
         """Make room for `rows`. Views of the old `data` must not be used again."""
-        old_rows = len(self.data)
-        if rows <= old_rows:
+        if rows <= self._rows:
             return
-        size = max(rows * self.width, 1)
-        self.data = np.zeros((0, self.width), np.uint8)  # A map cannot move while it is viewed.
         try:
-            self._pages = self._remap(size)
-            old_rows = rows
-        finally:
-            if self._pages is not None:
-                flat = np.frombuffer(self._pages, np.uint8, old_rows * self.width)
-                self.data = flat.reshape(old_rows, self.width)
+            self.data = np.zeros((0, self.width), np.uint8)  # A map cannot move while it is viewed.
+            self._pages, self._rows = self._remap(max(rows * self.width, 1)), rows
+            self._view()
+        except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the line above.
+            self._view()
+            raise
+
+    def _view(self) -> None:
+        if self._pages is not None:
+            flat = np.frombuffer(self._pages, np.uint8, self._rows * self.width)
+            self.data = flat.reshape(self._rows, self.width)
 
     def _remap(self, size: int) -> mmap.mmap:
-        pages = self._pages
-        if pages is None:
+        old = self._pages
+        if old is None:
             pages = _map(size)
-        elif not _resize(pages, size):
-            larger = _map(size)
-            larger.write(pages)
-            pages = larger
-        if size >= _HUGE_PAGES_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
-            with contextlib.suppress(OSError):  # Random reads miss the TLB far less with them.
-                pages.madvise(mmap.MADV_HUGEPAGE)
+        else:
+            pages = map_within_limits(lambda: _enlarged(old, size), size - len(old))
+        if self.is_sparse:
+            _advise(pages, "MADV_NOHUGEPAGE")
+        elif size >= self._huge_pages_from:
+            _advise(pages, "MADV_HUGEPAGE")  # Random reads miss the TLB far less with them.
         return pages
+
+    def make_sparse(self) -> None:
+        """Most rows will be empty, so do not take huge pages for the few that are written."""
+        if not self.is_sparse and self._pages is not None:
+            _advise(self._pages, "MADV_NOHUGEPAGE")
+        self.is_sparse = True
+
+    def give_back(self, start: int, stop: int) -> None:
+        """Free the pages that lie wholly in these rows. They then read as zeros."""
+        first = start * self.width + -start * self.width % mmap.PAGESIZE
+        size = (stop * self.width - first) // mmap.PAGESIZE * mmap.PAGESIZE
+        if sys.platform == "linux" and size > 0 and self._pages is not None:
+            try:  # noqa: SIM105 (called for every lane)
+                self._pages.madvise(mmap.MADV_DONTNEED, first, size)
+            except OSError:  # The process has locked its pages in memory.
+                pass
+
+
+def sparse_bytes(filled: Ints, width: int) -> int:
+    """Of blocks that hold only the pages of so many rows. The pages at both ends are half used."""
+    return int(filled.sum()) * width + int(np.count_nonzero(filled)) * mmap.PAGESIZE
+
+
+def grow_amply(grow: Callable[[int], None], needed: int, ample: int) -> None:
+    """Grow to `ample` if that can be had, else to less, down to what is `needed`."""
+    spare = ample - needed
+    if address_limits():  # What one array takes in advance, another would lack.
+        spare = min(spare, needed // 16)
+    while spare > 0:
+        try:
+            return grow(needed + spare)
+        except (MemoryError, DatasetError):
+            spare //= 8
+    return grow(needed)
 
 
 def _map(size: int) -> mmap.mmap:
-    try:
-        if sys.platform == "win32":
-            return mmap.mmap(-1, size)
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError) as error:
-        raise NotEnoughMemory(f"cannot take {size / 1e9:.1f} GB; lower the capacity") from error
+    return map_within_limits(lambda: _anonymous(size), size)
 
 
-def _resize(pages: mmap.mmap, size: int) -> bool:
+def _anonymous(size: int) -> mmap.mmap:
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def _enlarged(pages: mmap.mmap, size: int) -> mmap.mmap:
     """Move the pages rather than copy them, where the system can."""
-    if sys.platform != "linux":
-        return False
-    try:
-        pages.resize(size)
-    except (BufferError, OSError):
-        return False
-    return True
+    if size <= len(pages):
+        return pages
+    if sys.platform == "linux":
+        with contextlib.suppress(BufferError, OSError):
+            pages.resize(size)
+            return pages
+    larger = _map(size)
+    larger.write(pages)
+    return larger
+
+
+def _advise(pages: mmap.mmap, advice: str) -> None:
+    if hasattr(mmap, advice):
+        with contextlib.suppress(OSError):
+            pages.madvise(getattr(mmap, advice))
+
+
+class Shelves:
+    """Gives each column a place: a region, and an offset in its rows.
+
+    Every file takes two descriptors. So where regions are files, columns after the first few share
+    ever wider ones, of which about a quarter at most is unused.
+    """
+
+    def __init__(self, make_region: Callable[[int], Region], are_shared: bool) -> None:
+        self._make_region, self._are_shared = make_region, are_shared
+        self._unused: dict[Region, int] = {}  # Bytes at the end of each row.
+        self._columns = self._total_width = 0
+
+    def place(self, width: int) -> tuple[Region, int]:
+        if not self._are_shared:
+            return self._make_region(width), 0
+        region = next((shelf for shelf, left in self._unused.items() if left >= width), None)
+        if region is None:
+            ample = min(width * (self._columns // 4), self._total_width // 4)
+            region = self._make_region(max(width, ample) if self._columns >= _UNSHARED else width)
+        left = self._unused.pop(region, region.width)
+        if left > width:
+            self._unused[region] = left - width
+        self._columns += 1
+        self._total_width += width
+        return region, region.width - left
 
 
 class Slabs:

@@ -1,7 +1,7 @@
 """The pool of blocks, with the lanes and the books that point into it, and how they grow."""
 
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,15 +10,18 @@ from gymreplay._store import ledger
 from gymreplay._store.grid import (
     BLOCK,
     BLOCK_BITS,
+    IN_BLOCK,
     LANE,
     MOST_LANES,
     POSITION_BITS,
     STORED_HEADER,
     Grid,
+    rows_of,
 )
 from gymreplay._store.ledger import COUNTS, EPISODE, NO_LIMIT, Ledger
-from gymreplay._store.memory import Region
-from gymreplay._store.rows import BARE_RECORD, HEADER_SIZE, Array, Ints
+from gymreplay._store.memory import CAN_GIVE_BACK, Region
+from gymreplay._store.needs import Need, count_needs
+from gymreplay._store.rows import BARE_RECORD, HEADER_SIZE, Array, Bools, Ints
 
 # Kernels are compiled for headers that lie apart, so even these do.
 NARROWEST_ROW = HEADER_SIZE + 1
@@ -28,11 +31,34 @@ _FIRST_SLOTS = 4
 
 # Enough for any usual stack, so that one can be asked for after rows have been evicted.
 _HISTORY = 31
+_LEAST_SPARE_ROWS = 1024  # Of all lanes' histories together.
+
+# Beside its steps, a lane holds its history and the unused parts of its first and last block.
+_LANE_OVERHEAD = _HISTORY + 2 * BLOCK
+_OVERHEAD_THAT_MATTERS = 32 << 20
+
+_FEW_LANES = 8
+
+
+class Plan(NamedTuple):
+    """The room for one commit, and for `ahead` more rows."""
+
+    rows: int
+    ahead: int
+    rows_gained: int  # The most by which the rows that take memory can grow.
+    rows_gained_ahead: int
+    slots: int
+    episodes: int
+    rings: Ints | None  # The blocks of each lane, if some ring is too small for them.
+    blocks: int
+    continued: Ints
+    lanes: int
+    is_crowded: bool
 
 
 def padded(array: Array, size: int, fill: float = 0) -> Array:
-    """A longer copy."""
-    longer = np.zeros(size, array.dtype)
+    """A copy of at least this size."""
+    longer = np.zeros(max(size, len(array)), array.dtype)
     longer[: len(array)] = array
     if fill:
         longer[len(array) :] = fill
@@ -55,6 +81,11 @@ class Pool:
         self._table_used = 0
         self._expected_slots, self._slots_that_fit = 0, NO_LIMIT
         self._growth = 2.0
+        self.rows_reserved = 0  # So many can be appended, to any lanes, with nothing growing.
+        # Whether lanes are so many, for the capacity, that most of their blocks would be unused.
+        # Large columns then hold only the pages of rows that are within reach.
+        self.is_crowded = False
+        self._steps_at_sweep = 0
         self.add_lanes(1)
 
     @property
@@ -98,22 +129,111 @@ class Pool:
 
     def append(self, records: Array, keys: Ints, rows: Ints) -> None:
         """Run the ledger over contiguous records, from its cursor on."""
-        # The second axis keeps even one record from looking contiguous, which is another type.
-        shape, strides = (len(records), 2), (records.itemsize, 0)
-        headers = np.ndarray(shape, BARE_RECORD, records.view(np.uint8), 0, strides)
-        while lack := ledger.append(self.grid, self.ledger, headers, keys, rows):
-            if lack == ledger.NEEDS_RING:
-                self.grow_ring(int(records["lane"][self.counts["cursor"]]))
-            elif lack == ledger.NEEDS_SLOTS:
-                self.add_slots(self._more_slots())
-            else:
-                self._grow_episodes()
+        had_room = ledger.append(self.grid, self.ledger, _headers_of(records), keys, rows)
+        assert had_room, "the commit needs more room than was reserved"
 
-    def _more_slots(self) -> int:
+    def plan(self, records: Array, large_bytes: int) -> Plan:
+        """What these records can need. `large_bytes` is a row's size in columns of their own."""
+        count = len(self.grid.lanes)
+        # Rows ahead let most small commits skip all this. In a lane they touch two blocks at most.
+        ahead, blocks_ahead = (BLOCK, 2 * count) if count <= _FEW_LANES else (2 * _FEW_LANES,) * 2
+        rings, continued = np.empty(count, np.int64), np.empty(count, np.int64)
+        rows, slots, begun, growth, continuing, lanes, episodes, is_short = count_needs(
+            self.grid, self.ledger.counts, _headers_of(records), rings, continued, ahead
+        )
+        overhead = lanes * _LANE_OVERHEAD
+        is_crowded = self.is_crowded or (
+            CAN_GIVE_BACK
+            and overhead * large_bytes > _OVERHEAD_THAT_MATTERS
+            and overhead > self.counts["capacity"]
+        )
+        gained = min(rows, (growth + continuing) * BLOCK) if is_crowded else growth * BLOCK
+        return Plan(
+            rows,
+            ahead,
+            gained,
+            ahead if is_crowded else blocks_ahead * BLOCK,
+            slots + blocks_ahead,
+            episodes + ahead + 1,
+            rings if is_short else None,
+            begun + blocks_ahead,
+            continued[:continuing],
+            lanes,
+            bool(is_crowded),
+        )
+
+    def need(self, plan: Plan) -> Need:
+        rows = max(plan.slots * BLOCK, self.used_rows)
+        return Need(rows, self.room, plan.blocks, plan.continued, plan.lanes, plan.is_crowded)
+
+    def present_need(self) -> Need:
+        """What a new column needs to hold the rows so far."""
+        rows = max(self.used_rows, BLOCK)
+        return Need(rows, max(self.room, rows), 0, np.zeros(0, np.int64), 1, self.is_crowded)
+
+    def grow_rings(self, plan: Plan) -> None:
+        """Of the lanes, and of the episodes."""
+        if plan.rings is not None:
+            for number in np.flatnonzero(plan.rings > self.grid.lanes["ring_mask"] + 1).tolist():
+                self.grow_ring(number, int(plan.rings[number]))
+        while len(self.ledger.episodes) < plan.episodes:
+            # An episode's place is its number modulo the size, which two copies keep true.
+            self.ledger = self.ledger._replace(episodes=np.tile(self.ledger.episodes, 2))
+
+    def ample_slots(self) -> int:
         """Small steps near the end of the memory, where a limit may count addresses too."""
         held = len(self.grid.block_keys)
         grown = min(int(self._growth * held), max(self._slots_that_fit, held + held // 64))
         return max(grown + _FIRST_SLOTS, self._expected_slots)
+
+    def crowd(self, lanes: int, history_needed: int) -> None:
+        """Give back rows from now on, and keep at most half the capacity as spare history."""
+        self.is_crowded = True
+        spare = max(int(self.counts["capacity"]) // 2, _LEAST_SPARE_ROWS) // lanes
+        if spare < _HISTORY:
+            self.counts["history"] = max(min(self.counts["history"], spare), history_needed, 1)
+
+    def sweep(self) -> tuple[Ints, Ints] | None:
+        """Now and then: the starts and stops of the ranges of rows that fell out of reach."""
+        steps = int(self.counts["total_steps"])
+        if abs(steps - self._steps_at_sweep) <= self.counts["capacity"] // 8:
+            return None
+        lanes = self.grid.lanes
+        firsts = lanes["floor"] & ~IN_BLOCK
+        reach = np.minimum(lanes["head"] - self.counts["history"], firsts + BLOCK)
+        own = np.flatnonzero(reach > np.maximum(lanes["floor"], lanes["resident"]))
+        lanes["resident"][own], self._steps_at_sweep = reach[own], steps
+        starts = rows_of(self.grid, firsts[own])
+        return starts, starts + reach[own] - firsts[own]
+
+    def unwritten(self) -> tuple[Ints, Ints]:
+        """The starts and stops of the ranges of rows that are free, or beyond a lane's tail."""
+        keys = self.grid.block_keys[: self.counts["used_slots"]]
+        written = np.where(keys < 0, 0, self.grid.lanes["tail"][keys >> POSITION_BITS] - keys)
+        slots = np.flatnonzero(written < BLOCK).astype(np.int64)
+        return slots * BLOCK + np.maximum(written[slots], 0), (slots + 1) * BLOCK
+
+    def filled(self) -> Ints:
+        """For each slot ever used, how many of its rows take memory in a large column."""
+        keys = self.grid.block_keys[: self.counts["used_slots"]]
+        if not self.is_crowded:
+            return np.broadcast_to(np.int64(BLOCK), len(keys))
+        lanes = self.grid.lanes[keys >> POSITION_BITS]
+        rows = np.minimum(lanes["tail"], keys + BLOCK) - np.maximum(lanes["resident"], keys)
+        return np.where(keys < 0, 0, np.maximum(rows, 0))
+
+    def is_in_memory(self, rows: Ints) -> Bools:
+        """Of rows in slots that are in use: whether they have not been given back."""
+        keys = self.grid.block_keys[rows >> BLOCK_BITS] | (rows & IN_BLOCK)
+        found: Bools = keys >= self.grid.lanes["resident"][keys >> POSITION_BITS]
+        return found
+
+    def full_slots(self, slots: Ints) -> Ints:
+        """Those of these slots, which are in use, that have all their rows."""
+        keys = self.grid.block_keys[slots]
+        is_written = keys + BLOCK <= self.grid.lanes["tail"][keys >> POSITION_BITS]
+        full: Ints = slots[is_written & self.is_in_memory(slots << BLOCK_BITS)]
+        return full
 
     def add_lanes(self, count: int) -> None:
         """Make sure that the first `count` lanes exist."""
@@ -125,28 +245,29 @@ class Pool:
         count = 1 << (count - 1).bit_length()
         lanes = padded(self.grid.lanes, count)
         new = lanes[old:]
-        new["floor"] = new["head"] = new["tail"] = np.arange(old, count) << POSITION_BITS
+        numbers = np.arange(old, count, dtype=np.int64)
+        new["floor"] = new["head"] = new["tail"] = numbers << POSITION_BITS
         new["run"] = new["episode"] = -1
-        new["ring"] = self._take_table(_FIRST_RING * len(new)) + _FIRST_RING * np.arange(len(new))
+        new["ring"] = self._take_table(_FIRST_RING * len(new)) + _FIRST_RING * (numbers - old)
         new["ring_mask"] = _FIRST_RING - 1
-        oldest = np.full(2 * count, NO_LIMIT)
+        oldest = np.full(2 * count, NO_LIMIT, np.int64)
         oldest[count : count + old] = self.ledger.oldest[old:]
         level = count
         while level := level // 2:
             oldest[level : 2 * level] = oldest[2 * level : 4 * level].reshape(-1, 2).min(axis=1)
-        self.grid, self.ledger = (
-            self.grid._replace(lanes=lanes),
-            self.ledger._replace(oldest=oldest),
-        )
+        grid, books = self.grid._replace(lanes=lanes), self.ledger._replace(oldest=oldest)
+        self.grid, self.ledger, self.rows_reserved = grid, books, 0
 
     def add_slots(self, count: int) -> None:
         """Make room for `count` blocks in all."""
         count = max(count, _FIRST_SLOTS, len(self.grid.block_keys))
-        self.grid = self.grid._replace(headers=_headers_in(_NO_ROWS))
         try:
+            self.grid = self.grid._replace(headers=_headers_in(_NO_ROWS))
             self.region.grow(count * BLOCK)
-        finally:
             self._view_headers()
+        except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the line above.
+            self._view_headers()
+            raise
         books = self.ledger
         self.ledger = books._replace(
             free=padded(books.free, count),
@@ -154,6 +275,10 @@ class Pool:
             is_freed=padded(books.is_freed, count),
         )
         self.grid = self.grid._replace(block_keys=padded(self.grid.block_keys, count))
+
+    def withdraw_slots(self, count: int) -> None:
+        """Go back to `count` slots, before any of the others was used."""
+        self.grid = self.grid._replace(block_keys=self.grid.block_keys[:count])
 
     def freed_slots(self) -> Ints:
         """The slots that were freed since `forget_freed`. Some may be in use again."""
@@ -166,7 +291,8 @@ class Pool:
     def finished_episodes(self) -> Array:
         """The finished episodes whose first step is held, in the order in which they finished."""
         ring = self.ledger.episodes
-        numbers = np.arange(self.counts["oldest_episode"], self.counts["next_episode"])
+        first, stop = self.counts["oldest_episode"], self.counts["next_episode"]
+        numbers = np.arange(first, stop, dtype=np.int64)
         episodes = ring[numbers % len(ring)]
         heads = self.grid.lanes["head"][episodes["first"] >> POSITION_BITS]
         held: Array = episodes[episodes["first"] >= heads]
@@ -179,20 +305,22 @@ class Pool:
         self._table_used += size
         return start
 
-    def grow_ring(self, number: int) -> None:
-        """Rings only double, so the ones left behind add up to less than those in use."""
+    def grow_ring(self, number: int, blocks_wanted: int) -> None:
+        """Rings at least double, so the ones left behind add up to less than those in use."""
         lane = self.grid.lanes[number].copy()
         old_ring, old_mask = lane["ring"], lane["ring_mask"]
-        lane["ring_mask"] = 2 * old_mask + 1
+        lane["ring_mask"] = (1 << (blocks_wanted - 1).bit_length()) - 1
         lane["ring"] = self._take_table(int(lane["ring_mask"]) + 1)
-        blocks = (lane["floor"] >> BLOCK_BITS) + np.arange(old_mask + 1)
+        blocks = (lane["floor"] >> BLOCK_BITS) + np.arange(old_mask + 1, dtype=np.int64)
         table = self.grid.table
         table[lane["ring"] + (blocks & lane["ring_mask"])] = table[old_ring + (blocks & old_mask)]
         self.grid.lanes[number] = lane
 
-    def _grow_episodes(self) -> None:
-        # An episode's place is its number modulo the size, which two copies of the ring keep true.
-        self.ledger = self.ledger._replace(episodes=np.tile(self.ledger.episodes, 2))
+
+def _headers_of(records: Array) -> Array:
+    # The second axis keeps even one record from looking contiguous, which is another type.
+    shape, strides = (len(records), 2), (records.itemsize, 0)
+    return np.ndarray(shape, BARE_RECORD, records.view(np.uint8), 0, strides)
 
 
 def _headers_in(rows: Array) -> Array:

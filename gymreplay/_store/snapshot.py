@@ -61,8 +61,8 @@ def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
         in_a_row = keys[0] % BLOCK == 0 and (np.diff(keys) == BLOCK).all()
         if not in_a_row or not keys[0] <= tail <= keys[-1] + BLOCK:
             raise InvalidInput(_DAMAGED)
-        while pool.grid.lanes["ring_mask"][number] < len(own):
-            pool.grow_ring(number)
+        if pool.grid.lanes["ring_mask"][number] < len(own):
+            pool.grow_ring(number, len(own) + 1)
         lane = pool.grid.lanes[number]
         lane["floor"], lane["placed"] = keys[0], keys[-1] + BLOCK
         pool.grid.table[lane["ring"] + ((keys >> BLOCK_BITS) & lane["ring_mask"])] = own

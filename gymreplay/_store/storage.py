@@ -1,19 +1,25 @@
 """Which kind of column holds each leaf."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import numpy as np
 
 from gymreplay._checks import choice, flag, settle
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
 from gymreplay._store.budget import Budget
-from gymreplay._store.columns import ArrayColumn, Column
+from gymreplay._store.columns import ArrayColumn, Column, SparseColumn
 from gymreplay._store.compressed import CompressedColumn
 from gymreplay._store.device import DeviceColumn
 from gymreplay._store.disk import FileRegion
 from gymreplay._store.grid import BLOCK
-from gymreplay._store.layout import Layout, Leaf
-from gymreplay._store.memory import Recycler, Region
+from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
+from gymreplay._store.memory import Recycler, Region, Shelves
+
+# Smaller matrices of floats are usually recurrent states, which every batch updates.
+_FLOAT_IMAGE_BYTES = 16 << 10
 
 
 @dataclass(frozen=True)
@@ -37,12 +43,30 @@ class Storage:
         """The fixed leaves that are not packed beside the rows' headers: the last of a record."""
         return (*layout.small, *layout.large) if self.kind == "device" else layout.large
 
-    def make_column(self, leaf: Leaf, capacity: int | None, recycler: Recycler) -> Column:
+    def make_column(
+        self, leaf: Leaf, capacity: int | None, recycler: Recycler, shelves: Shelves
+    ) -> Column:
         if self.kind == "device":
             return DeviceColumn(leaf.shape, leaf.dtype, self.device, capacity)
-        if self._compresses(leaf):
+        if self._compresses(leaf.shape):
             return CompressedColumn(leaf.shape, leaf.dtype, recycler, self.compress is True)
-        return ArrayColumn(leaf.shape, leaf.dtype, recycler, self.make_region(leaf.nbytes))
+        return ArrayColumn(leaf.shape, leaf.dtype, recycler, *shelves.place(leaf.nbytes))
+
+    def make_extra(
+        self, shape: tuple[int, ...], dtype: np.dtype[Any], recycler: Recycler, shelves: Shelves
+    ) -> SparseColumn:
+        width = math.prod(shape) * dtype.itemsize
+        is_large = width >= (_FLOAT_IMAGE_BYTES if dtype.kind == "f" else LARGE_LEAF_BYTES)
+        values: ArrayColumn | CompressedColumn
+        if is_large and self._compresses(shape):
+            values = CompressedColumn(shape, dtype, recycler, self.compress is True, has_gaps=True)
+        else:
+            values = ArrayColumn(shape, dtype, recycler, *shelves.place(width))
+        return SparseColumn(values, ArrayColumn((), np.dtype(bool), recycler, *shelves.place(1)))
+
+    def make_shelves(self) -> Shelves:
+        is_on_disk = self.kind == "disk"
+        return Shelves(FileRegion if is_on_disk else Region, are_shared=is_on_disk)
 
     def make_region(self, width: int) -> Region:
         return FileRegion(width) if self.kind == "disk" else Region(width)
@@ -51,10 +75,11 @@ class Storage:
         """None where a device or a disk has errors of its own."""
         if self.kind != "ram":
             return None
-        compressed = sum(leaf.nbytes for leaf in layout.large if self._compresses(leaf))
+        compressed = sum(leaf.nbytes for leaf in layout.large if self._compresses(leaf.shape))
         size = layout.record.itemsize
         # At the very best, a block is its key frame. zstd has no such floor.
-        return Budget(size - compressed + (compressed // BLOCK) * (self.compress is not True), size)
+        return Budget(size - compressed + (compressed // BLOCK) * (self.compress is not True))
 
-    def _compresses(self, leaf: Leaf) -> bool:
-        return self.kind == "ram" and bool(self.compress) and len(leaf.shape) >= 2
+    def _compresses(self, shape: tuple[int, ...]) -> bool:
+        """With storage="device", this is asked only of extras, which stay in RAM."""
+        return self.kind != "disk" and bool(self.compress) and len(shape) >= 2

@@ -1,5 +1,7 @@
 """The store: recorders stage rows, a commit writes them, and views read them under the lock."""
 
+import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -15,9 +17,9 @@ from gymreplay._store.disk import SharedFiles
 from gymreplay._store.extras import LooseColumns
 from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.guard import Guarded
-from gymreplay._store.layout import Layout, Leaf
-from gymreplay._store.memory import Recycler
-from gymreplay._store.pool import NARROWEST_ROW, Pool
+from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
+from gymreplay._store.memory import Recycler, grow_amply
+from gymreplay._store.pool import NARROWEST_ROW, Plan, Pool
 from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose, selected
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
@@ -26,9 +28,16 @@ from gymreplay._store.transfer import check_order, export_rows, lanes_named
 # Records as bytes, with their loose values if they have any.
 Staged = bytes | tuple[bytes, dict[str, Loose]]
 
+_CHUNK_BYTES = 4 << 20  # The most that is staged of extras, or copied on its way to a column.
+_ROWS_TO_RECOVER = 4096
+_COPIES_TO_SAVE = 5  # A save's arrays of keys and priorities, against the followers' own size.
+
 
 class Follower(Protocol):
     """Something that is derived from the rows, and kept in step with them."""
+
+    def reserve(self) -> None:
+        """Take the memory to follow a pool of its present size."""
 
     def follow(self, freed: Ints) -> None:
         """Rows have been appended and evicted, and the slots in `freed` lost their blocks."""
@@ -57,7 +66,9 @@ class Store(Guarded):
         self.budget: Budget | None = None
         self.pool = Pool(capacity, max_episodes)
         self.recycler = Recycler()
-        self.loose = LooseColumns(self.pool, self.recycler, storage.make_region)
+        self._shelves = storage.make_shelves()
+        extra = functools.partial(storage.make_extra, recycler=self.recycler, shelves=self._shelves)
+        self.loose = LooseColumns(self.pool, extra)
         self.columns: dict[str, Column] = {}
         self.followers: list[Follower] = []
         self.sink: Callable[[Rows], None] | None = None
@@ -65,6 +76,9 @@ class Store(Guarded):
         self.staged: list[Staged] = []
         self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
+        # After a refusal `sink_failed` is set too, so that feeds raise and reads do not. That lasts
+        # until this many rows have ever been stored.
+        self._short_until: int | None = None
         self.unfinished: Commit | None = None
         self._unsent: list[Rows] = []
         self._untold: GymReplayError | None = None
@@ -78,7 +92,7 @@ class Store(Guarded):
     def become_copy(self) -> None:
         """This is another process's copy of the store: rows recorded here stay here."""
         self.sink, self.sink_failed, self._unsent = self._warn_of_copy, True, []
-        self._check_read = self._files and self._files.check
+        self._check_read = None if self._files is None else self._files.check
 
     def _warn_of_copy(self, rows: Rows) -> None:
         if (rows.records["flags"] != CUT).any():
@@ -108,7 +122,7 @@ class Store(Guarded):
             if not leaf.fixed:
                 column = self.loose.columns[leaf.name] = ObjectColumn()
             elif leaf in apart:
-                column = self.storage.make_column(leaf, self.capacity, self.recycler)
+                column = self.storage.make_column(leaf, self.capacity, self.recycler, self._shelves)
                 self._apart[leaf.name] = column
             else:
                 place = self.pool.region, layout.offset(leaf)
@@ -121,9 +135,19 @@ class Store(Guarded):
         with self.lock:
             self._commit()
             if count > len(self.pool.grid.lanes):
-                self.pool.add_lanes(count)
-                for follower in self.followers:
-                    follower.follow(self.pool.freed_slots())
+                try:
+                    self._add_lanes(count)
+                except BaseException as error:
+                    with contextlib.suppress(MemoryError):
+                        self._add_lanes(0)  # The followers must see any lanes that were added.
+                    if _is_bare_memory_error(error):
+                        raise NotEnoughMemory(f"there is no memory for {count:,} lanes") from error
+                    raise
+
+    def _add_lanes(self, count: int) -> None:
+        self.pool.add_lanes(count)
+        for follower in self.followers:
+            follower.follow(self.pool.freed_slots())
 
     def stage(self, data: bytes, loose: dict[str, Loose]) -> None:
         """Stage records, after checking their loose values so that the commit cannot fail."""
@@ -133,6 +157,8 @@ class Store(Guarded):
         with self.lock:
             if not self.loose.fits(loose):
                 loose = self.change(self.loose.admit, loose)
+            elif len(self.staged) * self.loose.width > _CHUNK_BYTES:
+                self.commit()
             self.staged.append((data, loose))
 
     def check(self, loose: dict[str, Loose]) -> None:
@@ -159,10 +185,18 @@ class Store(Guarded):
             if self.layout is None or rows.records.dtype not in (self.layout.record, BARE_RECORD):
                 raise InvalidInput("these rows have other spaces than the buffer")
             self.add_lanes(lanes_named(rows.records))
-            check_order(self.pool, rows.records)
-            loose = self.loose.admit(rows.loose)
-            records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
-            self._begin(Rows(records, loose), 0)
+            columns = self.loose.columns
+            try:
+                check_order(self.pool, rows.records)
+                loose = self.loose.admit(rows.loose)
+                records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
+                self._begin(Rows(records, loose), 0)
+            except (MemoryError, DatasetError) as error:
+                if self.unfinished is None:
+                    self.loose.set_columns(columns)
+                if _is_bare_memory_error(error):
+                    raise _no_memory() from error
+                raise
             self._commit()
 
     def cut_all(self) -> None:
@@ -190,11 +224,9 @@ class Store(Guarded):
         if self.unfinished:
             self._finish(self.unfinished)
         if count := len(self.staged):
-            self._finish(self._begin(self._join(self.staged[:count]), count))
+            self._finish(self._begin(None, count))
         while self._unsent:
             self._send()
-        if self.budget is not None:
-            self.budget.check(self.pool.used_rows, self._nbytes)
 
     def _join(self, staged: list[Staged]) -> Rows:
         assert self.layout is not None
@@ -209,16 +241,18 @@ class Store(Guarded):
                 data += entry[0] if isinstance(entry, tuple) else entry
         return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
 
-    def _begin(self, rows: Rows, staged_count: int) -> Commit:
+    def _begin(self, rows: Rows | None, staged_count: int) -> Commit:
+        """Of these rows, or else of so many staged entries."""
         try:
+            rows = self._join(self.staged[:staged_count]) if rows is None else rows
             self.note_change()
             self._reserve(rows)
             commit = Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
         except (MemoryError, DatasetError, InvalidInput) as error:
-            self._drop(rows, staged_count)
-            if isinstance(error, GymReplayError):
-                raise
-            raise NotEnoughMemory(f"there is no memory for the newest steps; {FIXES}") from error
+            self._drop(staged_count)
+            if _is_bare_memory_error(error):
+                raise _no_memory() from error
+            raise
         counts, taken = self.pool.counts, slice(staged_count)
         counts["cursor"] = counts["dropped"] = 0
         # Python runs signal handlers only at calls and loops, so these two happen as one.
@@ -227,13 +261,70 @@ class Store(Guarded):
 
     def _reserve(self, rows: Rows) -> None:
         """Take all the memory that storing these rows needs, or raise and change nothing."""
+        pool = self.pool
+        if (left := pool.rows_reserved - len(rows.records)) >= 0:
+            pool.rows_reserved = left
+            return
+        pool.rows_reserved = 0
+        columns = self._own_columns()
+        large = [column.width for column in columns if column.width >= LARGE_LEAF_BYTES]
+        plan = pool.plan(rows.records, sum(large) if self.budget else 0)
+        if not plan.rows:  # Cutting an episode takes no room, so `close` always works.
+            return
+        if self.budget is not None:
+            row_bytes = pool.region.width + sum(column.width for column in columns)
+            self.budget.check(plan.rows_gained * row_bytes, self._measure)
+            if not self.budget.allows(plan.rows_gained_ahead * row_bytes):
+                plan = plan._replace(ahead=0)
+        self._grow(plan, columns)
+        if plan.is_crowded:
+            if not pool.is_crowded:
+                for column in columns:
+                    column.give_back(*pool.unwritten())
+            pool.crowd(plan.lanes, self._history_needed)
+        if self._short_until is not None and pool.counts["serial"] > self._short_until:
+            self.sink_failed, self._short_until = False, None
+        pool.rows_reserved = plan.ahead
 
-    def _drop(self, rows: Rows, staged_count: int) -> None:
+    def _grow(self, plan: Plan, columns: list[Column]) -> None:
+        pool = self.pool
+        pool.grow_rings(plan)
+        if plan.slots > len(pool.grid.block_keys):
+            grow_amply(self._add_slots, plan.slots, pool.ample_slots())
+        for follower in self.followers:
+            follower.reserve()
+        if columns:
+            need = pool.need(plan)
+            for column in columns:
+                column.reserve(need)
+
+    def _add_slots(self, count: int) -> None:
+        held = len(self.pool.grid.block_keys)
+        try:
+            self.pool.add_slots(count)
+            for follower in self.followers:
+                follower.reserve()
+        except BaseException:  # Or the followers would try to grow again in any later commit.
+            self.pool.withdraw_slots(held)
+            raise
+
+    def _drop(self, staged_count: int) -> None:
         """Give up staged rows. Their lanes take no more rows until their next episodes."""
-        if staged_count:
-            self.pool.grid.lanes["lost"][rows.records["lane"]] = True
-            self.breaks += 1
-            del self.staged[:staged_count]
+        if not staged_count:
+            return
+        assert self.layout is not None
+        count = 0
+        for entry in self.staged[:staged_count]:
+            data = entry[0] if isinstance(entry, tuple) else entry
+            lanes = np.frombuffer(data, self.layout.record)["lane"]
+            self.pool.grid.lanes["lost"][lanes] = True
+            count += len(lanes)
+        self.breaks += 1
+        del self.staged[:staged_count]
+        if not self.sink_failed:
+            # Fewer rows than were refused may still fit, which does not show that there is room.
+            until = int(self.pool.counts["serial"]) + count + _ROWS_TO_RECOVER
+            self.sink_failed, self._short_until = True, until
 
     def _finish(self, commit: Commit) -> None:
         """Every line here may run twice for one commit."""
@@ -260,18 +351,23 @@ class Store(Guarded):
     def _write_columns(
         self, records: Array, loose: Mapping[str, Loose], rows: Ints, freed: Ints
     ) -> None:
-        room = self.pool.room
-        for column in (*self._apart.values(), *self.loose.columns.values()):
-            column.grow(room)
-            if len(freed):
+        if len(freed):
+            for column in self._own_columns():
                 column.release(freed)
-        kept = slice(None) if rows.min() >= 0 else rows >= 0
+        are_kept = rows.min() >= 0
         if records.itemsize > BARE_RECORD.itemsize:
             for name, column in self._apart.items():
-                column.write(rows[kept], records[name][kept])
+                _write(column, rows, records[name], are_kept)
         for name, (index, values) in loose.items():
-            own_rows = rows[index]
-            self.loose.columns[name].write(own_rows[own_rows >= 0], values[own_rows >= 0])
+            _write(self.loose.columns[name], rows[index], values, are_kept)
+        self.loose.seal_full_blocks(rows)
+        if self.pool.is_crowded and (out_of_reach := self.pool.sweep()):
+            for column in self._own_columns():
+                column.give_back(*out_of_reach)
+
+    def _own_columns(self) -> list[Column]:
+        """Those that are not in the pool's rows."""
+        return [*self._apart.values(), *self.loose.columns.values()]
 
     def _send(self) -> None:
         try:
@@ -279,7 +375,8 @@ class Store(Guarded):
                 self.sink(self._unsent[0])
         except Exception as error:
             # The sink's own failure would only come again, unlike what a signal handler raises.
-            if self.sink_failed or isinstance(error, GymReplayError | Warning):
+            has_failed = self.sink_failed and self._short_until is None
+            if has_failed or isinstance(error, GymReplayError | Warning):
                 del self._unsent[0]
             raise
         del self._unsent[0]
@@ -319,9 +416,33 @@ class Store(Guarded):
         return self.peek(lambda: measure(self.pool, self._nbytes()))
 
     def _nbytes(self) -> int:
-        columns = (*self._apart.values(), *self.loose.columns.values())
         nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
-        return nbytes + sum(column.nbytes(self.pool.used_rows) for column in columns)
+        filled = self.pool.filled()
+        return nbytes + sum(column.nbytes(filled) for column in self._own_columns())
+
+    def _measure(self) -> tuple[int, int]:
+        """The bytes held, and those that `save` would take in proportion to the steps."""
+        return self._nbytes(), _COPIES_TO_SAVE * sum(each.nbytes() for each in self.followers)
+
+
+def _write(column: Column, rows: Ints, values: Array, are_kept: bool) -> None:
+    """Skips negative rows, in pieces, since a commit may not fail for a large copy."""
+    if are_kept and values.nbytes <= _CHUNK_BYTES:
+        column.write(rows, values)
+        return
+    size = max(_CHUNK_BYTES // max(column.width, 1), 1)
+    for start in range(0, len(rows), size):
+        own_rows, own_values = rows[start : start + size], values[start : start + size]
+        kept = slice(None) if own_rows.min() >= 0 else own_rows >= 0
+        column.write(own_rows[kept], own_values[kept])
+
+
+def _is_bare_memory_error(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) and not isinstance(error, GymReplayError)
+
+
+def _no_memory() -> NotEnoughMemory:
+    return NotEnoughMemory(f"there is no memory for the newest steps; {FIXES}")
 
 
 def cut_markers(layout: Layout, lanes: Ints) -> Array:

@@ -29,9 +29,9 @@ CHUNK_BYTES = 8 << 20
 _MOST_CHUNK_ROWS = 1 << 16
 
 
-def chunk_rows(layout: Layout) -> int:
-    """How many rows to handle at once."""
-    return max(2, min(CHUNK_BYTES // layout.record.itemsize, _MOST_CHUNK_ROWS))
+def chunk_rows(layout: Layout, extra_bytes: int = 0) -> int:
+    """How many rows to handle at once, if each also has so many bytes of extras."""
+    return max(2, min(CHUNK_BYTES // (layout.record.itemsize + extra_bytes), _MOST_CHUNK_ROWS))
 
 
 def export_starts(pool: Pool) -> Ints:
@@ -54,7 +54,8 @@ def export_rows(
 ) -> Iterator[Rows]:
     """The held rows in the order in which they came, after the spent ones that stacks need."""
     starts = export_starts(pool)
-    for keys in _keys_in_order(pool.grid, starts, chunk_rows(layout)):
+    most = chunk_rows(layout, sum(column.width for column in loose.values()))
+    for keys in _keys_in_order(pool.grid, starts, most):
         rows, lanes = rows_of(pool.grid, keys), keys >> POSITION_BITS
         headers = pool.grid.headers[rows]
         records = np.zeros(len(keys), layout.record)

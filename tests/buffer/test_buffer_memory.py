@@ -8,6 +8,9 @@ import pytest
 import torch
 
 import gymreplay as gr
+from gymreplay._store import memory, pool
+from gymreplay._store.device import DeviceColumn
+from gymreplay._store.needs import Need
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -102,6 +105,122 @@ print((resident() - before) / buffer.stats.nbytes)
 def test_nbytes_is_what_the_process_holds(compress):
     ratio = float(subprocess.check_output([sys.executable, "-c", GROWTH, compress], text=True))
     assert 0.85 < ratio < 1.2
+
+
+MANY_ENVS = """
+import sys, numpy as np, gymreplay as gr
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * 4096
+noise = np.random.default_rng(0).integers(0, 256, (2048, 3, 64, 64), np.uint8)
+def record(buffer, envs, steps):
+    for t in range(steps):
+        for env in range(envs):
+            obs, next_obs = noise[env + t], noise[env + t + 1]
+            buffer.add(obs, env + t, 0.0, next_obs, False, False, lane=env)
+        yield t
+compress = sys.argv[1] == "auto" and "auto"
+list(record(gr.ReplayBuffer(100, compress=compress), 4, 200))
+before, most, most_counted = resident(), 0, 0
+buffer = gr.ReplayBuffer(10_000, compress=compress)
+for t in record(buffer, 1024, 70):
+    most_counted = max(most_counted, buffer.stats.nbytes)
+    most = max(most, resident() - before)
+batch = buffer.sample(500, transforms=[gr.Stack(4)]).numpy()
+assert np.array_equal(batch.next_obs, noise[batch.action[:, None] + np.arange(-2, 2)])
+try:
+    buffer.sample(1, transforms=[gr.Stack(8)])
+except gr.InvalidInput as error:
+    print(most, most_counted, error)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("compress", ["auto", "off"])
+def test_many_envs_take_at_most_twice_their_frames(compress):
+    printed = subprocess.check_output([sys.executable, "-c", MANY_ENVS, compress], text=True)
+    resident, counted, error = printed.split(maxsplit=2)
+    assert max(int(resident), int(counted)) <= 2 * 10_000 * 3 * 64 * 64
+    assert 0.9 < int(resident) / int(counted) < 1.1
+    assert "further back than the 4 kept" in error
+
+
+@pytest.mark.parametrize("compress", ["auto", False])
+@pytest.mark.parametrize("kind", ["sprite", "noise"])
+def test_many_envs_keep_the_frames_of_their_own_stack(kind, compress, monkeypatch, tmp_path):
+    monkeypatch.setattr(pool, "_OVERHEAD_THAT_MATTERS", 0)
+    monkeypatch.setattr(pool, "_LEAST_SPARE_ROWS", 0)
+    frames = frames_of(kind, 300, (50, 50))
+    buffer = gr.ReplayBuffer(80, compress=compress, transforms=[gr.Stack(9)])
+    for t in range(200):
+        for env in range(8):
+            image = frames[env + t].astype(np.uint8 if t < 195 else np.int16) * (1 + (t >= 195))
+            pair = frames[env + t : env + t + 2]
+            buffer.add(pair[0], env + t, 0, pair[1], 0, 0, extras={"image": image}, lane=env)
+    buffer.save(tmp_path)
+    for each in (buffer, gr.load(tmp_path)):
+        [batch] = (batch.numpy() for batch in each.batches(80))
+        np.testing.assert_array_equal(batch.obs, frames[batch.action[:, None] + np.arange(-8, 1)])
+        factors = 1 + (batch.step >= 195)[:, None, None]
+        np.testing.assert_array_equal(batch.extras["image"], frames[batch.action] * factors)
+
+
+@pytest.mark.parametrize(
+    ("storage", "compress"), [("ram", "auto"), ("ram", True), ("device", "auto"), ("disk", "auto")]
+)
+def test_an_image_extra_is_compressed_and_can_be_rewritten(storage, compress, tmp_path):
+    kind = "panning" if compress is True else "sprite"
+    images, present = frames_of(kind, 1000, (24, 24, 3)), np.arange(1000) % 64 != 62
+    buffer = gr.ReplayBuffer(900, storage=storage, compress=compress)
+    given = [image if has else None for image, has in zip(images, present, strict=True)]
+    steps = np.zeros((1001, 2)), np.arange(1000), np.zeros(1000)
+    buffer.add_episode(*steps, terminated=True, extras={"image": given})
+    expected, present = (images * present[:, None, None, None])[100:], present[100:]
+
+    def check(buffer):
+        steps = buffer[:]
+        np.testing.assert_array_equal(steps["extras"]["image"], expected, strict=True)
+        np.testing.assert_array_equal(steps["present"]["image"], present)
+        assert storage == "disk" or buffer.stats.nbytes < 0.5 * expected.nbytes
+
+    check(buffer)
+    places = np.array([899, 26, 500, 3, 27, 501])
+    buffer.update(buffer["key"][places], {"image": images[:6]})
+    expected[places], present[places] = images[:6], True
+    check(buffer)
+    expected = expected.astype(np.int16)
+    expected[7] = -300
+    buffer.update(buffer["key"][7], {"image": expected[7]})
+    check(buffer)
+    buffer.save(tmp_path)
+    check(gr.load(tmp_path, storage=storage, compress=compress))
+
+
+@pytest.mark.parametrize("compress", ["auto", False])
+@pytest.mark.parametrize("as_extra", [True, False])
+@pytest.mark.filterwarnings("ignore:the buffer can never fill")
+def test_large_images_take_memory_as_they_come(as_extra, compress, monkeypatch):
+    def anonymous(size, make=memory._anonymous):
+        if size > 200e6:
+            raise OSError("no memory")
+        return make(size)
+
+    monkeypatch.setattr(memory, "_anonymous", anonymous)
+    images, buffer = frames_of("sprite", 6, (224, 224, 3)), gr.ReplayBuffer(1e6, compress=compress)
+    for t in range(5):
+        obs, next_obs = ([t], [t + 1]) if as_extra else images[t : t + 2]
+        extras = {"image": images[t]} if as_extra else None
+        buffer.add(obs, 0, 0.0, next_obs, False, False, extras=extras)
+    np.testing.assert_array_equal(buffer["image" if as_extra else "obs"], images[:5])
+    assert buffer.stats.nbytes < 11e6  # One block.
+
+
+def test_writes_to_a_device_pass_through_tensors_that_were_reserved():
+    column = DeviceColumn((3,), np.dtype(np.int16), "cpu", None)
+    column.reserve(Need(64, 64, 0, np.zeros(0, np.int64), 1, is_crowded=False))
+    column._inbox = torch.empty(4, dtype=torch.int64), torch.empty((4, 6), dtype=torch.uint8)
+    rows, values = np.arange(10, dtype=np.int64)[::-1] * 5, np.arange(30, dtype=np.int16)
+    column.write(rows, values.reshape(10, 3))
+    assert column.gather(rows).ravel().tolist() == values.tolist()
 
 
 @pytest.mark.parametrize("device", DEVICES)

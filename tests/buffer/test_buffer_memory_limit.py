@@ -14,39 +14,67 @@ from gymreplay._store import budget
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is left")
 
 OUTGROW = """
-import re, resource, sys, warnings
+import re, resource, sys
 import numpy as np
 import gymreplay as gr
 
-def fill(buffer, episodes):
-    frames = np.random.default_rng(0).integers(256, size=(101, 100, 100), dtype=np.uint8)
-    for _ in range(episodes):
-        buffer.add_episode(frames, [0] * 100, [1.0] * 100, terminated=True)
-
-small = gr.ReplayBuffer(500, compress=COMPRESS)  # Loads torch and the kernels before the cap.
-fill(small, 2)
-small.sample(1)
-
-used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1])
-resource.setrlimit(resource.RLIMIT_DATA, (used + 400_000_000,) * 2)
+limit, used, room, compress, folder = sys.argv[1:]
+frames = np.random.default_rng(0).integers(256, size=(101, 100, 100), dtype=np.uint8)
+status = open("/proc/self/status").read()
+cap = 1024 * int(re.search(used + r":\\s+(\\d+)", status)[1]) + int(room) * 10**6
+resource.setrlimit(getattr(resource, limit), (cap, resource.RLIM_INFINITY))
 resource.setrlimit(resource.RLIMIT_CPU, (200, 200))
-buffer = gr.ReplayBuffer(1e9, compress=COMPRESS)
+buffer = gr.ReplayBuffer(1e9, compress=compress == "auto" and "auto", priority=gr.Prioritized())
 try:
-    fill(buffer, 1000)
+    for episodes in range(2000):
+        buffer.add_episode(frames, [0] * 100, [1.0] * 100, terminated=True)
 except gr.NotEnoughMemory as error:
-    print(error, len(buffer), len(buffer.sample(4)), sep="\\n")
+    print(error, episodes, len(buffer), sep="\\n")
+assert "pyarrow" not in sys.modules
+assert np.array_equal(buffer[-1]["next_obs"], frames[-1])
+buffer.save(folder)
+buffer.close()
 """
 
 
-@pytest.mark.parametrize("compress", [False, "auto"])
-def test_it_warns_at_once_and_stops_in_time_with_its_steps(compress):
-    script = OUTGROW.replace("COMPRESS", repr(compress))
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+@pytest.mark.parametrize(
+    ("limit", "used", "room", "compress"),
+    [("RLIMIT_DATA", "VmData", 500, "auto"), ("RLIMIT_AS", "VmSize", 950, "off")],
+)
+def test_it_warns_at_once_stops_in_time_and_saves(limit, used, room, compress, tmp_path):
+    command = [sys.executable, "-c", OUTGROW, limit, used, str(room), compress, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
     assert "the buffer can never fill: 1,000,000,000 steps need at least" in done.stderr
-    message, steps, sampled = done.stdout.splitlines()
-    assert "give a lower capacity, or use storage='disk'" in message
-    assert 30_000 < int(steps) < 40_000  # 400 MB would hold 39,000 rows of 10 kB.
-    assert sampled == "4"
+    message, episodes, steps = done.stdout.splitlines()
+    assert "can be sampled and saved; give a lower capacity, or use storage='disk'" in message
+    assert int(steps) == 100 * int(episodes) > 4000
+    saved = gr.load(tmp_path, storage="disk")
+    assert len(saved) == int(steps)
+    assert len(saved.sample(4)) == 4
+
+
+def test_a_buffer_at_its_limit_refuses_only_new_steps(monkeypatch, tmp_path):
+    monkeypatch.setattr(budget, "memory_left", lambda: 8e6)  # Three quarters are for the buffer.
+    buffer, frames = gr.ReplayBuffer(None, compress=False), np.ones((101, 50, 50), np.uint8)
+    with pytest.raises(gr.NotEnoughMemory, match="has grown to 6 MB"):  # noqa: PT012
+        for _ in range(100):
+            buffer.add_episode(frames, [0] * 100, [1.0] * 100, terminated=True)
+    assert len(buffer) in (2100, 2200)
+    assert buffer.stats.nbytes <= 6e6
+    assert len(buffer.sample(4)) == 4
+    buffer.save(tmp_path)
+    buffer.close()
+
+
+def test_the_guard_counts_a_block_for_each_env(monkeypatch):
+    monkeypatch.setattr(budget, "memory_left", lambda: 40e6)
+    buffer, frame = gr.ReplayBuffer(None), np.ones((3, 64, 64), np.uint8)
+    with pytest.raises(gr.NotEnoughMemory):  # noqa: PT012
+        for lane in range(100):
+            buffer.add(frame, 0, 0.0, frame, False, False, lane=lane)
+            len(buffer)
+    assert 30 < len(buffer) <= 30e6 // (64 * frame.nbytes)
 
 
 @pytest.mark.filterwarnings("error")
@@ -54,7 +82,7 @@ def test_a_capacity_that_fits_only_compressed_gives_no_warning(monkeypatch):
     monkeypatch.setattr(budget, "memory_left", lambda: 1e9)
     frame = np.zeros((84, 84), np.uint8)
     gr.ReplayBuffer(1e6).add(frame, 0, 0.0, frame, False, False)
-    with pytest.warns(UserWarning, match="need at least 7.1 GB, and this process has room for 0.9"):
+    with pytest.warns(UserWarning, match="need at least 7.1 GB, and this process has room for 0.8"):
         gr.ReplayBuffer(1e6, compress=False).add(frame, 0, 0.0, frame, False, False)
 
 

@@ -1,5 +1,6 @@
 """Buffers that are larger than the memory they may use, and DataLoader workers."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -59,6 +60,8 @@ try:
 except gr.DatasetError as error:
     print(error)
 resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+assert len(buffer) == 500
+add()
 assert len(buffer) == 1000 and buffer["obs"].all()
 """
 
@@ -71,14 +74,50 @@ def test_every_view_works_on_four_times_the_memory_allowed():
     assert run(CAPPED).strip() == "only the disk holds it"
 
 
-def test_a_full_disk_raises_and_loses_nothing():
+def test_a_full_disk_refuses_the_whole_episode():
     assert "set TMPDIR" in run(FULL)
+
+
+@pytest.fixture
+def usual_descriptors():
+    import resource
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, limits[1]), limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.mark.usefixtures("usual_descriptors")
+@pytest.mark.parametrize("count", [300, 3000])
+def test_many_extras_share_few_files(count):
+    def extra(number, steps):
+        shape = [(), (3,), (0,), (2, 2)][number % 4]
+        values = np.multiply.outer(steps + number, np.ones(shape))
+        return values.astype([np.int16, np.float64, np.float32][number % 3])
+
+    opened = len(os.listdir("/proc/self/fd"))
+    buffer = gr.ReplayBuffer(100, storage="disk")
+    for first in (0, 150, 300):  # The last episode reuses blocks, and has only the odd extras.
+        steps = first + np.arange(150 if first < 300 else 70)
+        extras = {f"x{n}": extra(n, steps) for n in range(count) if first < 300 or n % 2}
+        obs = np.zeros((len(steps) + 1, 2))
+        buffer.add_episode(obs, steps, np.ones(len(steps)), terminated=True, extras=extras)
+    assert len(os.listdir("/proc/self/fd")) - opened < 200
+
+    held = buffer[:]
+    for number in range(count):
+        expected = extra(number, np.arange(270, 370))
+        expected[30:] *= number % 2
+        np.testing.assert_array_equal(held["extras"][f"x{number}"], expected, strict=True)
+        assert held["present"][f"x{number}"].sum() == (100 if number % 2 else 30)
 
 
 def counting(steps, **arguments):
     buffer = gr.ReplayBuffer(None, transforms=[gr.Stack(2)], **arguments)
     frames = np.arange(steps + 1, dtype=np.int16)[:, None, None] + np.zeros((32, 32), np.int16)
     extras = {"twice": 2 * np.arange(steps), "name": [f"step {t}" for t in range(steps)]}
+    extras |= {f"plus {n}": n + np.arange(steps) for n in range(40)}  # On disk these share files.
     buffer.add_episode(frames, np.arange(steps), np.ones(steps), terminated=True, extras=extras)
     return buffer
 
@@ -95,6 +134,7 @@ def test_a_loaded_buffer_in_a_data_loader_with_workers(tmp_path, storage, start)
         assert batch["obs"][:, :, 5, 5].tolist() == [[max(t - 1, 0), t] for t in steps]
         assert batch["extras"]["twice"].tolist() == [2 * t for t in steps]
         assert batch["extras"]["name"] == [f"step {t}" for t in steps]
+        assert batch["extras"]["plus 39"].tolist() == [39 + t for t in steps]
         seen += steps
     assert sorted(seen) == list(range(200))
 

@@ -58,6 +58,12 @@ def frames_of(content, width, rng):
     return frames
 
 
+def need_of(rows):
+    from gymreplay._store.needs import Need
+
+    return Need(rows, rows, 0, np.zeros(0, np.int64), 1, is_crowded=False)
+
+
 class GuardedColumn:
     """A CompressedColumn in guarded memory, and a dict that says what it must hold."""
 
@@ -69,10 +75,18 @@ class GuardedColumn:
         self.empty = functools.partial(guarded, at_end=at_end)
         recycler = SimpleNamespace(take=lambda size: self.empty(size, np.uint8))
         self.column = compressed.CompressedColumn(shape, self.dtype, recycler, use_zstd)
-        self.column.grow(SLOTS * BLOCK)
+        self.column._new_block = self.new_block
+        self.column.reserve(need_of(SLOTS * BLOCK))
         self.column._table = self.copy(self.column._table)
         self.column._slabs = SimpleNamespace(keep=self.copy)
         self.expected = {-1: bytes(self.width)}
+
+    def new_block(self):
+        from gymreplay._store.memory import Region
+
+        block = Region(self.width)
+        block.data = self.empty((BLOCK, self.width), np.uint8, fill=0)
+        return block
 
     def copy(self, array):
         copy = self.empty(array.shape, array.dtype)
@@ -115,7 +129,7 @@ def _compile_kernels():
     from gymreplay._store.memory import Recycler
 
     column = CompressedColumn((8, 64), np.dtype(np.uint8), Recycler(), use_zstd=False)
-    column.grow(BLOCK)
+    column.reserve(need_of(BLOCK))
     column.write(np.arange(BLOCK), np.zeros((BLOCK, 8, 64), np.uint8))
 
 
