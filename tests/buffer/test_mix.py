@@ -1,5 +1,7 @@
 """Batches from several buffers."""
 
+import multiprocessing
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,21 @@ def test_a_mix_that_was_pickled_with_a_numpy_generator_samples():
     mix = gr.Mix.__new__(gr.Mix)
     mix.__setstate__(state | {"_random": np.random.default_rng(0)})
     assert {mix.sample(1).source.item() for _ in range(30)} == {0, 1}
+
+
+def test_dataloader_workers_round_the_shares_differently():
+    import torch
+
+    mix = gr.Mix([counting(100), counting(200)], seed=0)
+    mix.sample(2)
+
+    class Sources(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield [mix.sample(1).source.item() for _ in range(40)]
+
+    if "fork" not in multiprocessing.get_all_start_methods():
+        pytest.skip("this system cannot fork")
+    loader = torch.utils.data.DataLoader(
+        Sources(), batch_size=None, num_workers=2, multiprocessing_context="fork"
+    )
+    assert len({tuple(sources) for _ in range(2) for sources in loader}) == 4
