@@ -1,5 +1,6 @@
 """Where kernels are kept when the install cannot be written to."""
 
+import errno
 import importlib.util
 import sys
 
@@ -15,6 +16,27 @@ def double(number):
 """
 
 
+def imported(folder, monkeypatch):
+    (folder / "doubling.py").write_text(MODULE)
+    spec = importlib.util.spec_from_file_location("doubling", folder / "doubling.py")
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "doubling", module)
+    spec.loader.exec_module(module)
+    return module
+
+
+def test_a_kernel_runs_when_its_cache_is_on_a_full_disk(tmp_path, monkeypatch):
+    refused = []
+
+    def refuse(_, file):
+        refused.append(file)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("numba.core.caching.IndexDataCacheFile._open_for_write", refuse)
+    assert imported(tmp_path, monkeypatch).double(21) == 42
+    assert refused
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="XDG_CACHE_HOME is Linux's")
 @pytest.mark.parametrize("has_home", [True, False])
 def test_a_read_only_install_uses_the_home_folder_or_no_cache(has_home, tmp_path, monkeypatch):
@@ -24,11 +46,5 @@ def test_a_read_only_install_uses_the_home_folder_or_no_cache(has_home, tmp_path
         (tmp_path / "home").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    (tmp_path / "doubling.py").write_text(MODULE)
-    spec = importlib.util.spec_from_file_location("doubling", tmp_path / "doubling.py")
-    module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "doubling", module)
-    spec.loader.exec_module(module)
-
-    assert module.double(21) == 42
+    assert imported(tmp_path, monkeypatch).double(21) == 42
     assert len(list(tmp_path.glob("home/numba/*/*.nbc"))) == has_home
