@@ -308,25 +308,21 @@ class ReplayBuffer:
     def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
         store = self._store
-        if store.is_interrupted and not (store.is_changing or store.staged or store.has_deferred):
+        if store.is_interrupted and not store.must_defer:
             persistence.save(self, path)  # The interrupted call only reads, so this need not wait.
         else:
             store.persist(lambda: persistence.save(self, path))
 
     def flush(self) -> None:
         """Return once every step so far is in the dataset at `path`."""
-        store = self._store
-        if store.is_changing or (store.is_interrupted and (store.staged or store.has_deferred)):
-            store.persist(self._flush_committed)
+        if self._store.must_defer:
+            self._store.defer(self.flush)
             return
         try:
-            store.commit()
+            self._store.commit()
         finally:
-            self._flush_committed()  # Outside the lock, so that other threads go on sampling.
-
-    def _flush_committed(self) -> None:
-        if self._stream is not None:
-            self._stream.flush()
+            if self._stream is not None:
+                self._stream.flush()  # Outside the lock, so that other threads go on sampling.
 
     def close(self) -> None:
         """Cut the running episodes and finish the dataset at `path`. Sampling goes on working."""
@@ -405,6 +401,10 @@ class ReplayBuffer:
             return undone
 
         return self._store.change(attach)
+
+    def _save_now(self, path: "LocationLike") -> None:
+        """For a caller that reads the files next, and so cannot have the save deferred."""
+        self._store.read(persistence.save, self, path)
 
     def _feed(self) -> Feed:
         return self._store.change(self._intake.feed, self.flush)

@@ -1,5 +1,6 @@
 """Batches that are drawn from several buffers at once."""
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -119,11 +120,9 @@ class Mix:
         keys, values = checked_priorities(key, priority, self._key_bound)
         parts = list(self._by_source(keys))
         for buffer, _, own_keys in parts:
-            with buffer._store.lock:
-                buffer._store.commit()
-                checked_keys(buffer._store, own_keys)
-                if buffer._sampler.priorities is not None:
-                    buffer._sampler.priorities.check(own_keys)
+            buffer._store.read(checked_keys, buffer._store, own_keys)
+            if buffer._sampler.priorities is not None:
+                buffer._store.read(buffer._sampler.priorities.check, own_keys)
         for buffer, is_own, own_keys in parts:
             if buffer._sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])
@@ -143,9 +142,8 @@ class Mix:
         ]
         for buffer, own_keys, own_extras in parts:
             store = buffer._store
-            with store.lock:
-                store.commit()
-                rewrite_extras(store, checked_keys(store, own_keys), own_extras, dry_run=True)
+            checked = store.read(checked_keys, store, own_keys)
+            store.read(functools.partial(rewrite_extras, dry_run=True), store, checked, own_extras)
         for buffer, own_keys, own_extras in parts:
             buffer.update(own_keys, own_extras)
 

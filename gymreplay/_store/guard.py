@@ -77,20 +77,23 @@ class Guarded(ABC):
         """As `change`, but deferred if it has interrupted another call."""
         with self.lock:
             if self._state:
-                self._deferred.append(functools.partial(self.change_soon, call, *arguments))
+                self.defer(self.change_soon, call, *arguments)
             else:
                 self._run(_CHANGING, call, arguments)
 
     def persist(self, call: Callable[[], object]) -> None:
         """As `change_soon`, for a call that writes to disk: it runs even if the commit fails."""
-        with self.lock:
-            if self._state:
-                self._deferred.append(functools.partial(self.persist, call))
-                return
-            try:
-                self.commit()
-            finally:
-                self._run(_CHANGING, call, ())
+        if self.is_interrupted:
+            self.defer(self.persist, call)
+            return
+        try:
+            self.commit()
+        finally:
+            self.change(call)
+
+    def defer(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Call a function when the call that this thread has interrupted ends."""
+        self._deferred.append(functools.partial(call, *arguments))
 
     def commit(self) -> None:
         """Write the staged rows, unless a call is under way: it may be reading the oldest ones."""
@@ -102,13 +105,10 @@ class Guarded(ABC):
         return self._own_state() != _IDLE
 
     @property
-    def is_changing(self) -> bool:
-        """Whether this thread is in the middle of a change."""
-        return self._own_state() == _CHANGING
-
-    @property
-    def has_deferred(self) -> bool:
-        return bool(self._deferred)
+    def must_defer(self) -> bool:
+        """Whether this thread has interrupted a change, or has deferred one."""
+        state = self._own_state()
+        return state == _CHANGING or (state == _READING and bool(self._deferred))
 
     def _own_state(self) -> int:
         # A test for ownership, as threading.Condition makes it. It does not wait for other threads.

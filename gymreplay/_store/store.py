@@ -208,6 +208,10 @@ class Store(Guarded):
                 self.breaks += 1
                 self.append(Rows(cut_markers(self.layout, running)))
 
+    @property
+    def must_defer(self) -> bool:
+        return super().must_defer or (self.is_interrupted and bool(self.staged))
+
     def commit_in_background(self) -> None:
         """Commit where there is no caller to raise to. An error waits for the next call."""
         with self.lock:

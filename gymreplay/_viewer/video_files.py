@@ -12,6 +12,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image
 
 from gymreplay._errors import InvalidInput, MissingExtra
+from gymreplay._locations.retrying import retried
 from gymreplay._store.rows import Array
 
 # Of the codecs in OpenCV's wheels, browsers play only VP8 and VP9. MP4 cannot hold the quicker.
@@ -49,7 +50,7 @@ def write_frames(target: Path, frames: Iterable[Array], fps: float, force: bool)
             else:
                 _write_movie(draft, frames, fps)
             check_target(target, force)
-            draft.replace(target)
+            retried(draft.replace, target)
     except OSError as error:
         raise InvalidInput(
             f"could not write {target} ({error.strerror or error}); "

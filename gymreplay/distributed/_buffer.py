@@ -257,6 +257,8 @@ class ShardedBuffer:
     def flush(self) -> None:
         """Return once the dataset has the steps of this process, and all that the shards hold."""
         refuse_fork(self._pid)
+        if self._defer(self.flush):
+            return
         for sender, _ in self._senders:
             sender.flush()
         self._ask_all(lambda shard: shard.flush.remote())
@@ -265,6 +267,8 @@ class ShardedBuffer:
         """Finish this process's recording. Where the buffer was made, also finish the dataset; so
         let the actors close first. Sampling goes on working."""
         if os.getpid() != self._pid:  # A forked child has nothing of its own to finish.
+            return
+        if self._defer(self.close):
             return
         senders, self._senders = self._senders, []
         with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
@@ -287,6 +291,14 @@ class ShardedBuffer:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pid=os.getpid())
+
+    def _defer(self, call: Callable[[], None]) -> bool:
+        """If a signal handler has interrupted a recorder's commit, leave the call until its end."""
+        for sender, _ in self._senders:
+            if sender.store.is_interrupted:
+                sender.store.defer(call)
+                return True
+        return False
 
     def _chosen(self, view: View | None) -> View:
         return self._view if view is None else checked_view(view)

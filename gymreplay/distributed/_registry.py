@@ -67,11 +67,10 @@ class Registry:
         self, seen: Space, stored: Space, action: Space, found: Transforms, source: dict[str, Any]
     ) -> Transforms:
         self._require_open()
-        to_undo: Transforms = self._model._attach(seen, stored, action, found, source)
         sources = self._model._provenance["sources"]
-        if source in sources[:-1]:  # A thousand actors are mostly one source.
-            sources.pop()
-        elif self._dataset is not None:
+        is_new = source not in sources  # A thousand actors are mostly one source.
+        to_undo: Transforms = self._model._attach(seen, stored, action, found, source)
+        if is_new and self._dataset is not None:
             self._dataset.describe(description_of(self._model, "stream"))
         return to_undo
 
@@ -85,7 +84,10 @@ class Registry:
         self._leases.release(lease.shard, lease.lanes)
 
     async def brief(self, shard: int) -> Briefing:
-        part = None if self._dataset is None else self._dataset.parts[shard]
+        part = None
+        if self._dataset is not None:
+            self._dataset.require_own()
+            part = self._dataset.parts[shard]
         lanes = self._leases.open_lanes(shard)
         return Briefing(self._model._store.layout, self._model._found, part, lanes, self._is_closed)
 

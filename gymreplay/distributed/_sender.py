@@ -39,7 +39,10 @@ class Sender:
     def __init__(self, route: Route) -> None:
         self._route, self._pid = route, os.getpid()
         self.store = Relay(route.lease.layout, self._accept)
-        self._changed = threading.Condition()
+        self._lock = (
+            threading.RLock()
+        )  # Ctrl-C could leak it in a Condition's `with`.
+        self._changed = threading.Condition(self._lock)
         # Blocks are numbered from 0. Those from `_safe` on are kept, and `_sent` is the next to go.
         self._kept: deque[Rows | Block] = deque()
         self._safe = self._sent = self._counted = 0
@@ -59,16 +62,19 @@ class Sender:
 
     def settle(self) -> None:
         """Returns when the shard has every step so far, or is known to be held up."""
-        if self._hindrance or self._failure:
+        if self._hindrance or self._failure or self.store.is_interrupted:
             return
         self._commit_if_free()
-        with self._changed:
+        with self._lock:
             wanted = self._accepted
             self._wait(lambda: self._sent >= wanted or self._hindrance is not None)
 
     def flush(self) -> None:
         """Returns when the shard's dataset has every step so far. The pace does not hold it up."""
         refuse_fork(self._pid)
+        if self.store.is_interrupted:
+            self.store.defer(self.flush)
+            return
         while not self.store.lock.acquire(timeout=RETRY_SECONDS):
             self._ask_for_flush()  # The env's thread may have the lock, and wait for the pace.
         try:
@@ -76,10 +82,13 @@ class Sender:
         finally:
             self.store.lock.release()
         wanted = self._ask_for_flush()
-        with self._changed:
+        with self._lock:
             self._wait(lambda: self._safe >= wanted)
 
     def close(self) -> None:
+        if self.store.is_interrupted:
+            self.store.defer(self.close)
+            return
         refuse_fork(self._pid)
         try:
             if not self._is_closed:
@@ -93,7 +102,7 @@ class Sender:
         """The thread ends once it has sent everything."""
         if os.getpid() != self._pid:  # The thread is the parent's, and may have held the lock.
             return
-        with self._changed:
+        with self._lock:
             self._is_leaving = True
             self._changed.notify_all()
 
@@ -102,7 +111,7 @@ class Sender:
         return self._safe + len(self._kept)
 
     def _ask_for_flush(self) -> int:
-        with self._changed:
+        with self._lock:
             self._flush_before = self._accepted
             self._changed.notify_all()
             return self._flush_before
@@ -119,7 +128,7 @@ class Sender:
 
     def _accept(self, rows: Rows) -> None:
         refuse_fork(self._pid)
-        with self._changed:
+        with self._lock:
             if self.store.sink_failed:
                 if (rows.records["flags"] == CUT).all():
                     return
@@ -152,12 +161,12 @@ class Sender:
             self.store.sink_failed = True  # No later step can be sent.
             answer(_connected(route.registry).release.remote(route.lease), None)
         except Exception as error:
-            with self._changed:
+            with self._lock:
                 self._failure, self.store.sink_failed = error, True
                 self._changed.notify_all()
 
     def _take_turn(self) -> None:
-        with self._changed:
+        with self._lock:
             has_work = self._changed.wait_for(self._has_work, _SEND_SECONDS)
         if not has_work or self._is_leaving:
             self._commit_if_free()
@@ -206,7 +215,7 @@ class Sender:
             self._counted += 1
             if route.is_paced:
                 answer(route.registry.count.remote(block.steps, 0), None)
-        with self._changed:
+        with self._lock:
             self._hindrance = None
             self._sent += block.size > 0
             while self._safe < self._sent and (cast(Block, self._kept[0]).stops <= safe).all():
@@ -223,7 +232,7 @@ class Sender:
         self._sent = self._safe
 
     def _hold_up(self, cause: str) -> None:
-        with self._changed:
+        with self._lock:
             self._hindrance = cause
             self._changed.notify_all()
 

@@ -215,7 +215,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """`save_replay_buffer` pickles this. The steps go as a dataset's files, which are small."""
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name, "saved")
-            self.buffer.save(folder)
+            self.buffer._save_now(folder)
             files = {
                 path.relative_to(folder).as_posix(): path.read_bytes()
                 for path in folder.rglob("*")

@@ -93,6 +93,11 @@ def is_free_for_other_threads(buffer):
     return not thread.is_alive()
 
 
+@pytest.fixture(autouse=True)
+def _no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def _loaded_kernels(tmp_path_factory):
     """So that the same calls are made at every place."""

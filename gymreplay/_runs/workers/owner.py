@@ -174,6 +174,7 @@ class _Owner:
     def _describe(self, worker: int, given: Description) -> None:
         """The first worker that is ready says what the dataset holds. The others must agree."""
         assert given.layout is not None
+        self._dataset.require_own()
         places, held = self._config.places, self._dataset.description
         if not self._is_described:
             # This is when the buffer's view and transforms first meet the env's spaces.
