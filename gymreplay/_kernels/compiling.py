@@ -89,7 +89,7 @@ def _optional_cache(function: Callable[..., Any]) -> Any:
     """What `cache=True` gives, except that a full disk only costs a compile."""
     from numba.core.caching import FunctionCache
 
-    class OptionalCache(FunctionCache):  # type: ignore[misc]
+    class OptionalCache(FunctionCache):
         def save_overload(self, *arguments: Any) -> None:
             try:
                 super().save_overload(*arguments)

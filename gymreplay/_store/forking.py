@@ -19,7 +19,7 @@ class Forked(Protocol):
     lock: threading.RLock
 
     @property
-    def is_interrupted(self) -> bool: ...
+    def has_lock(self) -> bool: ...
 
     def commit_in_background(self) -> None: ...
 
@@ -35,8 +35,8 @@ def register(store: Forked) -> None:
 
 
 def is_inside_a_store() -> bool:
-    """Whether this thread is in the middle of a call of any store, which other threads wait for."""
-    return any(store.is_interrupted for store in list(_stores))
+    """Whether this thread has the lock of any store, which other threads may be waiting for."""
+    return any(store.has_lock for store in list(_stores))
 
 
 def _before() -> None:

@@ -110,9 +110,13 @@ class Guarded(ABC):
         state = self._own_state()
         return state == _CHANGING or (state == _READING and bool(self._deferred))
 
+    @property
+    def has_lock(self) -> bool:
+        """Whether this thread has it. threading.Condition asks in the same way."""
+        return bool(self.lock._is_owned())  # type: ignore[attr-defined]
+
     def _own_state(self) -> int:
-        # A test for ownership, as threading.Condition makes it. It does not wait for other threads.
-        return self._state if self.lock._is_owned() else _IDLE  # type: ignore[attr-defined]
+        return self._state if self.has_lock else _IDLE
 
     def _run(self, state: int, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
         try:
