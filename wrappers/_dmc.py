@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import importlib.util
+import warnings
 from functools import partial
 from typing import Any, Literal, overload
 
@@ -63,6 +64,12 @@ def make_dmc(
         camera = _CAMERAS.get(domain, 0) if camera_id is None else camera_id
         view = {"height": height, "width": width, "camera_id": camera}
         kwargs["render_kwargs"] = {**view, **kwargs.get("render_kwargs", {})}
+    elif (height, width) != (64, 64) or camera_id is not None:
+        warnings.warn(
+            'size and camera_id have no effect without pixels or render_mode="rgb_array"; '
+            "leave them out",
+            stacklevel=2,
+        )
     factory = partial(
         _make_task,
         task,

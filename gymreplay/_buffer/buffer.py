@@ -14,6 +14,7 @@ from gymreplay._buffer import notebook, persistence, stored
 from gymreplay._buffer.feeds import Feed
 from gymreplay._buffer.intake import Intake
 from gymreplay._buffer.items import Items
+from gymreplay._buffer.keys import checked_keys
 from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.sampler import Sampler, Transforms, no_priorities
 from gymreplay._buffer.vector_feed import VectorFeed
@@ -257,7 +258,7 @@ class ReplayBuffer:
             )
 
     def _update(self, key: Any, extras: Mapping[str, Any]) -> None:
-        stored.rewrite_extras(self._store, stored.checked_keys(self._store, key), extras)
+        stored.rewrite_extras(self._store, checked_keys(self._store, key), extras)
 
     # Steps without a wrapper
 

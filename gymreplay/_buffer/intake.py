@@ -52,7 +52,7 @@ class Intake:
                 store.set_layout(layout)
                 if store.budget is not None:
                     store.budget.warn_of(store.capacity)
-            elif layout.declared:
+            elif layout.declared and not _has_same_spaces(held, layout):
                 store.layout = layout
             sampler.set_found(found)
             self._on_change()
@@ -172,6 +172,11 @@ class Intake:
     def _adopt_guess(self, trial: Store) -> None:
         assert trial.layout is not None
         self.adopt(trial.layout, ())
+
+
+def _has_same_spaces(held: Layout, given: Layout) -> bool:
+    same = held.obs.space == given.obs.space and held.action.space == given.action.space
+    return held.declared and bool(same)
 
 
 def _trial_store(obs: Any, action: Any, batched: bool) -> Store:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.feeds import Named, named_values
-from gymreplay._buffer.keys import checked_keys as checked_keys
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import rows_of, step_rows
 from gymreplay._store.layout import Tree

@@ -1,5 +1,6 @@
 """Several transforms, one after another."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -62,9 +63,11 @@ def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
         )
     for transform in listed:
         if callable(transform) and type(transform).__call__ is not RandomShift.__call__:
-            raise InvalidInput(
+            # Not an error, since a pickled buffer may hold one, and must still open.
+            warnings.warn(
                 f"{type(transform).__name__} overrides __call__, which a buffer never calls, so "
-                "batches would have only its parent's effect; give the buffer the parent class, "
-                "and call yours on the batch"
+                "batches have only its parent's effect; give the buffer the parent class, and "
+                "call yours on the batch",
+                stacklevel=3,
             )
     return tuple(listed)

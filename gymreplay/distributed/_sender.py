@@ -39,9 +39,7 @@ class Sender:
     def __init__(self, route: Route) -> None:
         self._route, self._pid = route, os.getpid()
         self.store = Relay(route.lease.layout, self._accept)
-        self._lock = (
-            threading.RLock()
-        )  # Ctrl-C could leak it in a Condition's `with`.
+        self._lock = threading.RLock()  # Ctrl-C could leak it in a Condition's `with`.
         self._changed = threading.Condition(self._lock)
         # Blocks are numbered from 0. Those from `_safe` on are kept, and `_sent` is the next to go.
         self._kept: deque[Rows | Block] = deque()

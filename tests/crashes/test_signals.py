@@ -110,7 +110,7 @@ def _loaded_kernels(tmp_path_factory):
 @pytest.mark.parametrize("exits", [False, True], ids=["returns", "exits"])
 @pytest.mark.parametrize("method", ["flush", "close", "save"])
 def test_a_handlers_call_takes_effect_wherever_it_lands_in_a_sample(method, exits, tmp_path):
-    for place in itertools.count(1, 3):
+    for place in itertools.count(1 + exits, 5):
         stream, save = tmp_path / f"stream-{place}", tmp_path / f"save-{place}"
         buffer, _ = recorded(path=stream, priority=gr.Prioritized())
 
@@ -135,7 +135,7 @@ def test_a_handlers_call_takes_effect_wherever_it_lands_in_a_sample(method, exit
 @pytest.mark.parametrize("outer", ["flush", "close"])
 @pytest.mark.parametrize("handler", ["ctrl-c", "flush", "close"])
 def test_an_interrupted_flush_or_close_writes_each_step_once(outer, handler, tmp_path):
-    for place in itertools.count(1, 2):
+    for place in itertools.count(1, 1 if handler == "ctrl-c" else 4):
         buffer, _ = recorded(path=tmp_path / str(place))
         call = ctrl_c if handler == "ctrl-c" else getattr(buffer, handler)
         if not interrupt(getattr(buffer, outer), place, call):

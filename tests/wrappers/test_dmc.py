@@ -129,3 +129,8 @@ def test_without_any_back_end_the_packages_are_named(monkeypatch):
 def test_an_unknown_task_gets_a_suggestion():
     with pytest.raises(gr.InvalidInput, match="did you mean walker-walk"):
         make_dmc("walker-wakl", pixels=False)
+
+
+def test_a_camera_without_pixels_is_warned_of():
+    with pytest.warns(UserWarning, match="size and camera_id have no effect"):
+        make_dmc("cartpole-swingup", pixels=False, camera_id=1).close()
