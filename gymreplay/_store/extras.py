@@ -27,13 +27,16 @@ PRIORITY = EXTRAS + "priority"
 class LooseColumns:
     """One column for each name in `Rows.loose`."""
 
-    def __init__(self, pool: Pool, make_extra: MakeExtra) -> None:
+    def __init__(
+        self, pool: Pool, make_extra: MakeExtra, check_memory: Callable[[int], None]
+    ) -> None:
         self.columns: dict[str, LooseColumn] = {}
         self.of_steps: dict[str, LooseColumn] = {}
         self.of_observations: dict[str, LooseColumn] = {}
         self.width = 0  # Of a row that has every extra.
         self._images: list[CompressedColumn] = []
         self._pool, self._make_extra = pool, make_extra
+        self._check_memory = check_memory
 
     def fits(self, loose: Mapping[str, Loose]) -> bool:
         """Whether the values can be written as they are."""
@@ -133,6 +136,9 @@ class LooseColumns:
         """A new column for such values, with those of the one that it replaces."""
         if values.dtype.hasobject:
             return ObjectColumn()
+        if narrower is not None:
+            held_bytes = narrower.nbytes(self._pool.filled())
+            self._check_memory(held_bytes * values.dtype.itemsize // narrower.dtype.itemsize)
         column = self._make_extra(values.shape[1:], values.dtype)
         column.reserve(self._pool.present_need())
         for rows, held in self._held(narrower) if isinstance(narrower, SparseColumn) else ():

@@ -63,11 +63,11 @@ def count_needs(
     most_blocks = counts.used_slots - counts.free_slots + taken
     episodes = min(counts.next_episode - counts.oldest_episode + running + starts, most_episodes)
 
-    is_short = False
+    is_short, longest = False, most_blocks + ahead // BLOCK + 1
     for number in range(len(rings)):
         lane = grid.lanes[number]
         last = lane.tail + rings[number] + ahead - 1
-        rings[number] = min((last >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS), most_blocks) + 1
+        rings[number] = min((last >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS) + 1, longest)
         is_short |= rings[number] > lane.ring_mask + 1
     return (
         rows,

@@ -37,7 +37,7 @@ _LEAST_SPARE_ROWS = 1024  # Of all lanes' histories together.
 _LANE_OVERHEAD = _HISTORY + 2 * BLOCK
 _OVERHEAD_THAT_MATTERS = 32 << 20
 
-_FEW_LANES = 8
+_FEW_LANES, _MANY_LANES = 8, 128
 
 
 class Plan(NamedTuple):
@@ -132,11 +132,10 @@ class Pool:
         had_room = ledger.append(self.grid, self.ledger, _headers_of(records), keys, rows)
         assert had_room, "the commit needs more room than was reserved"
 
-    def plan(self, records: Array, large_bytes: int) -> Plan:
+    def plan(self, records: Array, large_bytes: int, is_in_ram: bool) -> Plan:
         """What these records can need. `large_bytes` is a row's size in columns of their own."""
         count = len(self.grid.lanes)
-        # Rows ahead let most small commits skip all this. In a lane they touch two blocks at most.
-        ahead, blocks_ahead = (BLOCK, 2 * count) if count <= _FEW_LANES else (2 * _FEW_LANES,) * 2
+        ahead, blocks_ahead = _ahead(count, large_bytes)
         rings, continued = np.empty(count, np.int64), np.empty(count, np.int64)
         rows, slots, begun, growth, continuing, lanes, episodes, is_short = count_needs(
             self.grid, self.ledger.counts, _headers_of(records), rings, continued, ahead
@@ -144,6 +143,7 @@ class Pool:
         overhead = lanes * _LANE_OVERHEAD
         is_crowded = self.is_crowded or (
             CAN_GIVE_BACK
+            and is_in_ram
             and overhead * large_bytes > _OVERHEAD_THAT_MATTERS
             and overhead > self.counts["capacity"]
         )
@@ -315,6 +315,16 @@ class Pool:
         table = self.grid.table
         table[lane["ring"] + (blocks & lane["ring_mask"])] = table[old_ring + (blocks & old_mask)]
         self.grid.lanes[number] = lane
+
+
+def _ahead(lanes: int, large_bytes: int) -> tuple[int, int]:
+    """Rows to reserve in advance, so that most small commits need no plan; and their blocks.
+
+    In each lane they may touch the block that is filling, and begin another.
+    """
+    if not large_bytes and lanes <= _MANY_LANES:
+        return 4 * BLOCK, 2 * lanes + 4
+    return (BLOCK, 2 * lanes) if lanes <= _FEW_LANES else (2 * _FEW_LANES, 2 * _FEW_LANES)
 
 
 def _headers_of(records: Array) -> Array:

@@ -68,7 +68,7 @@ class Store(Guarded):
         self.recycler = Recycler()
         self._shelves = storage.make_shelves()
         extra = functools.partial(storage.make_extra, recycler=self.recycler, shelves=self._shelves)
-        self.loose = LooseColumns(self.pool, extra)
+        self.loose = LooseColumns(self.pool, extra, self._check_memory)
         self.columns: dict[str, Column] = {}
         self.followers: list[Follower] = []
         self.sink: Callable[[Rows], None] | None = None
@@ -272,7 +272,7 @@ class Store(Guarded):
         pool.rows_reserved = 0
         columns = self._own_columns()
         large = [column.width for column in columns if column.width >= LARGE_LEAF_BYTES]
-        plan = pool.plan(rows.records, sum(large) if self.budget else 0)
+        plan = pool.plan(rows.records, sum(large), self.storage.kind == "ram")
         if not plan.rows:  # Cutting an episode takes no room, so `close` always works.
             return
         if self.budget is not None:
@@ -423,6 +423,10 @@ class Store(Guarded):
         nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
         filled = self.pool.filled()
         return nbytes + sum(column.nbytes(filled) for column in self._own_columns())
+
+    def _check_memory(self, wanted: int) -> None:
+        if self.budget is not None:
+            self.budget.check(wanted, self._measure)
 
     def _measure(self) -> tuple[int, int]:
         """The bytes held, and those that `save` would take in proportion to the steps."""

@@ -67,6 +67,16 @@ def test_a_buffer_at_its_limit_refuses_only_new_steps(monkeypatch, tmp_path):
     buffer.close()
 
 
+def test_an_extra_is_not_widened_beyond_the_limit(monkeypatch):
+    monkeypatch.setattr(budget, "memory_left", lambda: 8e6)
+    buffer, codes = gr.ReplayBuffer(None), np.ones((1000, 1000), np.uint8)
+    steps = np.zeros((1001, 1)), [0] * 1000, [1.0] * 1000
+    buffer.add_episode(*steps, terminated=True, extras={"code": codes})
+    with pytest.raises(gr.NotEnoughMemory):
+        buffer.update(buffer["key"][0], {"code": np.full(1000, 0.1)})
+    np.testing.assert_array_equal(buffer["code"], codes, strict=True)
+
+
 def test_the_guard_counts_a_block_for_each_env(monkeypatch):
     monkeypatch.setattr(budget, "memory_left", lambda: 40e6)
     buffer, frame = gr.ReplayBuffer(None), np.ones((3, 64, 64), np.uint8)

@@ -177,7 +177,7 @@ def test_most_small_commits_do_not_work_out_their_needs(monkeypatch):
     for t in range(640):
         buffer.add([float(t)], 0, 0.0, [t + 1.0], False, False)
         len(buffer)
-    assert len(calls) <= 11
+    assert len(calls) <= 3
 
 
 def test_lanes_have_their_own_keys_where_the_default_integer_has_32_bits(monkeypatch):
