@@ -87,9 +87,9 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: b
 
 def _optional_cache(function: Callable[..., Any]) -> Any:
     """What `cache=True` gives, except that a full disk only costs a compile."""
-    from numba.core.caching import FunctionCache
+    parent: Any = importlib.import_module("numba.core.caching").FunctionCache
 
-    class OptionalCache(FunctionCache):
+    class OptionalCache(parent):  # type: ignore[misc]
         def save_overload(self, *arguments: Any) -> None:
             try:
                 super().save_overload(*arguments)
