@@ -18,7 +18,8 @@ _SHARE = 0.9  # The rest is for batches, and for whatever else the program does.
 # on addresses also count libraries, threads' stacks and what allocators reserve.
 _MEMORY_TO_SAVE = 160e6
 _ADDRESSES_TO_SAVE = {"VmData": 256e6, "VmSize": 448e6}
-_MOST_KEPT_BACK = 3  # Times what buffers have taken, so that a tight limit allows a small one.
+# Times what buffers have taken, so that a tight limit still allows a small one.
+_MOST_KEPT_BACK = {"VmData": 3, "VmSize": 7}
 NEVER_FILLS = "the buffer can never fill"
 FIXES = "give a lower capacity, or use storage='disk'"
 
@@ -34,7 +35,7 @@ class Budget:
         left = memory_left()
         self.nbytes = min(_SHARE * left, max(left - _MEMORY_TO_SAVE, 0.75 * left))
         for used in address_limits():
-            least_share = left / (1 + _MOST_KEPT_BACK)
+            least_share = left / (1 + _MOST_KEPT_BACK[used])
             self.nbytes = min(self.nbytes, max(left - _ADDRESSES_TO_SAVE[used], least_share))
         self._least = least
         self._allowed = 0.0
@@ -104,7 +105,8 @@ def map_within_limits(make: Callable[[], mmap.mmap], more: int, is_file: bool = 
     own = _kilobytes("/proc/self/status") if limits else {}
     for used, cap in limits.items():
         left = cap - own.get(used, 0) - more
-        if left < _ADDRESSES_TO_SAVE[used] and left < _MOST_KEPT_BACK * (_bytes_mapped() + more):
+        is_tight = left < _ADDRESSES_TO_SAVE[used]
+        if is_tight and left < _MOST_KEPT_BACK[used] * (_bytes_mapped() + more):
             raise cannot_take(more)
     try:
         pages = make()
