@@ -32,6 +32,8 @@ def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf
 
 def flag(name: str, value: Any) -> bool:
     """True or False, also as NumPy, torch or 0 and 1 spell them."""
+    if value is False or value is True:
+        return value
     plain = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
     if not isinstance(plain, int | float | np.bool_) or plain not in (0, 1):
         raise InvalidInput(f"{name} must be True or False, not {value!r}")

@@ -64,7 +64,8 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         """Pushes the observation onto the stack, and returns the stack in new memory."""
         shown = observation
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
-            frames[:-1] = frames[1:]
+            flat = frames.reshape(-1)  # With more axes, NumPy shifts through a temporary copy.
+            flat[: flat.size - frames[0].size] = flat[frames[0].size :]
             try:
                 frames[-1] = value_at(observation, leaf.path)
             except ValueError:

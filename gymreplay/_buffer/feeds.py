@@ -33,15 +33,18 @@ LooseValues = dict[str, Loose]
 Packed = Any
 
 _STAGED_BYTES = 512 << 10  # More would make recording cheaper, and the next sample slower.
-_MOST_STAGED = 512
+_MOST_STAGED, _FEWEST_STAGED = 512, 4
 _ONLY_ROW = np.zeros(1, np.int64)
 
 _pack_header = struct.Struct(HEADER_FORMAT).pack
+# The store fills in a step's `step` and `age`, and padding packs faster than zeros do.
+_pack_step_header = struct.Struct(HEADER_FORMAT.replace("ii", "8x")).pack
 
 
-def staging_limit(record_size: int) -> int:
-    """How many rows to gather before a commit."""
-    return max(1, min(_STAGED_BYTES // record_size, _MOST_STAGED))
+def staging_limit(record_size: int, num_envs: int = 1) -> int:
+    """How many steps to gather before a commit, part of whose cost is for each lane."""
+    most = max(_MOST_STAGED // num_envs, _FEWEST_STAGED)
+    return max(1, min(_STAGED_BYTES // (record_size * num_envs), most))
 
 
 class Feed:
@@ -110,17 +113,19 @@ class Feed:
         obs = self.last_obs = self.pack_obs(obs)
         try:
             flags = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
-            header = _pack_header(reward, self.lane, 0, 0, flags)
+            header = _pack_step_header(reward, self.lane, flags)
         except (struct.error, TypeError, ValueError, RuntimeError):
             flags = flag("terminated", terminated) * TERMINATED
             flags |= flag("truncated", truncated) * TRUNCATED
-            header = _pack_header(checked_reward(reward), self.lane, 0, 0, flags)
+            header = _pack_step_header(checked_reward(reward), self.lane, flags)
         if self._is_routine and not extras and not obs_extras:
             if flags:
                 self.running = self._is_open = self._is_routine = False
             self._staged.append(header + action + obs)
         else:
-            loose = _loose(EXTRAS, extras or {}) | _loose(OBS_EXTRAS, obs_extras or {})
+            loose = _loose(EXTRAS, extras) if extras else {}
+            if obs_extras:
+                loose |= _loose(OBS_EXTRAS, obs_extras)
             self._stage_in_full(header, action, obs, loose, ends=bool(flags))
         if len(self._staged) >= self._limit or self._store.sink_failed:
             self._store.commit()

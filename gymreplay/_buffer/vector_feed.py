@@ -49,7 +49,7 @@ class VectorFeed:
         self._count = count = len(lanes)
         self.lanes = np.array(lanes, np.int64)
         self.running = np.zeros(count, bool)
-        self._limit = max(1, staging_limit(self._layout.record.itemsize) // count)
+        self._limit = staging_limit(self._layout.record.itemsize, count)
         # Two records an env. A first row waits for its step, so no empty episode is ever stored.
         records = np.zeros((count, 2), self._layout.record)
         records["lane"] = self.lanes[:, np.newaxis]

@@ -52,12 +52,12 @@ class Outbox:
         self.check()
         self._layout = layout
         with self._lock:
-            before = len(self._groups)
             self._take(rows)
-            waiting = len(self._groups)
-        if waiting > max(before, 1):
-            task = self._ask(self._write_oldest)
-            if waiting > _BACKLOG:
+            groups = len(self._groups)
+            has_filled = groups and not _has_room(self._groups[-1])
+        if has_filled:
+            task = self._ask(self._write_full)
+            if groups >= _BACKLOG:
                 task.wait()
 
     def flush(self) -> None:
@@ -140,8 +140,10 @@ class Outbox:
         self._write(len(self._groups))
         self._writer.seal()
 
-    def _write_oldest(self) -> None:
-        self._write(len(self._groups) - 1)
+    def _write_full(self) -> None:
+        with self._lock:
+            count = len(self._groups) - bool(self._groups and _has_room(self._groups[-1]))
+        self._write(count)
 
     def _write(self, count: int) -> None:
         for _ in range(count):
@@ -152,3 +154,7 @@ class Outbox:
                 continue
             for group in [taken.rows()] if isinstance(taken, Pile) else grouped([taken]):
                 self._writer.write(self._layout, without_cuts(group))
+
+
+def _has_room(group: Pile | Rows) -> bool:
+    return isinstance(group, Pile) and not group.full

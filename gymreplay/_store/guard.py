@@ -59,27 +59,40 @@ class Guarded(ABC):
         with self.lock:
             if self._state == _CHANGING:
                 raise BufferBusy
-            return call(*arguments) if self._state else self._run(_READING, call, arguments)
+            if self._state:
+                return call(*arguments)
+            try:
+                self._state = _CHANGING
+                if self._check_read:
+                    self._check_read()
+                self._commit()
+                self._state = _READING
+                result = call(*arguments)
+                self._state = _IDLE  # Here too, since a debugger can raise at the line below.
+            finally:
+                self._state = _IDLE
+                if self._deferred:
+                    self._run_deferred()
+                if self._check_read:
+                    self._check_read()
+            return result
 
     def peek(self, call: Callable[..., Result], *arguments: Any) -> Result:
         """As `read`, for a function that only reads counters, and so works during a change too."""
-        with self.lock:
-            return call(*arguments) if self._state else self._run(_READING, call, arguments)
+        return call(*arguments) if self.is_interrupted else self.read(call, *arguments)
 
     def change(self, call: Callable[..., Result], *arguments: Any) -> Result:
         """Commit, then call a function that needs the store to itself."""
-        with self.lock:
-            if self._state:
-                raise BufferBusy
-            return self._run(_CHANGING, call, arguments)
+        if self.is_interrupted:
+            raise BufferBusy
+        return self.read(self._change, call, arguments)
 
     def change_soon(self, call: Callable[..., object], *arguments: Any) -> None:
         """As `change`, but deferred if it has interrupted another call."""
-        with self.lock:
-            if self._state:
-                self.defer(self.change_soon, call, *arguments)
-            else:
-                self._run(_CHANGING, call, arguments)
+        if self._state and self.has_lock:
+            self.defer(self.change_soon, call, *arguments)
+        else:
+            self.read(self._change, call, arguments)
 
     def persist(self, call: Callable[[], object]) -> None:
         """As `change_soon`, for a call that writes to disk: it runs even if the commit fails."""
@@ -102,7 +115,7 @@ class Guarded(ABC):
     @property
     def is_interrupted(self) -> bool:
         """Whether this thread is in the middle of a call."""
-        return self._own_state() != _IDLE
+        return self._state != _IDLE and self.has_lock
 
     @property
     def must_defer(self) -> bool:
@@ -118,22 +131,9 @@ class Guarded(ABC):
     def _own_state(self) -> int:
         return self._state if self.has_lock else _IDLE
 
-    def _run(self, state: int, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
-        try:
-            self._state = _CHANGING
-            if self._check_read:
-                self._check_read()
-            self._commit()
-            self._state = state
-            result = call(*arguments)
-            self._state = _IDLE  # Here too, since a debugger can raise at the line below.
-        finally:
-            self._state = _IDLE
-            if self._deferred:
-                self._run_deferred()
-            if self._check_read:
-                self._check_read()
-        return result
+    def _change(self, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+        self._state = _CHANGING
+        return call(*arguments)
 
     def _run_deferred(self) -> None:
         with contextlib.ExitStack() as stack:  # It runs them all, whatever an earlier one raises.

@@ -20,6 +20,7 @@ from gymreplay._store.grid import (
     Grid,
     header_of,
     lane_of,
+    prefetch_row,
     row_of,
     table_place,
 )
@@ -39,6 +40,7 @@ from gymreplay._store.rows import (
 )
 
 NO_LIMIT = 2**63 - 1
+_RECORDS_AHEAD = 8
 
 COUNTS = np.dtype(
     [
@@ -85,6 +87,9 @@ def append(grid: Grid, ledger: Ledger, records: Array, keys: Ints, rows: Ints) -
     while counts.cursor < len(records):
         record = records[counts.cursor, 0]
         lane = grid.lanes[record.lane]
+        later = records[min(counts.cursor + _RECORDS_AHEAD, len(records) - 1), 0]
+        if later.lane != record.lane:
+            _prefetch_ends(grid, grid.lanes[later.lane])
         if not record.flags & CUT and _lacks_room(grid, ledger, lane):
             return False
         if record.flags & (CUT | FIRST) and lane.episode >= 0:
@@ -117,6 +122,17 @@ def _lacks_room(grid: Grid, ledger: Ledger, lane: Any) -> bool:
         return True
     is_full = counts.free_slots == 0 and counts.used_slots == len(grid.block_keys)
     return bool(is_full and lane.tail >= lane.placed)
+
+
+@inlined
+def _prefetch_ends(grid: Grid, lane: Any) -> None:
+    """Envs that step together each append at their tail and evict at their head, far apart."""
+    if lane.head + 1 < lane.tail:
+        prefetch_row(grid, row_of(grid, lane.head))
+        prefetch_row(grid, row_of(grid, lane.head + 1))
+        last = row_of(grid, lane.tail - 1)
+        for row in range(last, last + 3):
+            prefetch_row(grid, row)
 
 
 @inlined

@@ -26,6 +26,10 @@ from gymreplay._store.rows import BARE_RECORD, HEADER_SIZE, Array, Bools, Ints
 # Kernels are compiled for headers that lie apart, so even these do.
 NARROWEST_ROW = HEADER_SIZE + 1
 _NO_ROWS = np.zeros((2, NARROWEST_ROW), np.uint8)
+_NO_SLOTS = np.zeros(0, np.int64)
+CURSOR, DROPPED, _FREED = map(
+    tuple(COUNTS.fields or ()).index, ("cursor", "dropped", "freed_slots")
+)
 _FIRST_RING = 2
 _FIRST_SLOTS = 4
 
@@ -74,7 +78,7 @@ class Pool:
         counts["capacity"] = capacity or NO_LIMIT
         counts["max_episodes"] = max_episodes or NO_LIMIT
         counts["history"] = _HISTORY
-        self.counts = counts[0]
+        self._view_counts(counts)
         none = np.zeros(0, np.int64)
         self.grid = Grid(_headers_in(_NO_ROWS), np.zeros(0, LANE), none, none)
         self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
@@ -117,11 +121,21 @@ class Pool:
             self._expected_slots = int(rows) // BLOCK
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"grid": self.grid._replace(headers=_NO_ROWS), "counts": None}
+        return vars(self) | {
+            "grid": self.grid._replace(headers=_NO_ROWS),
+            "counts": None,
+            "progress": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, counts=state["ledger"].counts[0])
+        vars(self).update(state)
+        self._view_counts(self.ledger.counts)
         self._view_headers()
+
+    def _view_counts(self, counts: Array) -> None:
+        self.counts = counts[0]
+        # Every commit uses three of them, and a memoryview is several times faster than fields.
+        self.progress = counts.view(np.int64).data
 
     def _view_headers(self) -> None:
         rows = self.region.data if len(self.region.data) else _NO_ROWS
@@ -282,7 +296,8 @@ class Pool:
 
     def freed_slots(self) -> Ints:
         """The slots that were freed since `forget_freed`. Some may be in use again."""
-        return self.ledger.freed[: self.counts["freed_slots"]]
+        count = self.progress[_FREED]
+        return self.ledger.freed[:count] if count else _NO_SLOTS
 
     def forget_freed(self) -> None:
         self.ledger.is_freed[self.freed_slots()] = False

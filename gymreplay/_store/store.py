@@ -19,7 +19,7 @@ from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.guard import Guarded
 from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
 from gymreplay._store.memory import Recycler, grow_amply
-from gymreplay._store.pool import NARROWEST_ROW, Plan, Pool
+from gymreplay._store.pool import CURSOR, DROPPED, NARROWEST_ROW, Plan, Pool
 from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose, selected
 from gymreplay._store.stats import Stats, measure
 from gymreplay._store.storage import Storage
@@ -251,16 +251,17 @@ class Store(Guarded):
             rows = self._join(self.staged[:staged_count]) if rows is None else rows
             self.note_change()
             self._reserve(rows)
-            commit = Commit(rows, np.empty(len(rows), np.int64), np.empty(len(rows), np.int64))
+            count = len(rows.records)
+            commit = Commit(rows, np.empty(count, np.int64), np.empty(count, np.int64))
         except (MemoryError, DatasetError, InvalidInput) as error:
             self._drop(staged_count)
             if _is_bare_memory_error(error):
                 raise _no_memory() from error
             raise
-        counts, taken = self.pool.counts, slice(staged_count)
-        counts["cursor"] = counts["dropped"] = 0
+        progress = self.pool.progress
+        progress[CURSOR] = progress[DROPPED] = 0
         # Python runs signal handlers only at calls and loops, so these two happen as one.
-        self.unfinished, self.staged[taken] = commit, ()
+        self.unfinished, self.staged[:staged_count] = commit, ()
         return commit
 
     def _reserve(self, rows: Rows) -> None:
@@ -341,9 +342,9 @@ class Store(Guarded):
             follower.follow(freed)
         if len(freed):
             pool.forget_freed()
-        if dropped := pool.counts["dropped"]:
+        if dropped := pool.progress[DROPPED]:
             stored = selected(stored, (commit.keys >= 0) | (stored.records["flags"] == CUT))
-        is_wanted = self.sink is not None and len(stored)
+        is_wanted = self.sink is not None and len(stored.records)
         self.unfinished, self._unsent = None, [*self._unsent, stored] if is_wanted else self._unsent
         if dropped:
             warnings.warn(

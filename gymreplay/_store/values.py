@@ -15,6 +15,7 @@ from gymreplay._store.ragged import checked_copy, is_series
 from gymreplay._store.rows import Array, Bools, objects
 
 NUMERIC_KINDS = "biuf"
+_USUAL_DTYPES = frozenset(map(np.dtype, (bool, np.int64, np.float32, np.float64)))
 DEEPEST_NESTING = 32
 
 
@@ -27,6 +28,8 @@ class Ragged:
 
 def as_array(name: str, value: Any) -> Array:
     """A numeric array of `value`, which may be a tensor on any device. It may share memory."""
+    if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES:
+        return value
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()

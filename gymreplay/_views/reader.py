@@ -133,7 +133,8 @@ class Reader:
             fields["extras"], fields["present"] = self.extras(rows[0], rows[1])
             fields["next_extras"], fields["next_present"] = self.extras(rows[2])
         else:
-            fields.update(extras={}, present={}, next_extras={}, next_present={})
+            fields["extras"], fields["present"] = {}, {}
+            fields["next_extras"], fields["next_present"] = {}, {}
         return fields
 
     def batch(self, fields: Fields, arrays: dict[str, Array]) -> Batch:

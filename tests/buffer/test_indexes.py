@@ -52,8 +52,8 @@ def test_lengths_in_turn_judge_each_row_once_and_cost_recording_nothing(scans):
 
 
 def test_past_the_memory_bound_most_lengths_still_find_their_index(scans, monkeypatch):
-    monkeypatch.setattr(index, "_INDEX_BYTES", 0)
-    buffer = one_episode(100)  # So small that it keeps the fewest indexes, 16.
+    monkeypatch.setattr(index, "_OBJECT_BYTES", 1 << 30)  # So it keeps the fewest indexes, 16.
+    buffer = one_episode(100)
     for _ in range(20):
         for length in range(1, 18):
             assert buffer.count(gr.Sequences(length)) == 101 - length
