@@ -22,6 +22,10 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     return int(value)
 
 
+def checked_seed(seed: Any) -> int | None:
+    return None if seed is None else whole("seed", seed, least=0, most=2**128)
+
+
 def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
     """A number in [least, most]; never NaN."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)

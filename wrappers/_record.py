@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import Autoreset
 
+from gymreplay._buffer.destination import destination_of
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._discovery import find_layers, with_claim
 from gymreplay.wrappers._extra_names import ExtraNames, Names
@@ -73,7 +74,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             env, buffer, env.observation_space, env.action_space, layers, provenance, stacked
         )
         self._spaces = DeclaredSpaces(env)
-        self._feed = buffer._feed()
+        self._feed = destination_of(buffer).open_writer()
         self._is_closed = False
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, Any] = {}
@@ -127,7 +128,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         """Resets the env. An episode that was still running is cut."""
         call = reset_call(seed, options, self._source_id)
         if self._is_closed:  # its lane went back to the buffer
-            self._feed, self._is_closed = self.buffer._feed(), False
+            self._feed, self._is_closed = destination_of(self.buffer).open_writer(), False
         self._stop("the last reset failed")
         try:
             obs, info = self.env.reset(seed=seed, options=options)

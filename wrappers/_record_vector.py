@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import ArrayLike
 
+from gymreplay._buffer.destination import destination_of
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import Bools
@@ -74,7 +75,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         self._spaces = DeclaredSpaces(envs)
         self._tree = Tree("obs", space)
         source.guard_final_observations()
-        self._feed = buffer._vector_feed(count)
+        self._feed = destination_of(buffer).open_vector_writer(count)
         self._is_closed = False
         self._recording = np.ones(count, np.bool_)
         self._annotations: dict[str, Any] = {}
@@ -129,7 +130,10 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         calls = [reset_call(one, passed_on, next(names)) for one in seeds]
         if self._is_closed:  # its lanes went back to the buffer
             self._halted = self._everyone
-            self._feed, self._is_closed = self.buffer._vector_feed(self._count), False
+            self._feed, self._is_closed = (
+                destination_of(self.buffer).open_vector_writer(self._count),
+                False,
+            )
         # Gymnasium pops the mask, which would make the caller's next partial reset a full one.
         options = options and dict(options)
         if options and "reset_mask" in options and self._source.honours_reset_mask:

@@ -4,31 +4,29 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from gymreplay._buffer.destination import Recordable, destination_of
 from gymreplay._errors import InvalidInput
+from gymreplay._schema import Source
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
-from gymreplay._transforms.chain import changes
+from gymreplay._transforms.chain import Transforms, changes
 from gymreplay.wrappers._discovery import Layer, Redoable
 from gymreplay.wrappers._nested import value_at, with_value
 from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck
 from gymreplay.wrappers._sub_envs import in_a_worker
 
-if TYPE_CHECKING:
-    from gymreplay import ReplayBuffer
-    from gymreplay.distributed import ShardedBuffer
-
 
 def attach(
     env: Any,
-    buffer: ReplayBuffer | ShardedBuffer,
+    buffer: Recordable,
     seen_space: gym.Space[Any],
     action_space: gym.Space[Any],
     layers: Sequence[Layer],
@@ -37,11 +35,8 @@ def attach(
     num_envs: int | None = None,
 ) -> StoredForm | None:
     """Joins a recorder to the buffer. None if observations are stored as they are seen."""
-    if isinstance(buffer, type):
-        raise InvalidInput(f"buffer is the class {buffer.__name__}; make one, with a capacity")
-    if not hasattr(buffer, "_attach"):
-        raise InvalidInput(f"buffer must be a gymreplay.ReplayBuffer, not {type(buffer).__name__}")
-    if in_a_worker() and getattr(buffer, "_stream", True) is None:
+    destination = destination_of(buffer)
+    if in_a_worker() and destination.is_in_memory_only:
         warnings.warn(
             "this recorder is in a vector env's worker process, so its steps never reach the "
             "parent's buffer; put RecordVector around the vector env, or with Stable-Baselines3 "
@@ -53,7 +48,7 @@ def attach(
         warnings.warn(f"{twice}; from_config's env needs no Record of yours", stacklevel=3)
     stored_space = layers[-1].inner_space if layers else seen_space
     found = tuple(layer.transform for layer in reversed(layers))
-    to_undo = buffer._attach(seen_space, stored_space, action_space, found, provenance)
+    to_undo = destination.attach(Source(seen_space, stored_space, action_space, found, provenance))
     if stacked and not to_undo:
         warnings.warn(
             f"stacked={stacked!r} has no effect, since this buffer already stores observations "
@@ -70,9 +65,7 @@ class StoredForm:
     every stack is checked.
     """
 
-    def __init__(
-        self, transforms: Sequence[Redoable], space: gym.Space[Any], num_envs: int | None
-    ) -> None:
+    def __init__(self, transforms: Transforms, space: gym.Space[Any], num_envs: int | None) -> None:
         self._batch_shape = () if num_envs is None else (num_envs,)
         self._undoings: list[tuple[Redoable, Leaf, StackCheck | None]] = []
         for transform, _, leaf in changes(Tree("obs", space), transforms):

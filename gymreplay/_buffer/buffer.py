@@ -1,46 +1,44 @@
-"""ReplayBuffer: the public face of a store, its intake and its sampler."""
+"""`ReplayBuffer`: checks its arguments, and passes each call on to a `BufferCore`."""
 
-import dataclasses
 import operator
 import warnings
-import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from gymreplay._buffer import notebook, persistence, stored
-from gymreplay._buffer.feeds import Feed
-from gymreplay._buffer.intake import Intake
+from gymreplay._buffer import notebook, stored
+from gymreplay._buffer.core import BufferCore, LocalBuffer, checked_settings
+from gymreplay._buffer.direct import episode_steps, guess_layout, trial_adder
 from gymreplay._buffer.items import Items
 from gymreplay._buffer.keys import checked_keys
 from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.sampler import Sampler, Transforms, no_priorities
-from gymreplay._buffer.vector_feed import VectorFeed
-from gymreplay._checks import flag, real, whole
+from gymreplay._buffer.row_builder import build_rows
+from gymreplay._buffer.sampler import no_priorities
+from gymreplay._checks import checked_seed, flag, real, whole
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._schema import Schema
 from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
-from gymreplay._store.rows import Array, Rows
 from gymreplay._store.stats import Stats
 from gymreplay._store.storage import Storage
-from gymreplay._store.store import Store
+from gymreplay._threads import import_whole
 from gymreplay._transforms import Transform
-from gymreplay._transforms.chain import checked_transforms, transformed_space
+from gymreplay._transforms.chain import checked_transforms
 from gymreplay._views import Batch, Prioritized, Transitions, View
-from gymreplay._views.delivery import checked_device, checked_dtype
+from gymreplay._views.delivery import checked_device
 from gymreplay._views.index import STEPS, Rule
+from gymreplay._views.protocol import checked_view
 
 if TYPE_CHECKING:
-    from gymreplay._datasets.streaming import Streamer
     from gymreplay._locations.locations import LocationLike
 
 _TRANSITIONS = Transitions()
 
 
-class ReplayBuffer:
+class ReplayBuffer(LocalBuffer):
     """Stores experience once, exactly, and samples it through any view.
 
     Args:
@@ -84,39 +82,35 @@ class ReplayBuffer:
         observation_space: Space | None = None,
         action_space: Space | None = None,
     ) -> None:
-        self._capacity = None if capacity is None else whole("capacity", capacity)
-        self._max_episodes = None if max_episodes is None else whole("max_episodes", max_episodes)
-        self._view = checked_view(view)
+        settings = checked_settings(capacity, view, dtype, transforms, priority, max_episodes)
         flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
-        seeds = Seeds(None if seed is None else whole("seed", seed, least=0, most=2**128))
-        if not isinstance(priority, Prioritized | None):
-            raise InvalidInput(f"priority must be gr.Prioritized(...) or None, not {priority!r}")
         place = Storage(storage, compress, checked_device(device))
-        self._store = Store(self._capacity, self._max_episodes, place)
-        own = checked_transforms(transforms)
-        self._sampler = Sampler(self._store, view, own, priority, checked_dtype(dtype), seeds)
-        self._provenance: dict[str, Any] = {"sources": []}
-        self._stream: persistence.Stream | Streamer | None = None
-        self._has_warned_of_update = False
-        self._intake = self._new_intake()
+        self._use(BufferCore(settings, place, Seeds(checked_seed(seed))))
         if observation_space is not None and action_space is not None:
-            self._adopt(Layout(observation_space, action_space), ())
+            self._core.adopt(Layout(observation_space, action_space))
         elif observation_space is not None or action_space is not None:
             raise InvalidInput("give both observation_space and action_space, or neither")
         if path is not None:
-            self._stream = persistence.Stream(self, path, flush_seconds)
+            import_whole("gymreplay._buffer.persistence")
+            from gymreplay._buffer.persistence import stream_to
+
+            stream_to(self._core, path, flush_seconds)
+
+    def _use(self, core: BufferCore) -> None:
+        self._core, self._store, self._sampler = core, core.store, core.sampler
+        self._has_warned_of_update = False
 
     # What it is
 
     @property
     def capacity(self) -> int | None:
         """The most steps that it holds."""
-        return self._capacity
+        return self._store.capacity
 
     @property
     def view(self) -> View:
         """What `sample` returns by default."""
-        return self._view
+        return self._sampler.view
 
     @property
     def device(self) -> Any:
@@ -126,8 +120,7 @@ class ReplayBuffer:
     @property
     def observation_space(self) -> Space | None:
         """The space of a batch's observations, after all transforms. None until it is known."""
-        layout, chain = self._store.layout, (*self._found, *self._sampler.own)
-        return None if layout is None else transformed_space(layout.obs.space, chain)
+        return self._core.schema.observation_space(self._core.transforms)
 
     @property
     def action_space(self) -> Space | None:
@@ -155,11 +148,11 @@ class ReplayBuffer:
         return int(self._store.peek(lambda: self._store.pool.counts["steps"]))
 
     def __repr__(self) -> str:
-        return notebook.one_line(self)
+        return notebook.one_line(self._core)
 
     def _repr_html_(self) -> str:
         """What a notebook shows: the stats, and a few frames or steps."""
-        return self._store.read(notebook.card, self)
+        return self._store.read(notebook.card, self._core)
 
     # Batches
 
@@ -177,7 +170,7 @@ class ReplayBuffer:
         no items, or with `replace=False` fewer than `n`.
         """
         chain = None if transforms is None else checked_transforms(transforms)
-        view = self._view if view is None else checked_view(view)
+        view = self._sampler.view if view is None else checked_view(view)
         replace = replace is True or flag("replace", replace)
         return self._store.read(self._sampler.sample, whole("n", n), view, replace, chain)
 
@@ -205,14 +198,14 @@ class ReplayBuffer:
 
     def count(self, view: View | None = None) -> int:
         """How many items the view has now."""
-        return self._store.read(lambda: self._sampler.index(self._chosen(view)).count)
+        return self._sampler.count(self._chosen(view))
 
     def dataset(self, view: View | None = None) -> Items:
         """The view's items, transformed, as a torch Dataset of dicts."""
         return Items(self, self._chosen(view))
 
     def _chosen(self, view: View | None) -> View:
-        return self._view if view is None else checked_view(view)
+        return self._sampler.view if view is None else checked_view(view)
 
     # Steps as they are stored
 
@@ -249,7 +242,7 @@ class ReplayBuffer:
         `save` keeps the new values; the dataset at `path` keeps the recorded ones.
         """
         self._store.change_soon(self._update, key, extras)
-        if self._stream is not None and not self._has_warned_of_update:
+        if self._core.stream is not None and not self._has_warned_of_update:
             self._has_warned_of_update = True
             warnings.warn(
                 "update() changes the buffer, but its dataset at path= keeps the recorded values; "
@@ -282,7 +275,12 @@ class ReplayBuffer:
         """
         outcome = reward, flag("terminated", terminated), flag("truncated", truncated)
         step = None if step is None else whole("step", step, least=0, most=2**30)
-        self._intake.add(obs, action, next_obs, outcome, extras, step, whole("lane", lane, least=0))
+        lane = whole("lane", lane, least=0)
+        if self._store.layout is None:
+            layout = guess_layout(obs, action, batched=False)
+            trial_adder(layout).add(obs, action, next_obs, outcome, extras, step)
+            self._core.adopt(layout)
+        self._core.adders.add(obs, action, next_obs, outcome, extras, step, lane)
 
     def add_episode(
         self,
@@ -296,51 +294,32 @@ class ReplayBuffer:
     ) -> None:
         """Store T+1 observations and T of the rest. If not `terminated`, it was truncated."""
         ending, lane = flag("terminated", terminated), whole("lane", lane, least=0)
-        self._store.change_soon(self._intake.add_episode, obs, action, reward, ending, extras, lane)
+        layout = self._store.layout or guess_layout(obs, action, batched=True)
+        steps = episode_steps(layout, obs, action, reward, ending, extras)
+        self._core.add_episode(layout, build_rows(self._store, layout, steps), lane)
 
     def extend(self, other: "ReplayBuffer") -> None:
         """Copy another buffer's steps in, weights and extras included."""
         if not isinstance(other, ReplayBuffer):
             raise InvalidInput(f"extend takes a ReplayBuffer, not a {type(other).__name__}")
-        self._intake.extend(other._sampler)
+        self._core.extend(other._core)
 
     # Disk
 
     def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
-        store = self._store
-        if store.is_interrupted and not store.must_defer:
-            persistence.save(self, path)  # The interrupted call only reads, so this need not wait.
-        else:
-            store.persist(lambda: persistence.save(self, path))
+        import_whole("gymreplay._buffer.persistence")
+        from gymreplay._buffer.persistence import save
+
+        save(self._core, path)
 
     def flush(self) -> None:
         """Return once every step so far is in the dataset at `path`."""
-        if self._store.must_defer:
-            self._store.defer(self.flush)
-            return
-        try:
-            self._store.commit()
-        finally:
-            if self._stream is not None:
-                self._stream.flush()  # Outside the lock, so that other threads go on sampling.
+        self._core.flush()
 
     def close(self) -> None:
         """Cut the running episodes and finish the dataset at `path`. Sampling goes on working."""
-        if self._store.is_interrupted:
-            self.flush()  # The close must wait, and the handler may end the process first.
-        self._store.persist(self._close)
-
-    def _close(self) -> None:
-        try:
-            self._store.cut_all()
-        finally:
-            if self._stream is not None:
-                try:
-                    self._stream.close()
-                finally:
-                    if self._stream.closed:
-                        self._store.sink = _warn_of_closed_dataset
+        self._core.close()
 
     def __enter__(self) -> "ReplayBuffer":
         return self
@@ -354,103 +333,23 @@ class ReplayBuffer:
         return self._store.read(self._pickled) | {"copy": copy_number}
 
     def _pickled(self) -> dict[str, Any]:
-        place = self._store.storage
+        core, place = self._core, self._store.storage
         if place.kind == "disk" and get_spawning_popen() is not None:
-            # The new process maps the same files, and copies no rows.
-            return {"shared": vars(self) | {"_stream": None, "_intake": None}}
+            return {"shared": core}  # The new process maps the same files, and copies no rows.
         machine = {"device": place.device, "storage": place.kind, "compress": place.compress}
         return {
-            "arguments": self._settings() | machine,
-            "description": (self._store.layout, self._found, self._provenance),
+            "arguments": {**core.settings, **machine},
+            "description": (core.schema.layout, core.schema.found, core.schema.provenance),
             "chunks": list(self._store.export()),
-            "state": self._state(),
+            "state": core.state(),
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         if "shared" in pickled:
-            vars(self).update(pickled["shared"])
-            self._intake = self._new_intake()
+            self._use(pickled["shared"])
         else:
             ReplayBuffer.__init__(self, **pickled["arguments"])
-            layout, found, self._provenance = pickled["description"]
-            if layout is not None:
-                self._adopt(layout, found)
-            self._restore(pickled["state"], pickled["chunks"])
+            self._core.adopt_schema(Schema(*pickled["description"]))
+            self._core.restore(pickled["state"], pickled["chunks"])
         if "copy" in pickled and self._sampler.seeds.take_copy_number(*pickled["copy"]):
             self._store.become_copy()
-
-    def _new_intake(self) -> Intake:
-        # Without a cycle, a buffer that is dropped finishes its dataset at once.
-        describe = weakref.WeakMethod(self._describe)
-        return Intake(self._sampler, lambda: (method := describe()) and method())
-
-    # For recorders and datasets
-
-    @property
-    def _found(self) -> Transforms:
-        return self._sampler.found
-
-    def _attach(
-        self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
-    ) -> Any:
-        def attach() -> Transforms:
-            undone = self._intake.attach(seen, stored, action, tuple(found))
-            sources = self._provenance["sources"]
-            if provenance not in sources:
-                sources.append(provenance)
-                self._describe()
-            return undone
-
-        return self._store.change(attach)
-
-    def _save_now(self, path: "LocationLike") -> None:
-        """For a caller that reads the files next, and so cannot have the save deferred."""
-        self._store.read(persistence.save, self, path)
-
-    def _feed(self) -> Feed:
-        return self._store.change(self._intake.feed, self.flush)
-
-    def _vector_feed(self, num_envs: int) -> VectorFeed:
-        return self._store.change(self._intake.vector_feed, num_envs, self.flush)
-
-    def _adopt(self, layout: Layout, found: Iterable[Transform]) -> None:
-        self._store.change(self._intake.adopt, layout, tuple(found))
-
-    def _note(self, key: str, value: Any) -> None:
-        self._provenance[key] = value
-        self._describe()
-
-    def _describe(self) -> None:
-        if isinstance(self._stream, persistence.Stream):
-            self._stream.describe()
-
-    def _settings(self) -> dict[str, Any]:
-        priority = self._sampler.priority
-        return {
-            "capacity": self._capacity,
-            "view": self._view,
-            "dtype": self._sampler.dtype,
-            "transforms": self._sampler.own,
-            "max_episodes": self._max_episodes,
-            "priority": priority and dataclasses.replace(priority, beta=self.beta),
-        }
-
-    def _state(self) -> dict[str, Array]:
-        return self._store.peek(self._sampler.state)
-
-    def _restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
-        self._store.change(self._sampler.restore, state, chunks)
-
-
-def checked_view(view: Any) -> View:
-    if not isinstance(view, View):
-        raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
-    return view
-
-
-def _warn_of_closed_dataset(_: Rows) -> None:
-    warnings.warn(
-        "the buffer was closed, so new steps do not reach its dataset; "
-        "make another with the same path to carry on",
-        stacklevel=1,
-    )

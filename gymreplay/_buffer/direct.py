@@ -1,28 +1,30 @@
-"""Steps that come without a wrapper: one at a time, an episode at a time, or from a buffer."""
+"""Steps that come without a wrapper: one at a time, or an episode at a time."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gymreplay._buffer.feeds import Feed, Named, Packed, named_values
 from gymreplay._buffer.lanes import Lanes
+from gymreplay._buffer.row_builder import Steps
 from gymreplay._errors import InvalidInput
 from gymreplay._store.grid import rows_of
+from gymreplay._store.guard import BufferBusy
 from gymreplay._store.layout import Layout
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import (
     EXTRAS,
-    FIRST,
     GAP,
-    TERMINATED,
-    TRUNCATED,
-    Ints,
     Loose,
     Rows,
 )
+from gymreplay._store.storage import Storage
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_values, fit
+from gymreplay._store.values import as_array, extra_values, fit_leaves, guess_space
+
+Outcome = tuple[Any, bool, bool]  # A step's reward, `terminated` and `truncated`.
+
+_SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
 
 
 class Adder:
@@ -31,7 +33,7 @@ class Adder:
     def __init__(self, store: Store, lane: int) -> None:
         self.feed = Feed(store, lane, on_close=lambda: None)
         self._store = store
-        self._last_obs: Packed = None
+        self._last_obs: Packed = b""
         self._step = 0
         # The obs, action, end flag and step of an `add` that was interrupted, staged or not.
         self._unfinished: tuple[Packed, Packed, bool, int] | None = None
@@ -40,28 +42,26 @@ class Adder:
         """Learn what the lane holds, after something else has written to it."""
         store, layout = self._store, self._store.layout
         assert layout is not None
-        with store.lock:
-            store.commit()
-            lane = store.pool.grid.lanes[self.feed.lane]
-            if lane["head"] == lane["tail"]:
-                return
-            rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1]))
+        lane = store.pool.grid.lanes[self.feed.lane]
+        if lane["head"] == lane["tail"]:
+            return
+        if is_open := lane["episode"] >= 0:
+            rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1], np.int64))
             leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
             self._last_obs = self.feed.pack_obs(layout.obs.unflatten(leaves))
             self._step = int(store.pool.grid.headers["step"][rows[0]])
-            self.feed.take_over(is_open=lane["episode"] >= 0)
-            self._unfinished = None
+        self.feed.take_over(is_open)
+        self._unfinished = None
 
     def add(
         self,
         obs: Any,
         action: Any,
         next_obs: Any,
-        outcome: tuple[Any, bool, bool],
+        outcome: Outcome,
         extras: Named | None,
         step: int | None,
     ) -> None:
-        """`outcome` is the reward, `terminated` and `truncated`."""
         feed, unfinished, ends = self.feed, self._unfinished, outcome[1] or outcome[2]
         packed, action = feed.pack_obs(obs), feed.pack_action(action)
         if unfinished is None:
@@ -94,48 +94,106 @@ class Adder:
 
 
 def _same(one: Packed, other: Packed) -> bool:
-    if not isinstance(one, tuple):
-        return bool(one == other)
+    if isinstance(one, bytes) or isinstance(other, bytes):
+        return one == other
     return one[0] == other[0] and all(
         is_same(values[0], other[1][name].values[0]) for name, (_, values) in one[1].items()
     )
 
 
-def episode_rows(
+class Adders:
+    """An `Adder` for each `lane` that `add` and `add_episode` have been given."""
+
+    def __init__(self, store: Store, lanes: Lanes) -> None:
+        self._store, self._lanes = store, lanes
+        self._by_lane: dict[int, Adder] = {}
+        self._adding: set[int] = set()  # Lanes with an `add` under way.
+        self._breaks = store.breaks
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        outcome: Outcome,
+        extras: Named | None,
+        step: int | None,
+        lane: int,
+    ) -> None:
+        adder = self._by_lane.get(lane)
+        if adder is None or self._breaks != self._store.breaks:
+            adder = self._store.change(self._adder, lane)
+        if lane in self._adding:
+            raise BufferBusy
+        try:
+            self._adding.add(lane)
+            adder.add(obs, action, next_obs, outcome, extras, step)
+            self._adding.discard(lane)  # Here too, since a debugger can raise at the line below.
+        finally:
+            self._adding.discard(lane)
+
+    def add_episode(self, rows: Rows, lane: int) -> None:
+        """Call it through the store's `change`. An episode that is running in `lane` goes on."""
+        adder = self._adder(lane)
+        if adder.feed.running or lane in self._adding:
+            adder = self._adder(_SPARE_LANE)
+        rows.records["lane"] = adder.feed.lane
+        if not adder.feed.has_written:
+            rows.records["flags"][0] |= GAP
+        self._store.append(rows, copy=False)
+        adder.catch_up()
+
+    def _adder(self, lane: int) -> Adder:
+        if self._breaks != self._store.breaks:  # The next step in each lane starts an episode.
+            for adder in self._by_lane.values():
+                adder.feed.cut()
+            self._breaks = self._store.breaks
+        if lane not in self._by_lane:
+            adder = Adder(self._store, self._lanes.take_preferred(lane))
+            if adder.feed.lane == lane and lane not in self._lanes.released:
+                adder.catch_up()  # A loaded buffer carries on where it was saved.
+            self._by_lane[lane] = adder
+        return self._by_lane[lane]
+
+
+def guess_layout(obs: Any, action: Any, *, batched: bool) -> Layout:
+    """For a buffer that was given no spaces."""
+    spaces = guess_space("obs", obs, batched), guess_space("action", action, batched)
+    return Layout(*spaces, declared=False)
+
+
+def trial_adder(layout: Layout) -> Adder:
+    """To try a first `add` on, so that a bad one does not fix the buffer's spaces."""
+    store = Store(None, None, Storage(compress=False))
+    store.set_layout(layout)
+    return Adder(store, 0)
+
+
+def episode_steps(
     layout: Layout, obs: Any, action: Any, reward: Any, terminated: bool, extras: Named | None
-) -> Rows:
-    """A whole episode, checked. The caller fills in its lane."""
+) -> Steps:
+    """The arguments of `add_episode`, checked."""
     rewards = as_array("reward", reward)
     if rewards.ndim != 1 or not len(rewards):
         raise InvalidInput(f"reward must have the shape (T,), T at least 1, not {rewards.shape}")
     length = len(rewards)
-    records, loose = np.zeros(length + 1, layout.record), {}
-    records["reward"][1:] = rewards
-    records["flags"][[0, -1]] = FIRST, TERMINATED if terminated else TRUNCATED
-    for tree, value, skipped in ((layout.obs, obs, 0), (layout.action, action, 1)):
-        for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True):
-            values = fit(leaf, part, length + 1 - skipped)
-            if leaf.fixed:
-                records[leaf.name][skipped:] = values
-            else:
-                loose[leaf.name] = Loose(np.arange(skipped, length + 1), values)
+    observations = list(fit_leaves(layout.obs, obs, length + 1).values())
+    actions = list(fit_leaves(layout.action, action, length).values())
+    loose = {}
     for name, rows in named_values({} if extras is None else extras):
         present, values = extra_values(EXTRAS + name, rows, length)
-        loose[EXTRAS + name] = Loose(np.flatnonzero(present) + 1, values)
-    return Rows(records, loose)
-
-
-def copy_rows(chunks: Iterable[Rows], their_lanes: Ints, store: Store, lanes: Lanes) -> None:
-    """Append an export whose rows are of `their_lanes` (ascending), each into an empty lane."""
-    ours = np.array(lanes.take(len(their_lanes), empty=True), np.int64)
-    is_new = np.ones(len(ours), bool)
-    try:
-        for rows in chunks:
-            places = np.searchsorted(their_lanes, rows.records["lane"])
-            seen, firsts = np.unique(places, return_index=True)
-            rows.records["flags"][firsts[is_new[seen]]] |= GAP
-            is_new[seen] = False
-            rows.records["lane"] = ours[places]
-            store.append(rows)
-    finally:
-        lanes.release(ours.tolist())
+        loose[EXTRAS + name] = Loose(np.flatnonzero(present), values)
+    step = np.arange(length, dtype=np.int64)
+    is_first, is_last, never = step == 0, step == length - 1, np.zeros(length, bool)
+    return Steps(
+        obs=[values[:-1] for values in observations],
+        action=actions,
+        reward=rewards,
+        next_obs=[values[1:] for values in observations],
+        terminated=is_last if terminated else never,
+        truncated=never if terminated else is_last,
+        step=step,
+        first=is_first,
+        follows=~is_first,
+        extras=loose,
+    )

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gymreplay._buffer.row_builder import LooseValues, merge_loose
 from gymreplay._checks import flag
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
@@ -20,21 +21,19 @@ from gymreplay._store.rows import (
     RESETS,
     TERMINATED,
     TRUNCATED,
-    Array,
     Loose,
     objects,
 )
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_value, fit, join_values
+from gymreplay._store.values import as_array, extra_value, fit
 
 Named = Mapping[str, Any]
-LooseValues = dict[str, Loose]
 # A value's fixed leaves as bytes, with its loose ones if it has any.
-Packed = Any
+Packed = bytes | tuple[bytes, LooseValues]
 
 _STAGED_BYTES = 512 << 10  # More would make recording cheaper, and the next sample slower.
 _MOST_STAGED, _FEWEST_STAGED = 512, 4
-_ONLY_ROW = np.zeros(1, np.int64)
+_ONLY_ROW, _SECOND_ROW = np.zeros(1, np.int64), np.ones(1, np.int64)
 
 _pack_header = struct.Struct(HEADER_FORMAT).pack
 # The store fills in a step's `step` and `age`, and padding packs faster than zeros do.
@@ -61,7 +60,7 @@ class Feed:
         assert layout is not None
         self.lane = lane
         self.running = False
-        self.last_obs: Packed = None
+        self.last_obs: Packed = b""
         order = (*layout.small, *layout.large)
         self.pack_action = _packer(layout.action, order)
         self.pack_obs = _packer(layout.obs, order)
@@ -94,9 +93,8 @@ class Feed:
     def start(self, obs: Packed, loose: LooseValues, step: int) -> None:
         """Start a run of steps: an episode, or after a gap the rest of the one that is open."""
         flags = GAP if self._is_open else FIRST if self.has_written and not step else FIRST | GAP
-        if not self._is_plain:
-            obs = _take_loose(obs, loose)
-        row = _pack_header(0.0, self.lane, step, 0, flags) + self._no_action + obs
+        row = _pack_header(0.0, self.lane, step, 0, flags) + self._no_action
+        row += _take_loose(obs, loose)
         self._start, self.running, self._is_routine = (row, loose), True, False
 
     def append(
@@ -121,7 +119,7 @@ class Feed:
         if self._is_routine and not extras and not obs_extras:
             if flags:
                 self.running = self._is_open = self._is_routine = False
-            self._staged.append(header + action + obs)
+            self._staged.append(header + action + obs)  # type: ignore[operator]  # Both are bytes.
         else:
             loose = _loose(EXTRAS, extras) if extras else {}
             if obs_extras:
@@ -136,13 +134,12 @@ class Feed:
         start, was_open = self._start, self._is_open
         if not self.running:  # A signal handler cut the episode during this step.
             return
-        if not self._is_plain:
-            action, obs = _take_loose(action, loose), _take_loose(obs, loose)
-        data = header + action + obs
+        data = header + _take_loose(action, loose) + _take_loose(obs, loose)
         if start is not None:
             data = start[0] + data
             if loose or start[1]:
-                loose = join_rows(self._store, [(0, start[1]), (1, loose)])
+                second = {name: Loose(_SECOND_ROW, values) for name, (_, values) in loose.items()}
+                loose = merge_loose(self._store, [start[1], second])
         if ends:
             self._is_open = self._is_routine = False
         try:
@@ -213,32 +210,10 @@ def _loose(prefix: str, named: Named) -> LooseValues:
 
 
 def _take_loose(packed: Packed, loose: LooseValues) -> bytes:
-    data: bytes = packed
-    if isinstance(packed, tuple):
-        data = packed[0]
-        loose.update(packed[1])
-    return data
-
-
-def join_extra(store: Store, name: str, parts: Sequence[Array], opens_objects: bool) -> Array:
-    """One extra's values for its column. `opens_objects` decides if there is no column yet."""
-    column = store.loose.columns.get(name)
-    as_objects = opens_objects if column is None else column.dtype.hasobject
-    return join_values(name, parts, as_objects=as_objects)
-
-
-def join_rows(store: Store, parts: Sequence[tuple[int, LooseValues]]) -> LooseValues:
-    """The loose values of first rows and of their steps. Each part's rows are offset by its int."""
-    by_name: dict[str, list[Loose]] = {}
-    for offset, loose in parts:
-        for name, (index, values) in loose.items():
-            by_name.setdefault(name, []).append(Loose(index + offset, values))
-    joined = {}
-    for name, pieces in by_name.items():
-        indices, runs = zip(*pieces, strict=True)
-        has_objects = any(run.dtype.hasobject for run in runs)
-        joined[name] = Loose(np.concatenate(indices), join_extra(store, name, runs, has_objects))
-    return joined
+    if isinstance(packed, bytes):
+        return packed
+    loose.update(packed[1])
+    return packed[0]
 
 
 def _packer(tree: Tree, order: Sequence[Leaf]) -> Callable[[Any], Packed]:

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from gymreplay._buffer.core import BufferCore
 from gymreplay._datasets import Dataset
 from gymreplay._datasets.description import Description
 from gymreplay._datasets.folder import Damaged
@@ -19,9 +19,6 @@ from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._store.budget import FIXES
 from gymreplay._store.rows import Rows
 from gymreplay._store.store import Store
-
-if TYPE_CHECKING:
-    from gymreplay._buffer.buffer import ReplayBuffer
 
 
 @dataclass(frozen=True)
@@ -40,12 +37,12 @@ def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
     folder = as_location(path)
     if skip_damage and (found := survey(folder)).damage:
         description = found.description
-        if description is None or description.layout is None:
+        if description is None or description.schema.layout is None:
             raise Damaged(
                 f"{found.damage[0]}, and no step can be read without it; restore it from a copy "
                 "of the dataset"
             )
-        layout = description.layout
+        layout = description.schema.layout
 
         def read(store: Store) -> Iterator[Rows]:
             return rescued_rows(found.stretches, layout, int(store.pool.counts["history"]))
@@ -63,11 +60,13 @@ def _whole(dataset: Dataset) -> Input:
 
 def check_alike(inputs: Sequence[Input]) -> None:
     """Refuses datasets that cannot share a buffer, before any is read."""
-    known = [(each, each.description.layout) for each in inputs if each.description.layout]
+    known = [
+        (each, each.description.schema.layout) for each in inputs if each.description.schema.layout
+    ]
     for other, layout in known[1:]:
         first, first_layout = known[0]
         difference = first_layout.difference(layout)
-        ours, theirs = list(first.description.found), list(other.description.found)
+        ours, theirs = list(first.description.schema.found), list(other.description.schema.found)
         if difference is None and ours != theirs:
             difference = (
                 f"the buffer replays {ours or 'no wrappers'}, but this has {theirs or 'none'}"
@@ -79,47 +78,49 @@ def check_alike(inputs: Sequence[Input]) -> None:
             )
 
 
-def fill_as_written(buffer: ReplayBuffer, dataset: Dataset, *, keep_random: bool) -> None:
+def fill_as_written(core: BufferCore, dataset: Dataset, *, keep_random: bool) -> None:
     """A save comes back with its keys, priorities and running episodes."""
-    buffer._provenance = {**buffer._provenance, **dataset.provenance}
+    core.note(dataset.provenance)
     whole = _whole(dataset)
-    _make_ready(buffer, whole)
+    _make_ready(core, whole)
     if dataset.kind != "save":
-        _append(buffer, whole, first_lane=0)
+        _append(core, whole, first_lane=0)
         return
     with _blamed_on(dataset.path):
         state = dataset.state()
         if not keep_random:
             state = {key: state[key] for key in state if not key.startswith("random")}
-        buffer._restore(state, dataset.read())
+        core.restore(state, dataset.read())
 
 
-def fill(buffer: ReplayBuffer, inputs: Sequence[Input]) -> None:
+def fill(core: BufferCore, inputs: Sequence[Input]) -> None:
     """Puts each dataset in lanes of its own."""
-    provenances = [each.description.provenance for each in inputs]
+    provenances = [each.description.schema.provenance for each in inputs]
     sources = [source for each in provenances for source in each.get("sources", [])]
-    buffer._provenance = {**(provenances[0] if len(inputs) == 1 else {}), "sources": sources}
+    core.note({**(provenances[0] if len(inputs) == 1 else {}), "sources": sources})
     lanes_used = 0
     for each in inputs:
-        steps_before = buffer.stats.total_steps
+        steps_before = core.store.stats().total_steps
         with _blamed_on(each.path):
-            _make_ready(buffer, each)
-        lanes_used = _append(buffer, each, lanes_used)
+            _make_ready(core, each)
+        lanes_used = _append(core, each, lanes_used)
         if each.damage:
-            warnings.warn(_losses(each, buffer.stats.total_steps - steps_before), stacklevel=3)
+            warnings.warn(
+                _losses(each, core.store.stats().total_steps - steps_before), stacklevel=3
+            )
 
 
-def _make_ready(buffer: ReplayBuffer, given: Input) -> None:
-    if given.description.layout is not None:
-        buffer._adopt(given.description.layout, given.description.found)
-    budget, rows = buffer._store.budget, min(given.rows, buffer.capacity or given.rows)
-    if budget and not buffer._max_episodes and (shortfall := budget.shortfall(rows)):
+def _make_ready(core: BufferCore, given: Input) -> None:
+    if given.description.schema.layout is not None:
+        core.adopt(given.description.schema.layout, given.description.schema.found)
+    budget, rows = core.store.budget, min(given.rows, core.store.capacity or given.rows)
+    if budget and not core.settings["max_episodes"] and (shortfall := budget.shortfall(rows)):
         raise NotEnoughMemory(f"{given.path} cannot be loaded: {shortfall}; {FIXES}")
 
 
-def _append(buffer: ReplayBuffer, given: Input, first_lane: int) -> int:
+def _append(core: BufferCore, given: Input, first_lane: int) -> int:
     """A group at a time, and cuts what was running. Gives the first lane that is still free."""
-    store, lanes_used = buffer._store, first_lane
+    store, lanes_used = core.store, first_lane
     with _blamed_on(given.path):
         for rows in given.read(store):
             if len(rows):

@@ -2,24 +2,22 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gymreplay._buffer.core import LocalBuffer, core_of
 from gymreplay._buffer.stored import pick
 from gymreplay._views import View
 from gymreplay._views.batch import PER_ITEM_FIELDS
-
-if TYPE_CHECKING:
-    from gymreplay._buffer.buffer import ReplayBuffer
 
 
 class Items:
     """The items of a view, transformed, each as a dict of tensors. It follows the buffer."""
 
-    def __init__(self, buffer: "ReplayBuffer", view: View) -> None:
+    def __init__(self, buffer: LocalBuffer, view: View) -> None:
         self._buffer, self._view = buffer, view
 
     def __len__(self) -> int:
-        return self._buffer.count(self._view)
+        return core_of(self._buffer).sampler.count(self._view)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         return self.__getitems__([operator.index(index)])[0]
@@ -27,7 +25,7 @@ class Items:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
         view = self._view
-        sampler = self._buffer._sampler
+        sampler = core_of(self._buffer).sampler
         fields = sampler.store.read(sampler.at_ranks, indices, view).as_dict()
         if getattr(view, "time_major", False):
             fields |= {

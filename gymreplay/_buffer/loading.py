@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._buffer.filling import check_alike, fill, fill_as_written, open_input
 from gymreplay._checks import choice
 from gymreplay._datasets import Dataset, holds_dataset
@@ -63,9 +64,11 @@ def load(
     buffer = ReplayBuffer(**settings)
     try:
         if is_as_written:
-            fill_as_written(buffer, Dataset(first.path), keep_random=settings.get("seed") is None)
+            fill_as_written(
+                core_of(buffer), Dataset(first.path), keep_random=settings.get("seed") is None
+            )
         else:
-            fill(buffer, inputs)
+            fill(core_of(buffer), inputs)
     except BaseException:
         buffer.close()
         raise

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.buffer import ReplayBuffer, checked_view
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._buffer.feeds import named_values
 from gymreplay._buffer.keys import as_keys, checked_keys, key_bound
 from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys, pooled_bound
@@ -21,6 +22,7 @@ from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
 from gymreplay._views import Batch, View
 from gymreplay._views.joining import join_batches
+from gymreplay._views.protocol import checked_view
 
 
 class Mix:
@@ -94,7 +96,8 @@ class Mix:
             except NotEnoughData as error:
                 raise NotEnoughData(f"in buffer {source} of the mix, {error}") from None
         has_priorities = any(
-            b._sampler.priority and b.view == v for b, v in zip(self.buffers, views, strict=True)
+            core_of(b).sampler.priority and b.view == v
+            for b, v in zip(self.buffers, views, strict=True)
         )
         for source, batch in parts.items():
             batch.source = batch.key.new_full((len(batch),), source)
@@ -115,16 +118,16 @@ class Mix:
 
         If any key or priority is refused, no buffer changes.
         """
-        if not any(buffer._sampler.priority for buffer in self.buffers):
+        if not any(core_of(buffer).sampler.priority for buffer in self.buffers):
             raise InvalidInput("no buffer of this mix has priorities; give one gr.Prioritized()")
         keys, values = checked_priorities(key, priority, self._key_bound)
         parts = list(self._by_source(keys))
         for buffer, _, own_keys in parts:
-            buffer._store.read(checked_keys, buffer._store, own_keys)
-            if buffer._sampler.priorities is not None:
-                buffer._store.read(buffer._sampler.priorities.check, own_keys)
+            core_of(buffer).store.read(checked_keys, core_of(buffer).store, own_keys)
+            if core_of(buffer).sampler.priorities is not None:
+                core_of(buffer).store.read(core_of(buffer).sampler.priorities.check, own_keys)
         for buffer, is_own, own_keys in parts:
-            if buffer._sampler.priority:
+            if core_of(buffer).sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
@@ -141,7 +144,7 @@ class Mix:
             for buffer, is_own, own_keys in self._by_source(keys)
         ]
         for buffer, own_keys, own_extras in parts:
-            store = buffer._store
+            store = core_of(buffer).store
             checked = store.read(checked_keys, store, own_keys)
             store.read(functools.partial(rewrite_extras, dry_run=True), store, checked, own_extras)
         for buffer, own_keys, own_extras in parts:
@@ -155,7 +158,7 @@ class Mix:
         return counts
 
     def _key_bound(self) -> int:
-        return pooled_bound(len(self.buffers), lambda: key_bound(self.buffers[0]._store))
+        return pooled_bound(len(self.buffers), lambda: key_bound(core_of(self.buffers[0]).store))
 
     def _by_source(self, keys: Ints) -> Iterator[tuple[ReplayBuffer, Bools, Ints]]:
         for source, is_own, own_keys in by_source(keys, len(self.buffers)):

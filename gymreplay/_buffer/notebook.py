@@ -10,19 +10,17 @@ import dataclasses
 import io
 from collections.abc import Iterable, Iterator
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from gymreplay._buffer.core import BufferCore
 from gymreplay._pictures import as_panels, code_gain, is_picture, tiled
 from gymreplay._store.grid import rows_of
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints
 from gymreplay._store.store import Store
 from gymreplay._views import View
-
-if TYPE_CHECKING:
-    from gymreplay._buffer.buffer import ReplayBuffer
 
 _SAMPLES = 6
 _FRAME_SIDE = 128
@@ -42,21 +40,20 @@ _CODE = "font-family:ui-monospace,monospace;font-size:12px;overflow-wrap:anywher
 _SECTION = f"margin-top:10px;padding-top:10px;border-top:{_RULE}"
 
 
-def one_line(buffer: ReplayBuffer) -> str:
-    stats, room = buffer.stats, f" of {buffer.capacity:,}" if buffer.capacity else ""
-    steps = f"{stats.steps:,}{room} step{'s' * ((buffer.capacity or stats.steps) != 1)}"
+def one_line(core: BufferCore) -> str:
+    stats, room = core.store.stats(), f" of {core.store.capacity:,}" if core.store.capacity else ""
+    steps = f"{stats.steps:,}{room} step{'s' * ((core.store.capacity or stats.steps) != 1)}"
     parts = [steps, f"{stats.episodes:,} episode{'s' * (stats.episodes != 1)}"]
     if stats.episodes:
         parts.append(f"mean return {_number(stats.mean_return)}")
-    parts += [_size(stats.nbytes), _brief(buffer.view)]
+    parts += [_size(stats.nbytes), _brief(core.sampler.view)]
     return f"<ReplayBuffer {', '.join(parts)}>"
 
 
-def card(buffer: ReplayBuffer) -> str:
-    with buffer._store.lock:
-        sections = [_figures(buffer), _facts(buffer), *_samples(buffer._store)]
+def card(core: BufferCore) -> str:
+    sections = [_figures(core), _facts(core), *_samples(core.store)]
     body = "".join(_div(_SECTION, section) for section in sections)
-    title = f'<b>ReplayBuffer</b> <span style="{_CODE}">{_text(_brief(buffer.view))}</span>'
+    title = f'<b>ReplayBuffer</b> <span style="{_CODE}">{_text(_brief(core.sampler.view))}</span>'
     return _div(_CARD, title + body)
 
 
@@ -75,8 +72,8 @@ def _brief(view: View) -> str:
     return f"{type(view).__name__}({', '.join(arguments)})"
 
 
-def _figures(buffer: ReplayBuffer) -> str:
-    stats, room = buffer.stats, f" of {buffer.capacity:,}" if buffer.capacity else ""
+def _figures(core: BufferCore) -> str:
+    stats, room = core.store.stats(), f" of {core.store.capacity:,}" if core.store.capacity else ""
     figures = {f"steps{room}": f"{stats.steps:,}", "episodes": f"{stats.episodes:,}"}
     if stats.episodes:
         figures["mean return"] = _number(stats.mean_return)
@@ -92,17 +89,17 @@ def _figures(buffer: ReplayBuffer) -> str:
     return _div("display:flex;flex-wrap:wrap;gap:4px 28px", "".join(cells))
 
 
-def _facts(buffer: ReplayBuffer) -> str:
-    if buffer.observation_space is None:
+def _facts(core: BufferCore) -> str:
+    if core.schema.layout is None:
         return _div(_FAINT, "Empty. Wrap an env in Record, or call add.")
-    place, sampler = buffer._store.storage, buffer._sampler
-    envs = dict.fromkeys(source.get("env_id") for source in buffer._provenance.get("sources", []))
+    place, sampler = core.store.storage, core.sampler
+    envs = dict.fromkeys(source.get("env_id") for source in core.schema.sources)
     facts = {
         "env": ", ".join(filter(None, envs)),
-        "observations": buffer.observation_space,
-        "actions": buffer.action_space,
+        "observations": core.schema.observation_space(core.transforms),
+        "actions": core.schema.layout.action.space,
         "transforms": ", ".join(map(repr, (*sampler.found, *sampler.own))),
-        "priority": buffer._settings()["priority"] or "",
+        "priority": core.settings["priority"] or "",
         "storage": f"{place.kind}, batches on {place.device}",
     }
     cells = (

@@ -15,15 +15,12 @@ from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
 from gymreplay._threads import import_whole
-from gymreplay._transforms import Transform
-from gymreplay._transforms.chain import has_absorbing
+from gymreplay._transforms.chain import Transforms, has_absorbing
 from gymreplay._views import Batch, View
 from gymreplay._views.delivery import Delivery
 from gymreplay._views.index import Index, Indexes
 from gymreplay._views.priorities import Priorities, Prioritized
 from gymreplay._views.reader import Reader
-
-Transforms = tuple[Transform, ...]
 
 _MOST_READERS = 16
 
@@ -31,7 +28,7 @@ _MOST_READERS = 16
 class Sampler:
     """Reads a store through views. `found` are the recorder's transforms, `own` the buffer's.
 
-    Call it through the store's `read` or `change`, but for `one_pass`.
+    Call it through the store's `read` or `change`, but for `count` and `one_pass`.
     """
 
     def __init__(
@@ -43,8 +40,6 @@ class Sampler:
         dtype: str | None,
         seeds: Seeds,
     ) -> None:
-        if priority is not None and getattr(view, "by", None) == "episode":
-            raise InvalidInput('priority and by="episode" both say how to draw; leave one out')
         self.store, self.view, self.own, self.seeds = store, view, own, seeds
         self.device, self.dtype = store.storage.device, dtype
         self.priority, self.beta = priority, priority.beta if priority else 0.0
@@ -70,6 +65,9 @@ class Sampler:
 
     def index(self, view: View) -> Index:
         return self.indexes.get(view._rule(has_absorbing((*self.found, *self.own))))
+
+    def count(self, view: View) -> int:
+        return self.store.read(lambda: self.index(view).count)
 
     def sample(self, count: int, view: View, replace: bool, transforms: Transforms | None) -> Batch:
         reader = self._readers.get(transforms) or self.reader(view, transforms)

@@ -133,10 +133,11 @@ def _read(form: str, source: str, arguments: dict[str, Any]) -> "ReplayBuffer":
 
 def _with_absorbing(buffer: "ReplayBuffer", arguments: dict[str, Any]) -> "ReplayBuffer":
     from gymreplay import Absorbing, formats
+    from gymreplay._buffer.core import core_of
     from gymreplay._transforms.chain import has_absorbing
 
-    own = buffer._sampler.own
-    if has_absorbing((*buffer._found, *own)):
+    own = core_of(buffer).transforms
+    if has_absorbing((*core_of(buffer).schema.found, *own)):
         complain("note: --add-absorbing has no effect: the source has absorbing states already")
         return buffer
     return formats.subsample(buffer, 1, transforms=(*own, Absorbing()), **arguments)

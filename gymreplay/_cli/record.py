@@ -118,13 +118,14 @@ def _note_unused_settings(config: "Config") -> None:
 
 
 def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
+    from gymreplay._buffer.core import core_of
     from gymreplay._datasets import Dataset
     from gymreplay._datasets.complete_episodes import read_complete_stats
     from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
 
     if config.output is None:
         buffer.flush()
-        loose = buffer._store.loose
+        loose = core_of(buffer).store.loose
         _note_absent_keys({*loose.of_steps, *loose.of_observations}, config)
         return
     dataset = Dataset(config.output)

@@ -47,10 +47,10 @@ class Dataset:
             # A writer may have replaced dataset.json between our reading it and the indexes.
             self._open()
         self.kind = self.description.kind
-        self.layout = self.description.layout
-        self.found = self.description.found
+        self.layout = self.description.schema.layout
+        self.found = self.description.schema.found
         self.settings = self.description.settings
-        self.provenance = self.description.provenance
+        self.provenance = self.description.schema.provenance
         self.extents: dict[Location, Extent] = {}
         self.lanes = self.rows = 0
         for part, segments in self.parts.items():
@@ -63,7 +63,7 @@ class Dataset:
         if description.kind == "save" and description.state is None:
             raise DatasetError(f"{self.path} is a save that never finished; save the buffer again")
         self.parts = {self.path / name: read_index(self.path / name) for name in description.parts}
-        if description.layout is None and any(self.parts.values()):
+        if description.schema.layout is None and any(self.parts.values()):
             raise Damaged(f"{self.path / DESCRIPTION_FILE} has no spaces for the dataset's rows")
 
     @property

@@ -39,21 +39,18 @@ class Describer:
     def describe(self, given: Description) -> None:
         """Takes on the spaces, transforms, settings and provenance of `given`."""
         self._description = dataclasses.replace(
-            self._description,
-            layout=given.layout,
-            found=given.found,
-            settings=given.settings,
-            provenance=given.provenance,
+            self._description, schema=given.schema, settings=given.settings
         )
         if not self._untouched:
             self._write()
 
     def before_rows(self, layout: Layout) -> None:
         """Rows may land only under a description that has their spaces, and is not a save's."""
-        if self._written is self._description and self._description.layout is layout:
+        if self._written is self._description and self._description.schema.layout is layout:
             return
+        schema = dataclasses.replace(self._description.schema, layout=layout)
         self._description = dataclasses.replace(
-            self._description, kind="stream", state=None, totals={}, layout=layout
+            self._description, kind="stream", state=None, totals={}, schema=schema
         )
         self._write()
         self._untouched = False

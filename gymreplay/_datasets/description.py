@@ -10,11 +10,12 @@ import json
 import platform
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal
 
 from gymreplay import _limits as limits
 from gymreplay._datasets import plain
@@ -41,6 +42,7 @@ from gymreplay._errors import DatasetError
 from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._locations.remote import RemotePath, Unreachable
 from gymreplay._locations.retrying import retried
+from gymreplay._schema import Provenance, Schema
 from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import transformed_space
 
@@ -65,12 +67,10 @@ _ENV_PACKAGES = {
 class Description:
     """All that a dataset says, but for its rows."""
 
-    kind: str  # "stream" or "save"
+    kind: Literal["stream", "save"]
     parts: tuple[str, ...] = ()
-    layout: Layout | None = None
-    found: tuple[Any, ...] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
-    provenance: dict[str, Any] = field(default_factory=dict)
+    schema: Schema = field(default_factory=Schema)
+    settings: Mapping[str, Any] = field(default_factory=dict)  # arguments of `ReplayBuffer`
     state: str | None = None  # the checksum of a finished save's state file
     totals: dict[str, int] = field(default_factory=dict)  # a save's, evicted steps included
 
@@ -106,7 +106,7 @@ def parts_present(folder: Location) -> list[str]:
 
 
 def write_description(folder: Location, description: Description, writer: str = "") -> None:
-    layout = description.layout
+    layout = description.schema.layout
     spaces: dict[str, Any] | None = None
     if layout is not None:
         spaces = {
@@ -123,9 +123,9 @@ def write_description(folder: Location, description: Description, writer: str = 
         "state": description.state,
         "totals": description.totals,
         "spaces": spaces,
-        "found": transforms_to_data(description.found),
+        "found": transforms_to_data(description.schema.found),
         "settings": settings_to_data(description.settings),
-        "provenance": description.provenance,
+        "provenance": description.schema.provenance,
     }
     encoded = plain.encode(document)
     with readable(folder):
@@ -159,9 +159,9 @@ def next_part(folder: Location) -> str:
     return f"part-{number:04d}"
 
 
-def stamped(provenance: dict[str, Any]) -> dict[str, Any]:
+def stamped(provenance: Provenance) -> dict[str, Any]:
     """A copy of `provenance` that says when, and with which packages, it was first written."""
-    copy: dict[str, Any] = json.loads(json.dumps(provenance, default=repr, skipkeys=True))
+    copy: dict[str, Any] = json.loads(json.dumps(dict(provenance), default=repr, skipkeys=True))
     copy.setdefault("created", datetime.now(timezone.utc).isoformat(timespec="seconds"))
     in_use = [name for module, name in _ENV_PACKAGES.items() if module in sys.modules]
     versions = {name: _version(name) for name in ("gymreplay", "gymnasium", "numpy", "pyarrow")}
@@ -212,7 +212,9 @@ def _parse(document: dict[str, Any]) -> Description:
         raise ValueError(f"{state!r} is not a checksum")
     if kind == "save" and len(parts) != (state is not None):
         raise ValueError("a save has one part, with its state")
-    return Description(kind, tuple(parts), layout, found, settings, provenance, state, totals)
+    return Description(
+        kind, tuple(parts), Schema(layout, found, provenance), settings, state, totals
+    )
 
 
 def _why_no_dataset(folder: Location) -> str:

@@ -53,8 +53,8 @@ def _replace(
     try:
         writer = PartWriter.create(part)
         for group in grouped(chunks):
-            assert description.layout is not None
-            writer.write(description.layout, group)
+            assert description.schema.layout is not None
+            writer.write(description.schema.layout, group)
         writer.seal()
         file.require_own()
         whole = dataclasses.replace(description, parts=(part.name,), state=write_state(part, state))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,7 +36,7 @@ _NUMBERS = ("capacity", "max_episodes")
 _KEPT = ("view", "transforms", "dtype", "priority", *_NUMBERS)
 
 
-def settings_to_data(settings: dict[str, Any]) -> dict[str, Any]:
+def settings_to_data(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The constructor arguments that a dataset keeps."""
     data = {key: settings[key] for key in _KEPT if key in settings}
     if "view" in data:

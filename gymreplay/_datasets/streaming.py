@@ -12,9 +12,10 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 
 from gymreplay._datasets.claims import claim
+from gymreplay._datasets.describing import Describer
+from gymreplay._datasets.description import Description
 from gymreplay._datasets.folder import WriteFailed, writing
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.outbox import Outbox
@@ -50,7 +51,7 @@ class Streamer:
     """Appends all that a store commits to one part of a dataset.
 
     The store's lock guards this object too. `owner` is held weakly: when it is gone, the dataset
-    is finished. `before_rows` may raise `WriteFailed`.
+    is finished. Without a `describer`, another process writes dataset.json.
     """
 
     def __init__(
@@ -61,13 +62,13 @@ class Streamer:
         store: Store,
         owner: object,
         flush_seconds: float,
-        before_rows: Callable[[Layout], None] = lambda _: None,
+        describer: Describer | None = None,
     ) -> None:
         self._folder = folder
         self._lock = lock
         self._store = store
         self._owner = weakref.ref(owner)
-        self._before_rows = before_rows
+        self._describer = describer
         self.closed = self._failure_told = False
         self._outbox = Outbox(folder, writer, self._on_failure)
         self._stops = queue.SimpleQueue[None]()
@@ -84,6 +85,11 @@ class Streamer:
     @property
     def abandoned(self) -> bool:
         return self._owner() is None
+
+    def describe(self, description: Description) -> None:
+        """Passes on the buffer's new schema and settings."""
+        if self._describer is not None and not self.closed:
+            self._describer.describe(description)
 
     def flush(self) -> None:
         """Returns when all that the store has committed is on disk."""
@@ -148,7 +154,8 @@ class Streamer:
     def _prepare_for_rows(self, layout: Layout) -> None:
         self._outbox.check()
         try:
-            self._before_rows(layout)
+            if self._describer is not None:
+                self._describer.before_rows(layout)
         except WriteFailed as error:
             self._outbox.fail(error.__cause__ or error)
             self._outbox.check()

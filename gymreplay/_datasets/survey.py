@@ -129,7 +129,7 @@ class _Surveyor:
             if self._description is None:
                 read_checked(part, segment)
             else:
-                self._steps += _count_steps(part, segment, self._description.layout, order)
+                self._steps += _count_steps(part, segment, self._description.schema.layout, order)
         except Damaged as error:
             self._note(error, f"; it held {segment.rows:,} rows")
             return False

@@ -18,6 +18,7 @@ from gymreplay._filtering.choosing import Choice, assign
 from gymreplay._filtering.drafts import check_targets, drafted
 from gymreplay._filtering.merging import ExtrasCheck, shared_layout
 from gymreplay._locations.locations import Location, LocationLike, as_local
+from gymreplay._schema import Schema
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import GAP, SPENT, Array, Bools, Ints, Loose, Rows
 
@@ -133,15 +134,8 @@ def _write(
         first_lane += int(source.episodes["lane"][chosen].max()) + 1
     writer.seal()
     first = picks[0][0].dataset
-    description = Description(
-        "stream",
-        parts=(part,),
-        layout=layout,
-        found=first.found,
-        settings=first.settings,
-        provenance=_provenance(picks, note),
-    )
-    write_description(folder, description)
+    schema = Schema(layout, first.found, _provenance(picks, note))
+    write_description(folder, Description("stream", (part,), schema, first.settings))
 
 
 def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:

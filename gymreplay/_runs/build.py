@@ -7,6 +7,7 @@ from typing import Any
 from gymnasium.vector import VectorEnv
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay._config.buffer_settings import VIEWS, view_arguments
 from gymreplay._config.config import Config, Source, read_config
 from gymreplay._config.places import KeyPath, suggest
@@ -56,7 +57,7 @@ def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Any:
     suspect = "buffer" if config.settings.buffer.transforms else "env"
     with config.places.blame("record" if arguments else suspect):
         recorder = wrapper(env, buffer, **arguments)
-    buffer._note("config", config.for_provenance())
+    core_of(buffer).note({"config": config.for_provenance()})
     return recorder
 
 

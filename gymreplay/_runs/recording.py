@@ -12,6 +12,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv
 
 from gymreplay import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
 from gymreplay._datasets.claims import discard_if_empty
 from gymreplay._datasets.description import holds_dataset, read_description
@@ -85,7 +86,7 @@ def check_run(config: Config, resume: bool) -> None:
 
 
 def _require_room(config: Config, buffer: ReplayBuffer) -> None:
-    steps, budget = config.settings.run.steps, buffer._store.budget
+    steps, budget = config.settings.run.steps, core_of(buffer).store.budget
     if steps and budget and (shortfall := budget.shortfall(min(steps, buffer.capacity or steps))):
         fix = "lower it (the output keeps every step all the same), or set buffer.storage=disk"
         raise config.places.error(("buffer", "capacity"), f"cannot fit: {shortfall}; {fix}")
@@ -95,14 +96,15 @@ def run_recorder(
     config: Config, env: AnyEnv, buffer: ReplayBuffer, earlier: Tally, seed: int
 ) -> Any:
     """The dataset learns nothing of a resume until its first step, so a refusal is free."""
-    earlier_config = buffer._provenance.get("config")
-    known_sources = len(buffer._provenance["sources"])
+    core = core_of(buffer)
+    before = core.schema
+    earlier_config = before.provenance.get("config")
     recorder = make_recorder(config, env, buffer)
     if earlier.steps:
-        if earlier_config is None and len(buffer._provenance["sources"]) > known_sources:
-            require_same_source(config, buffer._provenance["sources"])
+        if earlier_config is None and core.schema.sources != before.sources:
+            require_same_source(config, core.schema.sources)
         entry = {"after_steps": earlier.steps, "seed": seed, "earlier_config": earlier_config}
-        buffer._note("resumes", [*buffer._provenance.get("resumes", []), entry])
+        core.note({"resumes": [*before.provenance.get("resumes", []), entry]})
     return recorder
 
 
@@ -138,7 +140,7 @@ def in_use(config: Config) -> ConfigError:
 
 def _check_resumable(output: Location, config: Config) -> None:
     description = read_description(output)
-    if (earlier_config := description.provenance.get("config")) is not None:
+    if (earlier_config := description.schema.provenance.get("config")) is not None:
         require_same_settings(config, earlier_config)
     if isinstance(output, Path):
         with blame_output(config):

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.ragged import checked_copy, is_series
 from gymreplay._store.rows import Array, Bools, objects
 
@@ -80,6 +80,14 @@ def fit(leaf: Leaf, value: Any, count: int | None = None) -> Array:
             "give a value that fits, or declare a space with a wider dtype"
         )
     return cast
+
+
+def fit_leaves(tree: Tree, batch: Any, count: int) -> dict[str, Array]:
+    """`fit` for each leaf of `count` observations or actions, by the leaf's name."""
+    if tree.is_leaf:
+        return {tree.root: fit(tree.leaves[0], batch, count)}
+    parts = zip(tree.leaves, tree.flatten(batch), strict=True)
+    return {leaf.name: fit(leaf, values, count) for leaf, values in parts}
 
 
 def _round(leaf: Leaf, array: Array) -> Array | None:

@@ -13,6 +13,7 @@ from gymreplay._transforms.shift import RandomShift
 from gymreplay._transforms.stack import Stack
 
 Transform = ObservationTransform | ClipReward
+Transforms = tuple[Transform, ...]
 
 
 class Change(NamedTuple):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Ints
 from gymreplay._views.batch import Batch
 from gymreplay._views.index import Index, Rule
@@ -34,3 +35,9 @@ class View(ABC):
     def _choices(self, reader: Reader, index: Index) -> int | None:
         """If `_draw` is not uniform over the items: among how many things it first chooses."""
         return None
+
+
+def checked_view(view: object) -> View:
+    if not isinstance(view, View):
+        raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
+    return view

@@ -5,30 +5,29 @@ import os
 import time
 import uuid
 import warnings
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import numpy as np
 
-from gymreplay._buffer.buffer import ReplayBuffer, checked_view
-from gymreplay._buffer.feeds import Feed
+from gymreplay._buffer.core import Settings, checked_settings
+from gymreplay._buffer.destination import Recordable
 from gymreplay._buffer.pooling import by_source, checked_priorities, pooled_bound
 from gymreplay._buffer.prefetch import BatchStream, stream_of
 from gymreplay._buffer.sampler import no_priorities
-from gymreplay._buffer.vector_feed import VectorFeed
-from gymreplay._checks import flag, real, whole
+from gymreplay._checks import checked_seed, flag, real, whole
 from gymreplay._datasets.settings import settings_to_data
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._locations.locations import Location, as_location
 from gymreplay._store.device import resolve_device
-from gymreplay._store.layout import Space
 from gymreplay._store.stats import Stats, summed
+from gymreplay._store.storage import Storage
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
 from gymreplay._views import Batch, Prioritized, Transitions, View
+from gymreplay._views.delivery import checked_device
+from gymreplay._views.protocol import checked_view
 from gymreplay.distributed._calls import (
     RETRY_SECONDS,
     Stalled,
@@ -38,10 +37,10 @@ from gymreplay.distributed._calls import (
     on_this_node,
     refuse_fork,
 )
+from gymreplay.distributed._destination import ShardDestination
 from gymreplay.distributed._pace import Pace
 from gymreplay.distributed._registry import Registry
 from gymreplay.distributed._sampling import Request, sample_shards
-from gymreplay.distributed._sender import Route, Sender
 from gymreplay.distributed._shard import Shard
 
 _TRANSITIONS = Transitions()
@@ -56,7 +55,7 @@ _SHARD_OPTIONS = {
 }
 
 
-class ShardedBuffer:
+class ShardedBuffer(Recordable):
     """A replay buffer in several Ray actors, which many processes record into and sample from.
 
     Pass it to Ray tasks and actors as an argument, and there to `Record` or `RecordVector`. It
@@ -98,8 +97,9 @@ class ShardedBuffer:
         shard_options: Mapping[str, Any] | None = None,
     ) -> None:
         count = whole("shards", shards, most=4096)
-        shared = {"dtype": dtype, "transforms": transforms, "priority": priority, "seed": seed}
-        model = ReplayBuffer(capacity, view, device=device, compress=compress, **shared)
+        settings = checked_settings(capacity, view, dtype, transforms, priority)
+        self._capacity, self._view = settings["capacity"], view
+        self._device = Storage("ram", compress, checked_device(device)).device
         flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
         if path is None and flush_seconds != _FLUSH_SECONDS:
             warnings.warn("flush_seconds has no effect without path; leave it out", stacklevel=2)
@@ -107,28 +107,29 @@ class ShardedBuffer:
             warnings.warn(
                 "slack has no effect without samples_per_insert; leave it out", stacklevel=2
             )
-        if model.capacity is not None and model.capacity < count:
+        if self._capacity is not None and self._capacity < count:
             raise InvalidInput(f"capacity must be at least shards, {count}, not {capacity}")
         if samples_per_insert is not None:
             samples_per_insert = real("samples_per_insert", samples_per_insert, 1e-9, 1e9)
         pace = Pace(samples_per_insert, whole("min_steps", min_steps, 0), whole("slack", slack, 0))
         self._is_paced = samples_per_insert is not None or pace.min_steps > 0
         self._timeout = real("timeout", timeout, 0.001, 1e6)
-        self._capacity, self._view, self._device = model.capacity, view, model._sampler.device
-        self._priority, self._beta = priority, model.beta
+        self._priority, self._beta = priority, priority.beta if priority else 0.0
         own_seed, *seeds = (
-            np.random.SeedSequence(seed).generate_state(count + 1, np.uint64).tolist()
+            np.random.SeedSequence(checked_seed(seed)).generate_state(count + 1, np.uint64).tolist()
         )
         self._seeds, self._pid = Seeds(own_seed), os.getpid()
-        self._senders: list[tuple[Sender, weakref.ref[Feed | VectorFeed]]] = []
         self._is_owner = True
         folder = None if path is None else as_location(path)
-        settings = model._settings()
         if folder is not None:
             settings_to_data(settings)  # Its warnings would otherwise reach only an actor's log.
         of_shards = [
-            settings
-            | {"capacity": _share(model.capacity, count, at), "compress": compress, "seed": own}
+            {
+                **settings,
+                "capacity": _share(self._capacity, count, at),
+                "compress": compress,
+                "seed": own,
+            }
             for at, own in enumerate(seeds)
         ]
         options = _SHARD_OPTIONS | dict(shard_options or {})
@@ -136,7 +137,7 @@ class ShardedBuffer:
 
     def _start(
         self,
-        settings: dict[str, Any],
+        settings: Settings,
         pace: Pace,
         folder: Location | None,
         of_shards: list[dict[str, Any]],
@@ -150,6 +151,9 @@ class ShardedBuffer:
         name = f"gymreplay-{uuid.uuid4().hex}"
         self._registry = registry.options(name=name).remote(len(of_shards), settings, pace)
         self._shards: list[Any] = []
+        self._recorders = ShardDestination(
+            self._registry, self._shards, self._is_paced, self._timeout
+        )
         try:
             if folder is not None:
                 answer(self._registry.open_dataset.remote(folder), self._timeout)
@@ -223,7 +227,7 @@ class ShardedBuffer:
         chain = None if transforms is None else checked_transforms(transforms)
         view, replace = self._chosen(view), flag("replace", replace)
         request = Request(whole("n", n), view, view == self._view, replace, chain)
-        self._settle()
+        self._recorders.settle()
         self._wait_for_pace(request.count)
         try:
             learner = self.device, self._beta, self._seeds.generator()
@@ -257,10 +261,9 @@ class ShardedBuffer:
     def flush(self) -> None:
         """Return once the dataset has the steps of this process, and all that the shards hold."""
         refuse_fork(self._pid)
-        if self._defer(self.flush):
+        if self._recorders.defer(self.flush):
             return
-        for sender, _ in self._senders:
-            sender.flush()
+        self._recorders.flush()
         self._ask_all(lambda shard: shard.flush.remote())
 
     def close(self) -> None:
@@ -268,16 +271,13 @@ class ShardedBuffer:
         let the actors close first. Sampling goes on working."""
         if os.getpid() != self._pid:  # A forked child has nothing of its own to finish.
             return
-        if self._defer(self.close):
+        if self._recorders.defer(self.close):
             return
-        senders, self._senders = self._senders, []
-        with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
+        try:
+            self._recorders.close()
+        finally:
             if self._is_owner:
-                stack.callback(self._close_shards)
-            for sender, reference in senders:
-                stack.callback(sender.close)
-                if (feed := reference()) is not None:
-                    stack.callback(feed.close)
+                self._close_shards()
 
     def __enter__(self) -> "ShardedBuffer":
         return self
@@ -287,18 +287,13 @@ class ShardedBuffer:
 
     def __getstate__(self) -> dict[str, Any]:
         seeds = Seeds(self._seeds.next())  # So that each copy draws differently.
-        return vars(self) | {"_senders": [], "_is_owner": False, "_seeds": seeds}
+        return vars(self) | {"_is_owner": False, "_seeds": seeds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _pid=os.getpid())
 
-    def _defer(self, call: Callable[[], None]) -> bool:
-        """If a signal handler has interrupted a recorder's commit, leave the call until its end."""
-        for sender, _ in self._senders:
-            if sender.store.is_interrupted:
-                sender.store.defer(call)
-                return True
-        return False
+    def _destination(self) -> ShardDestination:
+        return self._recorders
 
     def _chosen(self, view: View | None) -> View:
         return self._view if view is None else checked_view(view)
@@ -313,12 +308,6 @@ class ShardedBuffer:
         if self._priority is None:
             raise no_priorities()
 
-    def _settle(self) -> None:
-        """A process sees its own steps, as with a local buffer."""
-        refuse_fork(self._pid)
-        for sender, _ in self._senders:
-            sender.settle()
-
     def _wait_for_pace(self, count: int) -> None:
         if not self._is_paced:
             return
@@ -330,7 +319,7 @@ class ShardedBuffer:
             )
 
     def _ask_present(self, call: Callable[[Any], Any]) -> dict[int, Any]:
-        self._settle()
+        self._recorders.settle()
         return answers(dict(enumerate(map(call, self._shards))), self._timeout)
 
     def _ask_all(self, call: Callable[[Any], Any]) -> None:
@@ -353,38 +342,6 @@ class ShardedBuffer:
     def _close_at_exit(self) -> None:
         if load_ray().is_initialized():
             self.close()
-
-    # For recorders
-
-    def _attach(
-        self, seen: Space, stored: Space, action: Space, found: Any, provenance: dict[str, Any]
-    ) -> Any:
-        refuse_fork(self._pid)
-        call = self._registry.attach.remote(seen, stored, action, tuple(found), provenance)
-        return answer(call, self._timeout)
-
-    def _feed(self) -> Feed:
-        sender = self._sender(1)
-        feed = Feed(sender.store, 0, sender.close)
-        self._keep(sender, feed)
-        return feed
-
-    def _vector_feed(self, num_envs: int) -> VectorFeed:
-        sender = self._sender(num_envs)
-        feed = VectorFeed(sender.store, range(num_envs), sender.close)
-        self._keep(sender, feed)
-        return feed
-
-    def _sender(self, lanes: int) -> Sender:
-        silences = self._ask_present(lambda shard: shard.silences.remote())
-        lease = answer(self._registry.lease.remote(lanes, silences), self._timeout)
-        shard = self._shards[lease.shard]
-        return Sender(Route(lease, shard, self._registry, self._is_paced, self._timeout))
-
-    def _keep(self, sender: Sender, feed: Feed | VectorFeed) -> None:
-        weakref.finalize(feed, sender.leave)
-        running = [pair for pair in self._senders if not pair[0].is_done]
-        self._senders = [*running, (sender, weakref.ref(feed))]
 
 
 def _share(capacity: int | None, shards: int, number: int) -> int | None:

@@ -7,16 +7,16 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from gymreplay._buffer.buffer import ReplayBuffer
-from gymreplay._buffer.persistence import description_of
-from gymreplay._buffer.sampler import Transforms
+from gymreplay._buffer.core import Settings
 from gymreplay._datasets import Dataset
+from gymreplay._datasets.description import Description, stamped
 from gymreplay._datasets.sharing import SharedDataset
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._locations.locations import Location
-from gymreplay._store.layout import Layout, Space
+from gymreplay._schema import Schema, Source
+from gymreplay._store.layout import Layout
+from gymreplay._transforms.chain import Transforms
 from gymreplay.distributed._leases import Leases, Silences
 from gymreplay.distributed._pace import Pace
 
@@ -34,17 +34,15 @@ class Lease:
 class Briefing:
     """What a shard must know when it starts, or starts again."""
 
-    layout: Layout | None
-    found: Transforms
+    schema: Schema
     part: Location | None
     open_lanes: list[int]
     is_closed: bool
 
 
 class Registry:
-    def __init__(self, shards: int, settings: dict[str, Any], pace: Pace) -> None:
-        # It never holds a step. It judges each recorder as a local buffer would.
-        self._model = ReplayBuffer(**settings)
+    def __init__(self, shards: int, settings: Settings, pace: Pace) -> None:
+        self._schema, self._settings = Schema(), settings
         self._dataset: SharedDataset | None = None
         self._shards, self._leases = shards, Leases([0] * shards)
         self._is_closed = False
@@ -59,26 +57,26 @@ class Registry:
                 f"give shards={len(held.parts)} or more"
             )
         self._leases = Leases([len(extent.lanes) for extent in held.extents.values()])
-        self._model._provenance |= held.provenance
-        if held.layout is not None:
-            self._model._adopt(held.layout, held.found)
+        self._accept(held.description.schema)
 
-    async def attach(
-        self, seen: Space, stored: Space, action: Space, found: Transforms, source: dict[str, Any]
-    ) -> Transforms:
+    async def attach(self, source: Source) -> Transforms:
         self._require_open()
-        sources = self._model._provenance["sources"]
-        is_new = source not in sources  # A thousand actors are mostly one source.
-        to_undo: Transforms = self._model._attach(seen, stored, action, found, source)
-        if is_new and self._dataset is not None:
-            self._dataset.describe(description_of(self._model, "stream"))
-        return to_undo
+        before = self._schema
+        self._accept(before.with_source(source))
+        if self._dataset is not None and self._schema.sources != before.sources:
+            self._schema = self._schema.with_provenance(stamped(self._schema.provenance))
+            self._dataset.describe(Description("stream", (), self._schema, self._settings))
+        return self._schema.found
+
+    def _accept(self, schema: Schema) -> None:
+        schema.observation_space(self._settings["transforms"])  # Raises if one does not apply.
+        self._schema = schema
 
     async def lease(self, count: int, silences: Silences) -> Lease:
         self._require_open()
         shard, lanes = self._leases.take(count, silences)
-        assert self._model._store.layout is not None
-        return Lease(shard, lanes, self._model._store.layout)
+        assert self._schema.layout is not None
+        return Lease(shard, lanes, self._schema.layout)
 
     async def release(self, lease: Lease) -> None:
         self._leases.release(lease.shard, lease.lanes)
@@ -89,7 +87,7 @@ class Registry:
             self._dataset.require_own()
             part = self._dataset.parts[shard]
         lanes = self._leases.open_lanes(shard)
-        return Briefing(self._model._store.layout, self._model._found, part, lanes, self._is_closed)
+        return Briefing(self._schema, part, lanes, self._is_closed)
 
     async def close(self) -> None:
         self._is_closed = True

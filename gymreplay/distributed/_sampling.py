@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.pooling import pool_keys
-from gymreplay._buffer.sampler import Transforms, too_few
+from gymreplay._buffer.sampler import too_few
 from gymreplay._errors import NotEnoughData
+from gymreplay._transforms.chain import Transforms
 from gymreplay._views import Batch, Episodes, View
 from gymreplay._views.joining import join_batches, lengthened, reordered
 from gymreplay.distributed._calls import RETRY_SECONDS, Stalled, answers

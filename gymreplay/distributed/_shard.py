@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._buffer.keys import key_bound
 from gymreplay._buffer.persistence import stream_to_part
-from gymreplay._buffer.sampler import Transforms
 from gymreplay._datasets.index import read_index
 from gymreplay._datasets.lock import Busy, Lock
 from gymreplay._datasets.parts import read_part
@@ -23,6 +23,7 @@ from gymreplay._store.grid import POSITION_BITS
 from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows, selected
 from gymreplay._store.stats import Stats
 from gymreplay._store.store import cut_markers
+from gymreplay._transforms.chain import Transforms
 from gymreplay._views import View
 from gymreplay._views.priorities import Priorities
 from gymreplay.distributed._blocks import Block, positions
@@ -40,7 +41,8 @@ class Shard:
     ) -> None:
         self._number, self._registry = number, load_ray().get_actor(registry)
         self._buffer = ReplayBuffer(**settings)
-        self._store, self._sampler = self._buffer._store, self._buffer._sampler
+        self._core = core = core_of(self._buffer)
+        self._store, self._sampler = core.store, core.sampler
         if self._sampler.priority is not None:
             self._buffer.beta = 0.0  # Only the learner sees enough to weigh a batch.
         self._has_dataset = self._is_closed = False
@@ -172,8 +174,7 @@ class Shard:
         return briefing
 
     def _adopt(self, briefing: Briefing) -> None:
-        if briefing.layout is not None:
-            self._buffer._adopt(briefing.layout, briefing.found)
+        self._core.adopt_schema(briefing.schema)
 
     def _run(self, flush_seconds: float) -> None:
         try:
@@ -206,7 +207,7 @@ class Shard:
             store.append(Rows(cut_markers(store.layout, left)))
         self._has_dataset, self._flushed = True, self._held()
         if lock is not None:
-            stream_to_part(self._buffer, part, lock, _NEVER)
+            stream_to_part(self._core, part, lock, _NEVER)
 
     def _warm_up(self) -> None:
         """A first draw loads torch and the kernels. The learner would wait for that."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.grid import POSITION_BITS, rows_of
@@ -24,7 +25,7 @@ class Held:
     """A buffer's steps, with observations read through `chain`. Each array has a row a step."""
 
     def __init__(self, buffer: ReplayBuffer, chain: Sequence[Transform]) -> None:
-        self.store = store = buffer._store
+        self.store = store = core_of(buffer).store
         assert store.layout is not None
         keys = buffer["key"]
         self.rows, self.led_to = rows_of(store.pool.grid, keys), rows_of(store.pool.grid, keys + 1)
@@ -119,7 +120,7 @@ def locked(buffer: Any) -> Iterator[None]:
         raise InvalidInput(
             f"give a ReplayBuffer, not a {type(buffer).__name__}; gr.load opens a dataset as one"
         )
-    with buffer._store.lock:
+    with core_of(buffer).store.lock:
         if not len(buffer):
             raise NotEnoughData("there are no steps to convert; record some first")
         yield
@@ -128,7 +129,7 @@ def locked(buffer: Any) -> Iterator[None]:
 def as_seen(buffer: ReplayBuffer, also: Sequence[Transform] = ()) -> Held:
     """Through the recorder's transforms, and those of the buffer's own that are in `also`."""
     chain = []
-    for transform in buffer._found:
+    for transform in core_of(buffer).schema.found:
         if isinstance(transform, Dequantize):
             note(
                 f"dequantised observations are written as bytes, since their noise is not stored; "
@@ -136,7 +137,7 @@ def as_seen(buffer: ReplayBuffer, also: Sequence[Transform] = ()) -> Held:
             )
         else:
             chain.append(transform)
-    note_unapplied([transform for transform in buffer._sampler.own if transform not in also])
+    note_unapplied([transform for transform in core_of(buffer).transforms if transform not in also])
     return Held(buffer, [*chain, *also])
 
 

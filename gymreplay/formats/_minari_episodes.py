@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gymreplay._buffer.row_builder import Steps
 from gymreplay._errors import InvalidInput
 from gymreplay._limits import PastLimit
 from gymreplay._store.layout import Layout, Leaf, Tree
@@ -15,7 +16,7 @@ from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, fit, plain
 from gymreplay.formats import _minari_files as files
 from gymreplay.formats import _table
-from gymreplay.formats._filling import Filler, Steps
+from gymreplay.formats._filling import Filler
 from gymreplay.formats._infos import Info, as_text, read_infos
 
 _INFOS = "infos/"
@@ -90,16 +91,16 @@ class EpisodeReader:
             self._filler.append(steps)
         except InvalidInput:
             refused = set()
-            for name, extra in (*steps.before.items(), *steps.after.items()):
+            for name, extra in (*steps.obs_extras.items(), *steps.extras.items()):
                 if name != RESETS and self._filler.refusal_of(name, extra):
                     refused.add(name)
                     short = name.partition("/")[2]
                     self._note(f"dropped the info {short}: an extra of that name cannot hold it")
             before, after = (
                 {name: extra for name, extra in given.items() if name not in refused}
-                for given in (steps.before, steps.after)
+                for given in (steps.obs_extras, steps.extras)
             )
-            self._filler.append(dataclasses.replace(steps, before=before, after=after))
+            self._filler.append(dataclasses.replace(steps, obs_extras=before, extras=after))
 
     def _chunks(self, episode: files.Episode) -> Iterator[Steps]:
         columns, layout = episode.columns, self._filler.layout
@@ -130,8 +131,8 @@ class EpisodeReader:
                 step=np.zeros_like(rows),  # Only that of an episode's first step is used.
                 first=first[rows],
                 follows=~first[rows],
-                before=before,
-                after=after,
+                obs_extras=before,
+                extras=after,
             )
 
     def _length(self, columns: Mapping[str, Any]) -> int:

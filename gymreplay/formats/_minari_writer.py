@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._errors import InvalidInput
 from gymreplay._extras import require
 from gymreplay._store.layout import Leaf, Tree
@@ -188,8 +189,8 @@ def _fits_attributes(value: Any) -> bool:
 
 def _description(buffer: ReplayBuffer) -> dict[str, Any]:
     """What a Minari source said of itself, or else the spec of the env that was recorded."""
-    sources = buffer._provenance.get("sources", [])
-    origin = buffer._provenance.get(ORIGIN, {})
+    sources = core_of(buffer).schema.provenance.get("sources", [])
+    origin = core_of(buffer).schema.provenance.get(ORIGIN, {})
     if origin.get("format") == "minari" and not sources:
         return dict(origin.get("metadata", {}))
     specs = {_env_spec(source) for source in sources}

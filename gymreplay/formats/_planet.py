@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._checks import choice
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array
@@ -120,7 +121,7 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
     `bit_depth` is that of `BitDepth` or `gr.Dequantize`, and otherwise 8.
     """
     with locked(buffer), whole_target(as_path(target)) as draft:
-        found, own = buffer._found, buffer._sampler.own
+        found, own = core_of(buffer).schema.found, core_of(buffer).transforms
         held = Held(buffer, [one for one in found if not isinstance(one, Dequantize | Levels)])
         tree = held.layout.obs
         if not tree.is_leaf or tree.leaves[0].shape != _FRAME or tree.leaves[0].dtype != np.uint8:

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.row_builder import Steps
 from gymreplay._checks import whole
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import EXTRAS, GAP, RESETS, Array, Ints, Loose
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Scale, Stack, Transform
-from gymreplay.formats._filling import ORIGIN, Steps, filling
+from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._held import Held, locked
 from gymreplay.formats._notes import note
 
@@ -33,7 +35,7 @@ def subsample(
     every = whole("every", every)
     generator = np.random.default_rng(None if seed is None else whole("seed", seed, 0, 2**128))
     with locked(buffer):
-        found, own = buffer._found, buffer._sampler.own
+        found, own = core_of(buffer).schema.found, core_of(buffer).transforms
         applied = _needed_for_stacks((*found, *own)) if every > 1 else []
         held = Held(buffer, [(*found, *own)[place] for place in applied])
         if applied:
@@ -48,10 +50,12 @@ def subsample(
         distance = np.diff(held.keys[kept], prepend=-3)
         weights = buffer["weight"] / np.where(held.terminated, every, 1) if every > 1 else None
 
-        settings = buffer._settings()
+        settings = core_of(buffer).settings
         arguments = {name: settings[name] for name in ("view", "dtype")}
-        arguments |= {"device": buffer._sampler.device, "transforms": own, "seed": seed}
-        provenance = {key: value for key, value in buffer._provenance.items() if key != ORIGIN}
+        arguments |= {"device": core_of(buffer).sampler.device, "transforms": own, "seed": seed}
+        provenance = {
+            key: value for key, value in core_of(buffer).schema.provenance.items() if key != ORIGIN
+        }
         provenance["sources"] = list(provenance.get("sources", ()))
         if every > 1:
             provenance["subsampled"] = {"every": every, "seed": seed}
@@ -92,7 +96,7 @@ def _steps(held: Held, kept: Ints, first: Array, distance: Ints, weights: Array 
         step=held.step[kept],
         first=first,
         follows=distance == 1,
-        apart=(distance != 2) | (held.store.pool.grid.headers["flags"][rows] & GAP != 0),
-        before={name: held.loose(name, rows) for name in of_rows},
-        after=after,
+        after_gap=(distance != 2) | (held.store.pool.grid.headers["flags"][rows] & GAP != 0),
+        obs_extras={name: held.loose(name, rows) for name in of_rows},
+        extras=after,
     )

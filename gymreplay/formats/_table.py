@@ -11,13 +11,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
+from gymreplay._buffer.row_builder import Steps
 from gymreplay._errors import InvalidInput
 from gymreplay._limits import ELEMENTS
 from gymreplay._store.layout import Layout, Tree
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import NUMERIC_KINDS, fit, guess_space
-from gymreplay.formats._filling import Filler, Steps
+from gymreplay.formats._filling import Filler
 from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import listed, note_count
 
@@ -209,7 +210,7 @@ def _chunks(layout: Layout, table: Table, places: Ints) -> Iterator[Steps]:
             step=step[own],
             first=first[own],
             follows=follows,
-            after={name: info.at(rows) for name, info in table.extras.items()},
+            extras={name: info.at(rows) for name, info in table.extras.items()},
         )
 
 

@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._checks import flag
 from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._store.extras import WEIGHT
@@ -216,14 +217,14 @@ def _save_tensors(arrays: Mapping[str, Any], path: Path) -> None:
 
 
 def _arrays(buffer: ReplayBuffer) -> dict[str, Chunked]:
-    own = [one for one in buffer._sampler.own if isinstance(one, Absorbing)]
+    own = [one for one in core_of(buffer).transforms if isinstance(one, Absorbing)]
     held = as_seen(buffer, also=own)
     unfinished = held.ends_episode & ~held.done
     unfinished[-1] = False  # No row follows the last.
-    absorbed = held.terminated & has_absorbing([*buffer._found, *own])
+    absorbed = held.terminated & has_absorbing([*core_of(buffer).schema.found, *own])
     steps = np.repeat(np.arange(len(held), dtype=np.int64), 1 + absorbed)
     stays = np.diff(steps, prepend=-1) == 0
-    origin = buffer._provenance.get(ORIGIN, {})
+    origin = core_of(buffer).schema.provenance.get(ORIGIN, {})
     episodes = int(held.ends_episode.sum())
     if origin.get("steps") == len(held) == buffer.stats.total_steps:
         episodes = origin.get("num_trajectories", episodes)

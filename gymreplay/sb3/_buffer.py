@@ -12,6 +12,8 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.persistence import save_now
 from gymreplay._buffer.stored import pick
 from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
 from gymreplay._store.rows import Array
@@ -89,11 +91,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         buffer = self._new_buffer(stacks) if buffer is None else buffer
         # Each env's last observation. Where it is None, a stack must be an episode's first.
         self._expected: list[list[bytes] | None] = [None] * self.n_envs
-        self._stacks, self.buffer, self._breaks = stacks, buffer, buffer._store.breaks
+        self._stacks, self.buffer, self._breaks = stacks, buffer, core_of(buffer).store.breaks
 
     def _notice_cuts(self) -> None:
         """`buffer.close()` and a lack of memory cut every env's episode."""
-        if (breaks := self.buffer._store.breaks) != self._breaks:
+        if (breaks := core_of(self.buffer).store.breaks) != self._breaks:
             self._expected, self._breaks = [None] * self.n_envs, breaks
 
     def _new_buffer(self, stacks: Stacks) -> gr.ReplayBuffer:
@@ -148,7 +150,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             stacklevel=4,
         )
         old, new = self.buffer, self._new_buffer({})
-        keys, grid = old["key"], old._store.pool.grid
+        keys, grid = old["key"], core_of(old).store.pool.grid
         keys = keys[np.argsort(grid.headers["serial"][rows_of(grid, keys + 1)])]  # Oldest first.
         for start in range(0, len(keys), 256):
             steps = old.get(keys[start : start + 256], gr.Transitions()).numpy().as_dict()
@@ -201,7 +203,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _returns(self, keys: Array, env: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`VecNormalize` clips each reward before the sum, by a bound that keeps changing."""
-        store, ahead = self.buffer._store, np.arange(self.n_steps)
+        store, ahead = core_of(self.buffer).store, np.arange(self.n_steps)
         with store.lock:
             rows = step_rows(store.pool.grid, keys[:, None] + ahead)[1]
             rewards = store.pool.grid.headers["reward"][rows].astype(np.float32)
@@ -215,7 +217,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """`save_replay_buffer` pickles this. The steps go as a dataset's files, which are small."""
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name, "saved")
-            self.buffer._save_now(folder)
+            save_now(core_of(self.buffer), folder)
             files = {
                 path.relative_to(folder).as_posix(): path.read_bytes()
                 for path in folder.rglob("*")
@@ -236,6 +238,6 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_bytes(content)
             self.buffer = gr.load(name, **place)
-        self._breaks = self.buffer._store.breaks
-        stacks: Any = self.buffer._sampler.own
+        self._breaks = core_of(self.buffer).store.breaks
+        stacks: Any = core_of(self.buffer).transforms
         self._stacks = dict(zip(state["_stacks"], stacks, strict=True))

@@ -12,7 +12,8 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import gymreplay as gr
-from gymreplay._buffer.persistence import description_of, stream_to_part
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._datasets import Dataset, saving
 from gymreplay._datasets.folder import Damaged
 from gymreplay._datasets.parts import PartWriter
@@ -169,15 +170,15 @@ def test_a_writer_whose_uri_was_reused_harms_nothing():
 @deletes_open_files
 def test_the_writers_of_a_shared_dataset_that_was_replaced_harm_nothing(tmp_path):
     old, buffer = SharedDataset(tmp_path, 2), add(gr.ReplayBuffer(10), 0)
-    stream_to_part(buffer, old.parts[0], claim_part(old.parts[0]), 600)
+    stream_to_part(core_of(buffer), old.parts[0], claim_part(old.parts[0]), 600)
     late = claim_part(old.parts[1])  # Its worker is still making its env.
     shutil.rmtree(tmp_path)
     SharedDataset(tmp_path, 2).close()
     before = contents(tmp_path)
     for write in (
         lambda: add(buffer, 1).flush(),
-        lambda: stream_to_part(gr.ReplayBuffer(10), old.parts[1], late, 600),
-        lambda: old.describe(description_of(buffer, "stream")),
+        lambda: stream_to_part(core_of(gr.ReplayBuffer(10)), old.parts[1], late, 600),
+        lambda: old.describe(core_of(buffer).description("stream")),
         lambda: old.ensure_parts(3),
     ):
         with pytest.raises(gr.DatasetError, match=TAKEN):

@@ -14,6 +14,7 @@ from gymnasium.wrappers import FrameStackObservation
 
 import gymreplay as gr
 from gymreplay import _limits as limits
+from gymreplay._buffer.core import core_of
 from gymreplay._datasets import Dataset, segments
 from gymreplay._datasets.description import Description
 from gymreplay._datasets.folder import Damaged
@@ -21,6 +22,7 @@ from gymreplay._datasets.order import LaneOrder
 from gymreplay._datasets.relaning import in_fresh_lanes
 from gymreplay._datasets.saving import write_save
 from gymreplay._datasets.survey import survey
+from gymreplay._schema import Schema
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import FIRST, GAP, SPENT, TERMINATED, Rows
 from gymreplay._viewer.catalog import Catalog
@@ -34,7 +36,7 @@ def save_steps(folder, layout, lanes):
     records = np.zeros(2 * lanes, layout.record)
     records["lane"], records["step"] = np.divmod(np.arange(len(records)), 2)
     records["flags"][::2] = FIRST
-    write_save(folder, Description("save", layout=layout), [Rows(records)], {})
+    write_save(folder, Description("save", schema=Schema(layout)), [Rows(records)], {})
 
 
 def test_4k_frames_that_pack_to_nothing(tmp_path):
@@ -87,7 +89,7 @@ def test_the_nulls_of_a_rare_large_extra_take_no_room(tmp_path, monkeypatch, wri
 def test_the_writer_refuses_first(tmp_path, monkeypatch, limit, most, cause):
     buffer = gr.ReplayBuffer(9, transforms=[gr.Stack(4)])
     buffer.add(np.ones((2, 3)), 0, 1.0, np.ones((2, 3)), True, False, extras={"x": 1})
-    buffer._note("remark", "a" * 500)
+    core_of(buffer).note({"remark": "a" * 500})
     with monkeypatch.context() as patch:
         patch.setattr(f"gymreplay.{limit}", most)
         with pytest.raises(gr.DatasetError, match=f"could not write .*{cause}"):
@@ -144,7 +146,7 @@ def test_the_order_that_verify_takes_is_the_one_that_a_store_takes(tmp_path):
         for lane in (0, 1):
             records["step"][records["lane"] == lane] = np.arange((records["lane"] == lane).sum())
         buffer, order = gr.ReplayBuffer(None), LaneOrder()
-        buffer._adopt(LAYOUT, ())
+        core_of(buffer).adopt(LAYOUT, ())
         try:
             for rows in in_fresh_lanes([Rows(records.copy())], 2):
                 buffer._store.append(rows)

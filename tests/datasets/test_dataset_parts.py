@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay import formats
-from gymreplay._buffer.persistence import description_of, stream_to_part
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._cli import app
 from gymreplay._datasets.sharing import SharedDataset, claim_part
 from gymreplay._viewer.answers import Answers
@@ -44,15 +45,15 @@ def folder(tmp_path):
     shared, sources = SharedDataset(tmp_path / "shared", len(PLAN)), []
     for part, lanes in zip(shared.parts, PLAN, strict=True):
         buffer = gr.ReplayBuffer(100)
-        stream_to_part(buffer, part, claim_part(part), flush_seconds=600)
+        stream_to_part(core_of(buffer), part, claim_part(part), flush_seconds=600)
         for env, (seed, length) in [(Record(make_env(each[1]), buffer), each) for each in lanes]:
             env.reset(seed=seed)
             for _ in range(length):
                 env.step(0)
         if lanes:
-            description = description_of(buffer, "stream")
-            sources += description.provenance["sources"]
-            description.provenance["sources"] = sources
+            description = core_of(buffer).description("stream")
+            sources += description.schema.provenance["sources"]
+            description.schema.provenance["sources"] = sources
             shared.describe(description)
         buffer.close()
     shared.close()

@@ -5,7 +5,8 @@ import pytest
 from dataset_helpers import assert_same, counts, items, segment_files
 
 import gymreplay as gr
-from gymreplay._buffer.persistence import description_of, stream_to_part
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._datasets import sparing
 from gymreplay._datasets.sharing import SharedDataset, claim_part
 
@@ -64,14 +65,14 @@ def test_uneven_lanes_of_several_parts_come_back_with_their_whole_stacks(tmp_pat
     shared = SharedDataset(tmp_path, 1 + seed % 3)
     for number, part in enumerate(shared.parts):
         buffer = gr.ReplayBuffer(100, transforms=[gr.Stack(DEPTH)])
-        stream_to_part(buffer, part, claim_part(part), flush_seconds=600)
+        stream_to_part(core_of(buffer), part, claim_part(part), flush_seconds=600)
         lanes = [Lane(buffer, lane, 1 + 4 * number + lane, log) for lane in range(4)]
         for _ in range(random.integers(3, 12)):
             speeds = random.dirichlet([0.3] * 4)
             for lane in random.choice(lanes, random.integers(1, 200), p=speeds):
                 lane.step(ends=random.random() < 0.01, after_gap=random.random() < 0.01)
             buffer.flush()
-        shared.describe(description_of(buffer, "stream"))
+        shared.describe(core_of(buffer).description("stream"))
         buffer.close()
     shared.close()
 

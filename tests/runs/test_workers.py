@@ -13,6 +13,7 @@ import workers_kit as kit
 from workers_kit import command, counts, descendants, notes, parts, record, seeds, wait_until
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay._config.config import read_config
 from gymreplay._datasets import Dataset
 from gymreplay._runs.build import make_buffer
@@ -220,7 +221,7 @@ def test_the_closing_batch_needs_only_the_start_of_the_dataset():
     record("run.workers=1", "run.steps=301", "--resume")
     config = read_config("run.yaml")
     buffer, dataset = make_buffer(config, in_memory=True), Dataset("out")
-    buffer._adopt(dataset.layout, dataset.found)
+    core_of(buffer).adopt(dataset.layout, dataset.found)
     fill_for_a_batch(buffer, config)
     assert 0 < len(buffer) <= 10
 

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 from viewer_serving import record, served
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay.wrappers import BitDepth, make_atari, make_dmc
 
 pytestmark = pytest.mark.browser
@@ -157,7 +158,7 @@ def test_text_from_a_dataset_stays_text(page, tmp_path):
     with gr.ReplayBuffer(None, path=folder, observation_space=space, action_space=text) as buffer:
         obs = {markup: np.ones(2, np.float32), "note": markup}
         buffer.add(obs, markup, 0.0, obs, True, False, extras={markup: 3.0})
-        buffer._note("config", {"env": markup})
+        core_of(buffer).note({"config": {"env": markup}})
     with served(folder) as url:
         page.goto(url)
         expect(page.locator("#name")).to_have_text("<i>name")

@@ -5,6 +5,7 @@ from gymnasium.utils.env_checker import check_env
 from loop_log import assert_replays, everything, play, play_vector
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay.wrappers import Record, RecordVector, make_atari
 
 AtariVectorEnv = pytest.importorskip("ale_py.vector_env").AtariVectorEnv
@@ -21,8 +22,8 @@ def test_pong_replays_from_single_frames():
     assert env.observation_space == gym.spaces.Box(0, 255, (4, 84, 84), np.uint8)
     assert env.unwrapped.ale.getFloat("repeat_action_probability") == 0.25
     assert_replays(buffer, play(env, 90))
-    assert buffer._found == (gr.Stack(4),)
-    assert buffer._provenance["sources"][0]["fps"] == 15
+    assert core_of(buffer).schema.found == (gr.Stack(4),)
+    assert core_of(buffer).schema.provenance["sources"][0]["fps"] == 15
     assert np.flatnonzero(everything(buffer).truncated).tolist() == [39, 79]
 
 
@@ -81,7 +82,7 @@ def test_vector_pong(kind, mode):
     buffer = new_buffer()
     envs = RecordVector(inner, buffer)
     assert_replays(buffer, play_vector(envs, 30, mode))
-    assert buffer._found == (gr.Stack(4),)
+    assert core_of(buffer).schema.found == (gr.Stack(4),)
     envs.close()
 
 
@@ -99,7 +100,7 @@ def test_native_vector_env(game, options, mode):
     buffer = new_buffer()
     envs = RecordVector(inner, buffer, info_keys=["lives"])
     assert_replays(buffer, play_vector(envs, 70, mode))
-    assert buffer._found == (gr.Stack(options.get("stack_num", 4), padding="zero"),)
+    assert core_of(buffer).schema.found == (gr.Stack(options.get("stack_num", 4), padding="zero"),)
     assert buffer.stats.total_episodes >= 2
     # Under SAME_STEP the info beside an end is the next game's, so that step has none.
     batch = everything(buffer)

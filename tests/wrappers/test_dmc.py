@@ -10,6 +10,7 @@ from gymnasium.utils.env_checker import check_env
 from loop_log import assert_replays, play, play_vector
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay.wrappers import BitDepth, Record, RecordVector, _gl, make_dmc
 
 # Not importorskip: importing dm_control's renderer would settle its back end.
@@ -41,7 +42,9 @@ def test_walker_replays_before_the_noise():
     log = play(env, 8)
     assert_replays(buffer, log, lambda obs: np.floor((obs + 0.5) * 32))
     assert log[0][0].std() > 0.05
-    assert buffer._provenance["sources"][0]["fps"] == env.metadata["render_fps"] == 20
+    assert (
+        core_of(buffer).schema.provenance["sources"][0]["fps"] == env.metadata["render_fps"] == 20
+    )
     env.close()
 
 

@@ -9,6 +9,7 @@ from loop_log import assert_replays, everything, play
 from wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay.wrappers import AbsorbingState, BitDepth, FrameStack, Quantize, Record
 
 MIXED = spaces.Dict(camera=IMAGE, depth=FLOAT_IMAGE, joint=spaces.Discrete(5))
@@ -21,7 +22,7 @@ def recorded(env, **arguments):
 
 
 def found(buffer):
-    return " ".join(type(transform).__name__ for transform in buffer._found)
+    return " ".join(type(transform).__name__ for transform in core_of(buffer).schema.found)
 
 
 def hidden(env):

@@ -12,6 +12,7 @@ from loop_log import assert_replays, everything, play
 from wrapper_envs import Counter, Noise, pairs
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay.wrappers import Record, RecordVector
 
 
@@ -285,7 +286,7 @@ def test_every_reset_that_a_replay_needs_is_kept():
     env.reset(seed=4)
     env.step(0)
     options = {"level": (1, 2), "hook": "<builtins:print>"}
-    source = buffer._provenance["sources"][0]["id"]
+    source = core_of(buffer).schema.provenance["sources"][0]["id"]
     assert stored_resets(buffer) == [
         [{"seed": 3, "options": None, "source": source}, {"seed": None, "options": options}],
         [{"seed": 4, "options": None, "source": source}],
@@ -295,7 +296,9 @@ def test_every_reset_that_a_replay_needs_is_kept():
 def test_provenance_is_json_and_has_the_true_rate():
     inner = gym.wrappers.RepeatAction(gym.make("Pendulum-v1", g=np.float64(5)), 2)
     _, buffer = recorded(gym.wrappers.TransformReward(inner, abs))
-    (source,) = json.loads(json.dumps(buffer._provenance, allow_nan=False))["sources"]
+    (source,) = json.loads(json.dumps(core_of(buffer).schema.provenance, allow_nan=False))[
+        "sources"
+    ]
     assert (source["env_id"], source["kwargs"], source["fps"]) == ("Pendulum-v1", {"g": 5.0}, 10)
     assert [(one["name"], one["kwargs"]) for one in source["wrappers"][-3:]] == [
         ("TimeLimit", {"max_episode_steps": 200}),

@@ -12,6 +12,7 @@ from test_record import stored_resets
 from wrapper_envs import IMAGE, Counter, Noise, pairs
 
 import gymreplay as gr
+from gymreplay._buffer.core import core_of
 from gymreplay._config.config import read_config
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.recording import open_recording
@@ -231,7 +232,7 @@ def test_wrappers_are_found_inside_sub_envs(record, kind, mode):
 
     envs, buffer = record(kind([partial(make, 2), partial(make, 5)], autoreset_mode=mode))
     log = play_vector(envs, 12, mode)
-    assert buffer._found == (gr.Dequantize(3), gr.Stack(3, axis="channels"))
+    assert core_of(buffer).schema.found == (gr.Dequantize(3), gr.Stack(3, axis="channels"))
     assert_replays(buffer, log, lambda obs: np.floor((obs + 0.5) * 8))
 
 
@@ -247,14 +248,14 @@ def test_sub_envs_that_differ_are_stored_whole(record):
     factories = [lambda p=p: FrameStack(Noise(IMAGE), padding=p) for p in ("reset", "zero")]
     envs, buffer = record(SyncVectorEnv(factories))
     assert_replays(buffer, play_vector(envs, 9))
-    assert buffer._found == ()
+    assert core_of(buffer).schema.found == ()
 
 
 def test_a_vector_wrapper_that_changes_observations_hides_the_stack(record):
     inner = SyncVectorEnv([lambda: FrameStack(Counter(), 2)] * 2)
     envs, buffer = record(vector.NormalizeObservation(inner))
     assert_replays(buffer, play_vector(envs, 9))
-    assert buffer._found == ()
+    assert core_of(buffer).schema.found == ()
 
 
 def test_a_false_claim_is_caught_in_any_env(record):
@@ -274,7 +275,7 @@ def test_a_false_claim_is_caught_in_any_env(record):
 def test_seeds_and_provenance(record):
     envs, buffer = record(gym.make_vec("CartPole-v1", 2, vectorization_mode="async"))
     play_vector(envs, 2, seed=5)
-    (source,) = buffer._provenance["sources"]
+    (source,) = core_of(buffer).schema.provenance["sources"]
     calls = [[{"seed": seed, "options": None, "source": source["id"]}] for seed in (5, 6)]
     assert stored_resets(buffer) == calls
     facts = [source[key] for key in ("env_id", "num_envs", "autoreset_mode", "fps")]

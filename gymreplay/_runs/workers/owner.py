@@ -1,6 +1,7 @@
 """The process that holds a shared dataset: it shares the run out, and hears how the workers do."""
 
 import dataclasses
+import functools
 import threading
 import time
 from collections import Counter
@@ -8,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from gymreplay import ReplayBuffer
+from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
 from gymreplay._datasets import Dataset
 from gymreplay._datasets.description import Description
@@ -21,6 +23,7 @@ from gymreplay._runs.recording import Recording, check_run, in_use, tidy_output
 from gymreplay._runs.resuming import recorded_in_part
 from gymreplay._runs.workers.messages import Engine, Failure, Finished, Message, Ready
 from gymreplay._runs.workers.shares import Share, amounts, share_out
+from gymreplay._schema import Schema
 
 _POLL_SECONDS = 0.1
 # A longer poll means that the job was suspended, which says nothing about its workers.
@@ -68,10 +71,10 @@ def fill_for_a_batch(buffer: ReplayBuffer, config: Config) -> None:
     assert config.output is not None
     with suppress(InvalidInput):  # the view does not suit these steps, as sampling will say
         for rows in Dataset(config.output).read():
-            buffer._store.append(rows)
+            core_of(buffer).store.append(rows)
             if buffer.count():
                 return
-        buffer._store.cut_all()
+        core_of(buffer).store.cut_all()
 
 
 def _engine_of(config: Config) -> StartEngine:
@@ -173,25 +176,25 @@ class _Owner:
 
     def _describe(self, worker: int, given: Description) -> None:
         """The first worker that is ready says what the dataset holds. The others must agree."""
-        assert given.layout is not None
+        layout, found = given.schema.layout, given.schema.found
+        assert layout is not None
         self._dataset.require_own()
-        places, held = self._config.places, self._dataset.description
+        places, held, core = self._config.places, self._dataset.description, core_of(self._buffer)
         if not self._is_described:
             # This is when the buffer's view and transforms first meet the env's spaces.
             with places.blame("buffer"):
-                self._buffer._adopt(given.layout, given.found)
-            self._dataset.describe(dataclasses.replace(given, settings=self._buffer._settings()))
+                core.adopt(layout, found)
+            self._dataset.describe(dataclasses.replace(given, settings=core.settings))
             self._is_described = True
             return
         try:
-            self._buffer._adopt(given.layout, given.found)
+            held.schema.with_layout(layout, found)
         except InvalidInput as error:
             raise places.error(("env",), f"is not the same in worker {worker}: {error}") from error
         # Seeded resets name their source, and another machine's may differ, say in a path.
-        sources, source = held.provenance["sources"], given.provenance["sources"][-1]
-        if source["id"] not in {each.get("id") for each in sources}:
-            provenance = held.provenance | {"sources": [*sources, source]}
-            self._dataset.describe(dataclasses.replace(held, provenance=provenance))
+        schema = functools.reduce(Schema.with_source_listed, given.schema.sources, held.schema)
+        if schema is not held.schema:
+            self._dataset.describe(dataclasses.replace(held, schema=schema))
 
     def _report(self, worker: int, failure: Failure) -> None:
         if failure.traceback not in self._tracebacks:

@@ -1,13 +1,13 @@
 """What a worker does, on any engine: record what its part lacks of its share."""
 
-import copy
 import dataclasses
 import time
 import traceback
 from contextlib import ExitStack
 
 from gymreplay import ReplayBuffer
-from gymreplay._buffer.persistence import description_of, stream_to_part
+from gymreplay._buffer.core import core_of
+from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._datasets.description import Description
 from gymreplay._datasets.folder import WriteFailed
 from gymreplay._datasets.lock import Busy
@@ -54,15 +54,17 @@ def _record(share: Share, line: Line) -> Tally:
         rest = share.rest(done)
         env = make_env(share.config)
         inner.callback(env.close)
-        buffer = outer.enter_context(_conduit(share.description))
+        buffer = outer.enter_context(ReplayBuffer(_CAPACITY, compress=False))
+        core = core_of(buffer)
+        core.adopt_schema(share.description.schema)  # to refuse what the dataset would refuse
         policy = make_policy(rest, env)
         recorder = run_recorder(share.config, env, buffer, share.earlier, share.run_seed)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
-        if not line.admitted(Ready(_portable(description_of(buffer, "stream")))):
+        if not line.admitted(Ready(_portable(core.description("stream")))):
             return done
 
-        stream_to_part(buffer, share.part, lock, share.config.settings.buffer.flush_seconds)
+        stream_to_part(core, share.part, lock, share.config.settings.buffer.flush_seconds)
         inner.callback(buffer.flush)  # so that the cuts are implied, as in a plain run
         due = 0.0
         for tally in play(recorder, policy, rest.settings.run):
@@ -74,20 +76,12 @@ def _record(share: Share, line: Line) -> Tally:
     return done
 
 
-def _conduit(earlier: Description) -> ReplayBuffer:
-    """A buffer that takes only a recorder that the dataset itself would take."""
-    buffer = ReplayBuffer(_CAPACITY, compress=False)
-    buffer._provenance |= copy.deepcopy(earlier.provenance)
-    if earlier.layout is not None:
-        buffer._adopt(earlier.layout, earlier.found)
-    return buffer
-
-
 def _portable(description: Description) -> Description:
     """With the spaces as the dataset keeps them. An env's own may not pickle, or need its code."""
-    layout = description.layout
+    layout = description.schema.layout
     assert layout is not None
     obs, action = (
         space_from_data(space_to_data(tree.space)) for tree in (layout.obs, layout.action)
     )
-    return dataclasses.replace(description, layout=Layout(obs, action, declared=layout.declared))
+    schema = dataclasses.replace(description.schema, layout=Layout(obs, action, layout.declared))
+    return dataclasses.replace(description, schema=schema)

@@ -1,0 +1,290 @@
+"""The parts of a `ReplayBuffer`, as the rest of gymreplay may use them."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, TypedDict
+
+import numpy as np
+
+from gymreplay._buffer.destination import Recordable
+from gymreplay._buffer.direct import Adders
+from gymreplay._buffer.feeds import Feed
+from gymreplay._buffer.lanes import Lanes
+from gymreplay._buffer.sampler import Sampler
+from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._checks import whole
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels.random import Seeds
+from gymreplay._schema import Provenance, Schema, Source
+from gymreplay._store.grid import PADDING
+from gymreplay._store.layout import Layout
+from gymreplay._store.rows import GAP, Array, Loose, Rows
+from gymreplay._store.storage import Storage
+from gymreplay._store.store import Store
+from gymreplay._transforms import Transform
+from gymreplay._transforms.chain import Transforms, checked_transforms, history_needed
+from gymreplay._views import Prioritized, View
+from gymreplay._views.delivery import checked_dtype
+from gymreplay._views.protocol import checked_view
+
+if TYPE_CHECKING:
+    from gymreplay._datasets.description import Description
+    from gymreplay._datasets.streaming import Streamer
+
+
+class Settings(TypedDict):
+    """The arguments of `ReplayBuffer` that datasets keep. The others depend on the machine."""
+
+    capacity: int | None
+    view: View
+    dtype: str | None
+    transforms: Transforms
+    max_episodes: int | None
+    priority: Prioritized | None
+
+
+def checked_settings(
+    capacity: float | None,
+    view: View,
+    dtype: object,
+    transforms: Sequence[Transform],
+    priority: Prioritized | None,
+    max_episodes: int | None = None,
+) -> Settings:
+    if not isinstance(priority, Prioritized | None):
+        raise InvalidInput(f"priority must be gr.Prioritized(...) or None, not {priority!r}")
+    if priority is not None and getattr(view, "by", None) == "episode":
+        raise InvalidInput('priority and by="episode" both say how to draw; leave one out')
+    return Settings(
+        capacity=None if capacity is None else whole("capacity", capacity),
+        view=checked_view(view),
+        dtype=checked_dtype(dtype),
+        transforms=checked_transforms(transforms),
+        max_episodes=None if max_episodes is None else whole("max_episodes", max_episodes),
+        priority=priority,
+    )
+
+
+class BufferCore:
+    """A store, with its schema, its sampler, its writers' lanes and the dataset that it streams to.
+
+    It is the `Destination` of a local buffer. Its methods take the store's lock themselves.
+    """
+
+    def __init__(self, settings: Settings, storage: Storage, seeds: Seeds) -> None:
+        self._settings = settings
+        self.schema = Schema()
+        self.store = Store(settings["capacity"], settings["max_episodes"], storage)
+        sampling = settings["view"], settings["transforms"], settings["priority"], settings["dtype"]
+        self.sampler = Sampler(self.store, *sampling, seeds)
+        self._reset_writers()
+
+    def _reset_writers(self) -> None:
+        self.stream: Streamer | None = None
+        self._lanes = Lanes(self.store)
+        self.adders = Adders(self.store, self._lanes)
+
+    def __getstate__(self) -> dict[str, object]:
+        """For a spawned process that maps the same files, and only reads them."""
+        return {name: getattr(self, name) for name in ("_settings", "schema", "store", "sampler")}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._reset_writers()
+
+    @property
+    def settings(self) -> Settings:
+        """With the present `beta`."""
+        settings = self._settings.copy()
+        if settings["priority"] is not None:
+            settings["priority"] = dataclasses.replace(settings["priority"], beta=self.sampler.beta)
+        return settings
+
+    @property
+    def transforms(self) -> Transforms:
+        """The constructor's, which follow the schema's."""
+        return self._settings["transforms"]
+
+    # The schema
+
+    def adopt(self, layout: Layout, found: Transforms = ()) -> None:
+        """Store these spaces from now on, or check that they are the ones already stored."""
+        self.store.change(self._adopt, layout, found)
+
+    def adopt_schema(self, schema: Schema) -> None:
+        """Take over a dataset's spaces, transforms and provenance."""
+        self.note(schema.provenance)
+        if schema.layout is not None:
+            self.adopt(schema.layout, schema.found)
+
+    def note(self, entries: Provenance) -> None:
+        """Add to the provenance."""
+        self.store.change(lambda: self._set_schema(self.schema.with_provenance(entries)))
+
+    def _adopt(self, layout: Layout, found: Transforms) -> None:
+        self._set_schema(self.schema.with_layout(layout, found, is_used=self._is_used))
+
+    @property
+    def _is_used(self) -> bool:
+        return bool(self.store.pool.counts["total_steps"] or self._lanes.any_taken)
+
+    def _set_schema(self, schema: Schema) -> None:
+        store = self.store
+        if schema.layout is not None:
+            schema.observation_space(self.transforms)  # Raises if a transform does not apply.
+            store.keep_history(history_needed((*schema.found, *self.transforms)))
+            if store.layout is None:
+                store.set_layout(schema.layout)
+                if store.budget is not None:
+                    store.budget.warn_of(store.capacity)
+            store.layout = schema.layout
+            self.sampler.set_found(schema.found)
+        self.schema = schema
+        if self.stream is not None:
+            self.stream.describe(self.description("stream"))
+
+    # For recorders
+
+    @property
+    def is_in_memory_only(self) -> bool:
+        return self.stream is None
+
+    def attach(self, source: Source) -> Transforms:
+        def attach() -> Transforms:
+            self._set_schema(self.schema.with_source(source, is_used=self._is_used))
+            return self.schema.found
+
+        return self.store.change(attach)
+
+    def open_writer(self) -> Feed:
+        lanes = self.store.change(self._lanes.take, 1)
+        return Feed(self.store, lanes[0], lambda: self._release(lanes))
+
+    def open_vector_writer(self, num_envs: int) -> VectorFeed:
+        lanes = self.store.change(self._lanes.take, num_envs)
+        return VectorFeed(self.store, lanes, lambda: self._release(lanes))
+
+    def _release(self, lanes: Sequence[int]) -> None:
+        self._lanes.release(lanes)
+        self.flush()
+
+    # Steps in bulk
+
+    def add_episode(self, layout: Layout, rows: Rows, lane: int) -> None:
+        """`layout` is adopted if there is none yet, but only if the rows are accepted."""
+
+        def add() -> None:
+            self.store.check(rows.loose)
+            if self.store.layout is None:
+                self._adopt(layout, ())
+            self.adders.add_episode(rows, lane)
+
+        self.store.change_soon(add)
+
+    def extend(self, other: BufferCore) -> None:
+        if other is self:
+            raise InvalidInput("a buffer cannot extend itself; extend a new one twice instead")
+        first, second = sorted((other.store, self.store), key=id)  # One order prevents deadlocks.
+        with first.lock, second.lock:
+            self.store.change_soon(other.store.read, self._copy, other)
+
+    def _copy(self, other: BufferCore) -> None:
+        source, store, layout = other.store, self.store, other.schema.layout
+        if layout is None:
+            return
+        for name, column in source.loose.columns.items():
+            one = column.gather(np.array([PADDING], np.int64))
+            store.check({name: Loose(np.zeros(1, np.int64), one)})
+        # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
+        is_plain = not layout.declared and not other.schema.found
+        self._adopt(layout, (self if is_plain else other).schema.found)
+        store.expect_history(source.history_held)
+        state = source.pool.grid.lanes
+        theirs = np.flatnonzero(state["head"] < state["tail"])
+        ours = np.array(self._lanes.take(len(theirs), empty=True), np.int64)
+        is_new = np.ones(len(ours), bool)
+        try:
+            for rows in source.export():
+                places = np.searchsorted(theirs, rows.records["lane"])
+                seen, firsts = np.unique(places, return_index=True)
+                rows.records["flags"][firsts[is_new[seen]]] |= GAP
+                is_new[seen] = False
+                rows.records["lane"] = ours[places]
+                store.append(rows)
+        finally:
+            self._lanes.release(ours.tolist())
+
+    def state(self) -> dict[str, Array]:
+        """What a save or a pickle needs beside the rows: positions, priorities and random state."""
+        return self.store.peek(self.sampler.state)
+
+    def restore(self, state: Mapping[str, Array], chunks: Iterable[Rows]) -> None:
+        """Fill an empty buffer from the result of `state` and the store's `export`."""
+        self.store.change(self.sampler.restore, state, chunks)
+
+    # The dataset
+
+    def description(self, kind: Literal["stream", "save"]) -> Description:
+        from gymreplay._datasets.description import TOTALS, Description, stamped
+
+        provenance = stamped(self.schema.provenance)
+        # Kept, so that every later description gives the same time.
+        self.schema = self.schema.with_provenance({"created": provenance["created"]})
+        counts = self.store.pool.counts
+        return Description(
+            kind,
+            schema=dataclasses.replace(self.schema, provenance=provenance),
+            settings=self.settings,
+            totals={key: int(counts[key]) for key in TOTALS if kind == "save"},
+        )
+
+    def flush(self) -> None:
+        if self.store.must_defer:
+            self.store.defer(self.flush)
+            return
+        try:
+            self.store.commit()
+        finally:
+            if self.stream is not None:
+                self.stream.flush()  # Outside the lock, so that other threads go on sampling.
+
+    def close(self) -> None:
+        if self.store.is_interrupted:
+            self.flush()  # The close must wait, and the handler may end the process first.
+        self.store.persist(self._close)
+
+    def _close(self) -> None:
+        try:
+            self.store.cut_all()
+        finally:
+            if self.stream is not None:
+                try:
+                    self.stream.close()
+                finally:
+                    if self.stream.closed:
+                        self.store.sink = _warn_of_closed_dataset
+
+
+class LocalBuffer(Recordable):
+    """The parent of `ReplayBuffer`, for modules that it imports itself."""
+
+    _core: BufferCore
+
+    def _destination(self) -> BufferCore:
+        return self._core
+
+
+def core_of(buffer: LocalBuffer) -> BufferCore:
+    """The only way in to a buffer's parts from another package."""
+    return buffer._core
+
+
+def _warn_of_closed_dataset(_: Rows) -> None:
+    warnings.warn(
+        "the buffer was closed, so new steps do not reach its dataset; "
+        "make another with the same path to carry on",
+        stacklevel=1,
+    )
