@@ -124,8 +124,8 @@ class Mix:
         parts = list(self._by_source(keys))
         for buffer, _, own_keys in parts:
             core_of(buffer).store.read(checked_keys, core_of(buffer).store, own_keys)
-            if core_of(buffer).sampler.priorities is not None:
-                core_of(buffer).store.read(core_of(buffer).sampler.priorities.check, own_keys)
+            if (priorities := core_of(buffer).sampler.priorities) is not None:
+                core_of(buffer).store.read(priorities.check, own_keys)
         for buffer, is_own, own_keys in parts:
             if core_of(buffer).sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])

@@ -141,8 +141,8 @@ def merge_loose(store: Store, parts: Sequence[LooseValues]) -> LooseValues:
     """Join values whose row numbers differ, in the order of their rows."""
     by_name: dict[str, list[Loose]] = {}
     for part in parts:
-        for name, values in part.items():
-            by_name.setdefault(name, []).append(values)
+        for name, piece in part.items():
+            by_name.setdefault(name, []).append(piece)
     merged = {}
     for name, pieces in by_name.items():
         indices, runs = zip(*pieces, strict=True)

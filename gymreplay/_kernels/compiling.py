@@ -6,10 +6,12 @@ Importing numba takes longer than importing Gymnasium, so nothing here does it b
 import contextlib
 import functools
 import importlib
+import numbers
 import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 from gymreplay._errors import InvalidInput
@@ -19,7 +21,6 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No kernel allocates, so none needs reference counts, which cost more than the loops' own work.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
-_PACKAGE = Path(__file__).parent.parent
 
 _unregistered: list[Callable[..., Any]] = []
 _bound: list[Any] = []  # Keeps the code of hot kernels alive.
@@ -69,7 +70,7 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: b
     numba = _prepared_numba()
     # numba names a cache file after the function, and checks only that function's own source.
     suffix = "_checked" if _checks_bounds() else ""
-    function.__qualname__ = f"{function.__name__}_{_shared_digest():08x}{suffix}"
+    function.__qualname__ = f"{function.__name__}_{_checksum(function):08x}{suffix}"
     signature = tuple(map(numba.typeof, arguments))
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
     with contextlib.suppress(RuntimeError):  # No folder can be written: compile in each process.
@@ -118,10 +119,32 @@ def _prepared_numba() -> Any:
     return numba
 
 
+def _checksum(function: Callable[..., Any]) -> int:
+    """Of all that is compiled into a kernel: the functions that it inlines, and their constants."""
+    parts, pending, seen = [_own_source()], [function], {function}
+    for each in pending:
+        code = each.__code__
+        parts += [code.co_code, repr((code.co_consts, code.co_names)).encode()]
+        for value in _globals_used(each):
+            if isinstance(value, FunctionType) and value not in seen:
+                seen.add(value)
+                pending.append(value)
+            elif isinstance(value, numbers.Number | tuple):
+                parts.append(repr(value).encode())
+    return zlib.crc32(b"".join(parts))
+
+
+def _globals_used(function: Callable[..., Any]) -> Iterator[object]:
+    """Also those that it reaches through one of our modules, as in `codec.apply`."""
+    names = function.__code__.co_names
+    for value in map(function.__globals__.get, names):
+        if isinstance(value, ModuleType) and value.__name__.startswith("gymreplay."):
+            yield from map(vars(value).get, names)
+        else:
+            yield value
+
+
 @functools.cache
-def _shared_digest() -> int:
-    """A checksum of the files whose functions and constants other files' kernels inline."""
-    shared = [*sorted(_PACKAGE.glob("_kernels/*.py")), _PACKAGE / "_store/grid.py"]
-    shared += [_PACKAGE / "_store/rows.py", _PACKAGE / "_views/index.py"]
-    shared += [_PACKAGE / "_store/patches.py", _PACKAGE / "_views/sum_tree.py"]
-    return zlib.crc32(b"".join(path.read_bytes() for path in shared if path.exists()))
+def _own_source() -> bytes:
+    """This package's files, which give the intrinsics their machine code."""
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

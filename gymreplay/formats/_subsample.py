@@ -51,7 +51,7 @@ def subsample(
         weights = buffer["weight"] / np.where(held.terminated, every, 1) if every > 1 else None
 
         settings = core_of(buffer).settings
-        arguments = {name: settings[name] for name in ("view", "dtype")}
+        arguments: dict[str, Any] = {"view": settings["view"], "dtype": settings["dtype"]}
         arguments |= {"device": core_of(buffer).sampler.device, "transforms": own, "seed": seed}
         provenance = {
             key: value for key, value in core_of(buffer).schema.provenance.items() if key != ORIGIN

@@ -48,3 +48,39 @@ def test_a_read_only_install_uses_the_home_folder_or_no_cache(has_home, tmp_path
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     assert imported(tmp_path, monkeypatch).double(21) == 42
     assert len(list(tmp_path.glob("home/numba/*/*.nbc"))) == has_home
+
+
+INLINED = """
+from gymreplay._kernels.compiling import inlined
+
+FACTOR = {factor}
+
+@inlined
+def scaled(number):
+    return FACTOR * number {operator} 1
+"""
+CALLER = """
+from gymreplay._kernels.compiling import kernel
+from scaling import scaled
+
+@kernel
+def run(number):
+    return scaled(number)
+"""
+
+
+def test_a_kernel_is_compiled_again_when_another_file_that_it_inlines_changes(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "caller.py").write_text(CALLER)
+    results = []
+    for factor, operator in [(2, "+"), (3, "+"), (3, "-"), (2, "+")]:
+        (tmp_path / "scaling.py").write_text(INLINED.format(factor=factor, operator=operator))
+        importlib.invalidate_caches()
+        results.append(importlib.import_module("caller").run(10))
+        del sys.modules["caller"], sys.modules["scaling"]
+    assert results == [21, 31, 29, 21]
+    assert len(list(tmp_path.glob("__pycache__/*.nbc"))) == 3  # The last run used the cache.
