@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 import gymreplay as gr
-from gymreplay._views.protocol import View
+from gymreplay._sampling.view import View
 from gymreplay.wrappers import RecordVector
 
 CAPACITY = 50_000

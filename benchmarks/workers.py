@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.timing import Result
-from gymreplay._datasets import Dataset
+from gymreplay._datasets.reader import Dataset
 
 STEPS = 100_000
 TARGET = 1.7

@@ -3,10 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from gymreplay._legacy import install_old_modules
+
 if TYPE_CHECKING:
     from gymreplay import distributed, formats, wrappers
     from gymreplay._buffer.buffer import ReplayBuffer
-    from gymreplay._buffer.loading import load
+    from gymreplay._buffer.load import load
     from gymreplay._buffer.mix import Mix
     from gymreplay._errors import (
         ConfigError,
@@ -18,9 +20,7 @@ if TYPE_CHECKING:
         NotEnoughMemory,
     )
     from gymreplay._runs import from_config, read_config
-    from gymreplay._store.stats import Stats
-    from gymreplay._transforms import Absorbing, ClipReward, Dequantize, RandomShift, Scale, Stack
-    from gymreplay._views import (
+    from gymreplay._sampling import (
         Batch,
         Episodes,
         Hindsight,
@@ -30,6 +30,10 @@ if TYPE_CHECKING:
         Unrolls,
         View,
     )
+    from gymreplay._store.stats import Stats
+    from gymreplay._transforms import Absorbing, ClipReward, Dequantize, RandomShift, Scale, Stack
+
+install_old_modules()
 
 __version__ = "0.1.0"
 
@@ -70,7 +74,7 @@ __all__ = [
 _HOMES = {
     "_buffer.buffer": ("ReplayBuffer",),
     "_buffer.mix": ("Mix",),
-    "_buffer.loading": ("load",),
+    "_buffer.load": ("load",),
     "_errors": (
         "ConfigError",
         "DatasetError",
@@ -83,7 +87,7 @@ _HOMES = {
     "_runs": ("from_config", "read_config"),
     "_store.stats": ("Stats",),
     "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
-    "_views": (
+    "_sampling": (
         "Batch",
         "Episodes",
         "Hindsight",

@@ -10,7 +10,7 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 
 
-def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
+def check_int(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     """An integer in [least, most]. A float such as 1e6 passes if it is one."""
     if type(value) is int and least <= value <= most:
         return value
@@ -23,10 +23,10 @@ def whole(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
 
 
 def checked_seed(seed: Any) -> int | None:
-    return None if seed is None else whole("seed", seed, least=0, most=2**128)
+    return None if seed is None else check_int("seed", seed, least=0, most=2**128)
 
 
-def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
+def check_float(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
     """A number in [least, most]; never NaN."""
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_number or not least <= value <= most:
@@ -34,7 +34,7 @@ def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf
     return float(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def check_bool(name: str, value: Any) -> bool:
     """True or False, also as NumPy, torch or 0 and 1 spell them."""
     if value is False or value is True:
         return value
@@ -44,7 +44,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(plain)
 
 
-def choice(name: str, value: Any, choices: Sequence[str]) -> str:
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
     """One of a few words."""
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(repr(word) for word in choices)
@@ -52,7 +52,7 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
-def settle(frozen: object, **fields: Any) -> None:
+def set_fields(frozen: object, **fields: Any) -> None:
     """Put checked values into a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)

@@ -27,3 +27,11 @@ class DatasetError(GymReplayError, ValueError):
 
 class ConfigError(GymReplayError, ValueError):
     """A run's configuration was refused."""
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def one_line(value: object) -> str:
+    return " ".join(repr(value).split())

@@ -19,8 +19,8 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._datasets import Dataset
-from gymreplay._replaying.replay import Replay
+from gymreplay._datasets.reader import Dataset
+from gymreplay._runs.replay.verify import Replay
 from gymreplay._runs.workers.owner import _Owner
 from gymreplay._store.rows import RESETS, START
 
@@ -121,7 +121,7 @@ def seeds(path="out"):
         [
             call["seed"]
             for rows in groups
-            for calls in (rows.loose[RESETS][1] if RESETS in rows.loose else ())
+            for calls in (rows.sparse[RESETS][1] if RESETS in rows.sparse else ())
             for call in calls
             if call["seed"] is not None
         ]

@@ -2,9 +2,8 @@
 
 from gymreplay.wrappers._atari import make_atari
 from gymreplay.wrappers._dmc import make_dmc
-from gymreplay.wrappers._frame_stack import FrameStack
+from gymreplay.wrappers._observations import AbsorbingState, BitDepth, FrameStack, Quantize
 from gymreplay.wrappers._pixels import Pixels
-from gymreplay.wrappers._pointwise import AbsorbingState, BitDepth, Quantize
 from gymreplay.wrappers._record import Record
 from gymreplay.wrappers._record_vector import RecordVector
 

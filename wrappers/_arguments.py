@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from gymreplay._checks import whole
+from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
 
 _LONGEST_SIDE = 16_384
@@ -17,7 +17,9 @@ def frame_size(size: Any) -> tuple[int, int]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise InvalidInput(f"size must be (height, width) or one number, not {size!r}")
-    return whole("size", sides[0], most=_LONGEST_SIDE), whole("size", sides[1], most=_LONGEST_SIDE)
+    return check_int("size", sides[0], most=_LONGEST_SIDE), check_int(
+        "size", sides[1], most=_LONGEST_SIDE
+    )
 
 
 def one_env(wrapper: object, env: Any) -> Any:

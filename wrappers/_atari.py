@@ -10,12 +10,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from gymreplay._checks import whole
+from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
-from gymreplay._extras import require
+from gymreplay._optional import require
 from gymreplay.wrappers._arguments import frame_size
-from gymreplay.wrappers._batching import one_or_many
 from gymreplay.wrappers._opencv import opencv
+from gymreplay.wrappers._vectorize import one_or_many
 
 _OUR_ARGUMENT_FOR = {"frameskip": "frame_skip", "obs_type": "grayscale"}
 
@@ -55,8 +55,8 @@ def make_atari(
         raise InvalidInput("no-op starts need discrete actions; with continuous, pass noop_max=0")
     height, width = frame_size(size)
     preprocessing = {
-        "noop_max": whole("noop_max", noop_max, least=0),
-        "frame_skip": whole("frame_skip", frame_skip),
+        "noop_max": check_int("noop_max", noop_max, least=0),
+        "frame_skip": check_int("frame_skip", frame_skip),
         "screen_size": (width, height),
         "grayscale_obs": grayscale,
     }
@@ -65,7 +65,7 @@ def make_atari(
         id,
         kwargs,
         preprocessing,
-        stack=whole("stack", stack),
+        stack=check_int("stack", stack),
         terminal_on_life_loss=terminal_on_life_loss,
     )
     return one_or_many(factory, max_episode_steps, num_envs, vectorization_mode, autoreset_mode)

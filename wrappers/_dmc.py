@@ -11,13 +11,13 @@ from typing import Any, Literal, overload
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from gymreplay._checks import whole
+from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
-from gymreplay._extras import require
+from gymreplay._optional import require
 from gymreplay.wrappers._arguments import frame_size
-from gymreplay.wrappers._batching import one_or_many
 from gymreplay.wrappers._gl import choose_backend, refuse_inherited_driver
 from gymreplay.wrappers._pixels import Pixels
+from gymreplay.wrappers._vectorize import one_or_many
 
 _NAMESPACE = "dm_control/"
 # PlaNet's repeats; Dreamer's 2 serves every other domain.
@@ -75,7 +75,7 @@ def make_dmc(
         task,
         kwargs,
         size=(height, width) if pixels else None,
-        action_repeat=whole("action_repeat", action_repeat),
+        action_repeat=check_int("action_repeat", action_repeat),
     )
     return one_or_many(factory, max_episode_steps, num_envs, vectorization_mode, autoreset_mode)
 

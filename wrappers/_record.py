@@ -12,7 +12,7 @@ from gymnasium.wrappers import Autoreset
 
 from gymreplay._buffer.destination import destination_of
 from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._discovery import find_layers, with_claim
+from gymreplay.wrappers._detection import find_layers, with_claim
 from gymreplay.wrappers._extra_names import ExtraNames, Names
 from gymreplay.wrappers._infos import pick
 from gymreplay.wrappers._provenance import (
@@ -23,7 +23,7 @@ from gymreplay.wrappers._provenance import (
     unwrap,
 )
 from gymreplay.wrappers._reset_needed import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._stale_space import DeclaredSpaces
+from gymreplay.wrappers._space_check import DeclaredSpaces
 from gymreplay.wrappers._stored_form import attach
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             env, buffer, env.observation_space, env.action_space, layers, provenance, stacked
         )
         self._spaces = DeclaredSpaces(env)
-        self._feed = destination_of(buffer).open_writer()
+        self._writer = destination_of(buffer).open_writer()
         self._is_closed = False
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, Any] = {}
@@ -120,7 +120,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         """Attaches named values to the next step. They are checked and copied now."""
         self._extras.refuse_taken(extras)
         self._is_routine = False
-        self._annotations.update(self._feed.check_extras(self._extras.marked(extras)))
+        self._annotations.update(self._writer.check_extras(self._extras.marked(extras)))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -128,7 +128,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         """Resets the env. An episode that was still running is cut."""
         call = reset_call(seed, options, self._source_id)
         if self._is_closed:  # its lane went back to the buffer
-            self._feed, self._is_closed = destination_of(self.buffer).open_writer(), False
+            self._writer, self._is_closed = destination_of(self.buffer).open_writer(), False
         self._stop("the last reset failed")
         try:
             obs, info = self.env.reset(seed=seed, options=options)
@@ -144,17 +144,17 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         If the env raises, or Ctrl-C lands here, the env may have moved. The next step is then left
         out, and the episode goes on after a gap.
         """
-        feed = self._feed
-        if not (self._is_routine and feed.running):
+        writer = self._writer
+        if not (self._is_routine and writer.running):
             return self._step_in_full(action)
-        packed, result = feed.pack_action(action), None
+        packed, result = writer.pack_action(action), None
         try:
             self._step += 1
             result = self.env.step(action)
             obs, reward, terminated, truncated, _ = result
             if self._stored is not None:
                 obs = self._stored(obs, False)
-            feed.append(packed, obs, reward, terminated, truncated)
+            writer.append(packed, obs, reward, terminated, truncated)
         except BaseException as error:
             # Before any call, since that is where a second Ctrl-C could land.
             self._has_failed, self._is_routine = True, False
@@ -166,26 +166,26 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         """Cuts a running episode, flushes the buffer's dataset and closes the env."""
         self._is_closed, self._is_routine = True, False
         try:
-            self._feed.close()
+            self._writer.close()
         finally:
             self.env.close()
         self._extras.warn_of_unseen()
 
     def _step_in_full(self, action: Any) -> Step:
-        feed = self._feed
+        writer = self._writer
         if self._is_closed or self._why_no_episode is not None:
             self._refuse_step("the env is closed" if self._is_closed else self._why_no_episode)
-        is_recorded = feed.running and self._recording and not self._has_failed
+        is_recorded = writer.running and self._recording and not self._has_failed
         restarts = not is_recorded and any(one.autoreset for one in self._autoresets)
-        if not (feed.running or restarts or self._has_failed or self._is_left_out):
+        if not (writer.running or restarts or self._has_failed or self._is_left_out):
             self._refuse_step("the episode has ended")
-        packed, result = None if restarts else feed.pack_action(action), None
+        packed, result = None if restarts else writer.pack_action(action), None
         try:
             extras, self._annotations, self._is_routine = self._annotations, {}, False
             self._step = 0 if restarts else self._step + 1
             if restarts:
                 self._is_left_out = False
-                feed.cut()
+                writer.cut()
             result = self.env.step(action)
             if is_recorded:
                 self._record(packed, result, extras)
@@ -201,15 +201,15 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
 
     def _record(self, packed: Any, result: Step, annotations: dict[str, Any]) -> None:
         obs, reward, terminated, truncated, info = result
-        names, feed = self._extras, self._feed
+        names, writer = self._extras, self._writer
         if self._stored is not None:
             obs = self._stored(obs, False)
         extras = names.marked(annotations | pick(info, names.of_steps))
         obs_extras = names.marked(pick(info, names.of_observations))
-        feed.append(packed, obs, reward, terminated, truncated, extras, obs_extras)
+        writer.append(packed, obs, reward, terminated, truncated, extras, obs_extras)
         self._resets = []
         if names.unseen:
-            names.note([*extras, *obs_extras], 1, ended=not feed.running)
+            names.note([*extras, *obs_extras], 1, ended=not writer.running)
         self._is_routine = self._is_plain and self._recording and not self._annotations
 
     def _leave_out(self, result: Step) -> None:
@@ -221,10 +221,10 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         # Replay pads a stack after a gap, but the agent's still has the frames from before it.
         has_stack = self._stored is not None and self._stored.has_stack
         if is_wanted and not (self._is_left_out or has_stack):
-            self._feed.resume(*self._first_row(obs, info), self._step)
+            self._writer.resume(*self._first_row(obs, info), self._step)
             self._has_failed = False
             return
-        self._feed.cut()
+        self._writer.cut()
         self._is_left_out, self._has_failed = goes_on, False
         if is_wanted:
             warnings.warn(LEFT_OUT, stacklevel=4)
@@ -246,7 +246,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._resets.append(call)
         resets = None if self._resets == [_UNSEEDED] else self._resets
         try:
-            self._feed.begin(*self._first_row(obs, info), resets)
+            self._writer.begin(*self._first_row(obs, info), resets)
         except InvalidInput:
             self._spaces.check(self.env, obs)
             raise
@@ -262,7 +262,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
 
     def _stop(self, reason: str) -> None:
         self._why_no_episode, self._is_routine = reason, False
-        self._feed.cut()
+        self._writer.cut()
 
     def _refuse_step(self, reason: str | None) -> NoReturn:
         raise ResetNeeded(f"cannot step: {reason}; call reset() first")

@@ -15,16 +15,16 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import Bools
 from gymreplay._store.values import as_array
-from gymreplay.wrappers._batches import changed_rows, with_final_observations
-from gymreplay.wrappers._discovery import with_claim
+from gymreplay.wrappers._detection import with_claim
 from gymreplay.wrappers._extra_names import ExtraNames, Names
+from gymreplay.wrappers._gymnasium_compat import VectorSource
 from gymreplay.wrappers._infos import columns, columns_at_ends
 from gymreplay.wrappers._nested import copied
 from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
 from gymreplay.wrappers._reset_needed import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._stale_space import DeclaredSpaces
+from gymreplay.wrappers._space_check import DeclaredSpaces
 from gymreplay.wrappers._stored_form import attach
-from gymreplay.wrappers._vector_source import VectorSource
+from gymreplay.wrappers._vector_observations import changed_rows, with_final_observations
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer, Stack
@@ -75,7 +75,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         self._spaces = DeclaredSpaces(envs)
         self._tree = Tree("obs", space)
         source.guard_final_observations()
-        self._feed = destination_of(buffer).open_vector_writer(count)
+        self._writer = destination_of(buffer).open_vector_writer(count)
         self._is_closed = False
         self._recording = np.ones(count, np.bool_)
         self._annotations: dict[str, Any] = {}
@@ -117,7 +117,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         """
         self._extras.refuse_taken(extras)
         marked = {name: self._extras.marked_rows(name, rows) for name, rows in extras.items()}
-        self._annotations.update(self._feed.check_extras(marked))
+        self._annotations.update(self._writer.check_extras(marked))
 
     def reset(
         self, *, seed: Any = None, options: dict[str, Any] | None = None
@@ -130,7 +130,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         calls = [reset_call(one, passed_on, next(names)) for one in seeds]
         if self._is_closed:  # its lanes went back to the buffer
             self._halted = self._everyone
-            self._feed, self._is_closed = (
+            self._writer, self._is_closed = (
                 destination_of(self.buffer).open_vector_writer(self._count),
                 False,
             )
@@ -162,7 +162,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
                 "in no episode (not reset yet, ended with autoreset disabled, stopped by an error, "
                 "or closed); call reset()"
             )
-        packed, result = self._feed.pack_action(actions), None
+        packed, result = self._writer.pack_action(actions), None
         if self._failed is not None:
             self._recover(self._failed, self._everyone)
         try:
@@ -172,7 +172,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             result = self.env.step(actions)
             if steps_before is not None:
                 self._restarting = self._source.steps_taken() == steps_before
-                self._feed.cut(self._restarting)
+                self._writer.cut(self._restarting)
                 self._doubtful[:] = False
             self._record(packed, annotations, *result)
         except BaseException as error:
@@ -187,7 +187,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         """Cuts running episodes, flushes the buffer's dataset and closes the envs."""
         self._halted, self._is_closed = self._everyone, True
         try:
-            self._feed.close()
+            self._writer.close()
         finally:
             self.env.close(**kwargs)
         self._extras.warn_of_unseen()
@@ -215,7 +215,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         self._restarting = self._restarting & ~mask
         if (pending := self._source.pending_autoresets()) is not None:
             self._restarting = pending
-            self._feed.cut(pending)
+            self._writer.cut(pending)
         self._halted = self._halted & ~mask
         self._last_obs = copied(obs) if self._watches_rows else None
 
@@ -240,7 +240,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
 
         if np.count_nonzero(self._recording) < self._count:
             self._leave_out(~(self._recording | self._restarting))
-        mask = self._feed.running  # an env that is restarting has ended, and is not among them
+        mask = self._writer.running  # an env that is restarting has ended, and is not among them
         reached = obs
         if hidden is not None and (finished := hidden & mask).any():
             reached = with_final_observations(self._tree, obs, infos, finished)
@@ -250,7 +250,9 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         if annotations:
             extras.update(self._marked(annotations))
         obs_extras = self._entries(infos, names.of_observations, hidden)
-        self._feed.append(mask, packed, reached, rewards, terminated, truncated, extras, obs_extras)
+        self._writer.append(
+            mask, packed, reached, rewards, terminated, truncated, extras, obs_extras
+        )
         if names.unseen:
             steps, has_ended = int(np.count_nonzero(mask)), bool((ended & mask).any())
             names.note(_given(extras | obs_extras, mask), steps, ended=has_ended)
@@ -267,7 +269,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             self._last_obs = copied(obs)
 
     def _leave_out(self, mask: Bools) -> None:
-        self._feed.cut(mask)
+        self._writer.cut(mask)
         for env in np.flatnonzero(mask).tolist():
             self._resets[env] = [unrecorded_steps()]
 
@@ -294,11 +296,11 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         obs_extras = self._entries(infos, self._extras.of_observations, None)
         if self._extras.unseen:
             self._extras.note(_given(obs_extras, mask))
-        self._feed.begin(mask, stored, obs_extras, resets if any(resets) else None)
+        self._writer.begin(mask, stored, obs_extras, resets if any(resets) else None)
 
     def _halt(self, mask: Bools) -> None:
         self._halted = self._halted | mask
-        self._feed.cut(mask)
+        self._writer.cut(mask)
 
     def _reset_mask(self, options: dict[str, Any] | None) -> Bools:
         if options is None or "reset_mask" not in options:
@@ -319,7 +321,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         if others.any() and not self._source.honours_reset_mask:
             return np.ones(self._count, np.bool_)  # as Gymnasium's native CartPole does
         # A vector wrapper showed these anew, and the agent will act on what it showed.
-        return mask | (others & self._feed.running & ~self._halted)
+        return mask | (others & self._writer.running & ~self._halted)
 
 
 def _given(extras: dict[str, Any], mask: Bools) -> list[str]:

@@ -17,7 +17,7 @@ from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
 from gymreplay._transforms.chain import Transforms, changes
-from gymreplay.wrappers._discovery import Layer, Redoable
+from gymreplay.wrappers._detection import Layer, Redoable
 from gymreplay.wrappers._nested import value_at, with_value
 from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck

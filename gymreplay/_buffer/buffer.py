@@ -8,32 +8,32 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from gymreplay._buffer import notebook, stored
+from gymreplay._buffer import indexing, notebook
 from gymreplay._buffer.core import BufferCore, LocalBuffer, checked_settings
-from gymreplay._buffer.direct import episode_steps, guess_layout, trial_adder
-from gymreplay._buffer.items import Items
-from gymreplay._buffer.keys import checked_keys
-from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.row_builder import build_rows
-from gymreplay._buffer.sampler import no_priorities
-from gymreplay._checks import checked_seed, flag, real, whole
+from gymreplay._buffer.torch_dataset import Items
+from gymreplay._buffer.writers.add import episode_steps, guess_layout, trial_writer
+from gymreplay._buffer.writers.row_builder import build_rows
+from gymreplay._checks import check_bool, check_float, check_int, checked_seed
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._sampling import Batch, Prioritized, Transitions, View
+from gymreplay._sampling.device_transfer import checked_device
+from gymreplay._sampling.index import STEPS, ItemRule
+from gymreplay._sampling.keys import checked_keys
+from gymreplay._sampling.prefetch import BatchStream, stream_of
+from gymreplay._sampling.sampler import no_priorities
+from gymreplay._sampling.view import checked_view
 from gymreplay._schema import Schema
+from gymreplay._store.backends import Storage
 from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.stats import Stats
-from gymreplay._store.storage import Storage
 from gymreplay._threads import import_whole
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
-from gymreplay._views import Batch, Prioritized, Transitions, View
-from gymreplay._views.delivery import checked_device
-from gymreplay._views.index import STEPS, Rule
-from gymreplay._views.protocol import checked_view
 
 if TYPE_CHECKING:
-    from gymreplay._locations.locations import LocationLike
+    from gymreplay._datasets.filesystem.locations import LocationLike
 
 _TRANSITIONS = Transitions()
 
@@ -83,7 +83,7 @@ class ReplayBuffer(LocalBuffer):
         action_space: Space | None = None,
     ) -> None:
         settings = checked_settings(capacity, view, dtype, transforms, priority, max_episodes)
-        flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
+        flush_seconds = check_float("flush_seconds", flush_seconds, least=0.001, most=1e6)
         place = Storage(storage, compress, checked_device(device))
         self._use(BufferCore(settings, place, Seeds(checked_seed(seed))))
         if observation_space is not None and action_space is not None:
@@ -91,8 +91,8 @@ class ReplayBuffer(LocalBuffer):
         elif observation_space is not None or action_space is not None:
             raise InvalidInput("give both observation_space and action_space, or neither")
         if path is not None:
-            import_whole("gymreplay._buffer.persistence")
-            from gymreplay._buffer.persistence import stream_to
+            import_whole("gymreplay._buffer.checkpoint")
+            from gymreplay._buffer.checkpoint import stream_to
 
             stream_to(self._core, path, flush_seconds)
 
@@ -136,7 +136,7 @@ class ReplayBuffer(LocalBuffer):
     def beta(self, beta: float) -> None:
         if self._sampler.priority is None:
             raise no_priorities()
-        self._sampler.beta = real("beta", beta, 0, 1)
+        self._sampler.beta = check_float("beta", beta, 0, 1)
 
     @property
     def stats(self) -> Stats:
@@ -171,8 +171,8 @@ class ReplayBuffer(LocalBuffer):
         """
         chain = None if transforms is None else checked_transforms(transforms)
         view = self._sampler.view if view is None else checked_view(view)
-        replace = replace is True or flag("replace", replace)
-        return self._store.read(self._sampler.sample, whole("n", n), view, replace, chain)
+        replace = replace is True or check_bool("replace", replace)
+        return self._store.read(self._sampler.sample, check_int("n", n), view, replace, chain)
 
     def get(
         self, key: Any, view: View | None = None, *, transforms: Sequence[Transform] | None = None
@@ -183,7 +183,7 @@ class ReplayBuffer(LocalBuffer):
 
     def batches(self, n: int, view: View | None = None, *, shuffle: bool = True) -> Iterator[Batch]:
         """One pass: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
-        return self._sampler.one_pass(whole("n", n), self._chosen(view), shuffle)
+        return self._sampler.one_pass(check_int("n", n), self._chosen(view), shuffle)
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
         """An endless iterator of `sample(n, view)`, with `prefetch` batches made ahead on a thread.
@@ -217,24 +217,24 @@ class ReplayBuffer(LocalBuffer):
         return self._store.read(self._stored, index)
 
     def _stored(self, index: Any) -> Any:
-        steps = self._sampler.indexes.get(Rule(STEPS))
+        steps = self._sampler.indexes.get(ItemRule(STEPS))
         if isinstance(index, str):
             ranks = np.arange(steps.count, dtype=np.int64)
-            return stored.read_field(self._store, steps.keys_at(ranks), index)
+            return indexing.read_field(self._store, steps.keys_at(ranks), index)
         if isinstance(index, slice):
             index = np.arange(*index.indices(steps.count), dtype=np.int64)
-        keys = steps.keys_at(stored.checked_ranks(index, steps.count))
-        fields = stored.read_steps(self._store, keys)
-        return fields if np.ndim(index) else stored.pick(fields, 0)
+        keys = steps.keys_at(indexing.checked_ranks(index, steps.count))
+        fields = indexing.read_steps(self._store, keys)
+        return fields if np.ndim(index) else indexing.pick(fields, 0)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's steps in one call."""
         fields = self[list(indices)]
-        return [stored.pick(fields, place) for place in range(len(indices))]
+        return [indexing.pick(fields, place) for place in range(len(indices))]
 
     def episode(self, i: int) -> dict[str, Any]:
         """The i-th of `stats.episodes`, in order of finishing: T+1 `obs`, and T of the rest."""
-        return self._store.read(stored.read_episode, self._store, operator.index(i))
+        return self._store.read(indexing.read_episode, self._store, operator.index(i))
 
     def update(self, key: Any, extras: Mapping[str, Any]) -> None:
         """Rewrite extras of stored steps, for keys of any shape. Evicted keys and -1 are ignored.
@@ -251,7 +251,7 @@ class ReplayBuffer(LocalBuffer):
             )
 
     def _update(self, key: Any, extras: Mapping[str, Any]) -> None:
-        stored.rewrite_extras(self._store, checked_keys(self._store, key), extras)
+        indexing.rewrite_extras(self._store, checked_keys(self._store, key), extras)
 
     # Steps without a wrapper
 
@@ -273,14 +273,14 @@ class ReplayBuffer(LocalBuffer):
         If `obs` is not that lane's last `next_obs`, or `step` does not follow on, there is a gap:
         nothing reads across it, but flags, `step` and the episode count stay as given.
         """
-        outcome = reward, flag("terminated", terminated), flag("truncated", truncated)
-        step = None if step is None else whole("step", step, least=0, most=2**30)
-        lane = whole("lane", lane, least=0)
+        outcome = reward, check_bool("terminated", terminated), check_bool("truncated", truncated)
+        step = None if step is None else check_int("step", step, least=0, most=2**30)
+        lane = check_int("lane", lane, least=0)
         if self._store.layout is None:
             layout = guess_layout(obs, action, batched=False)
-            trial_adder(layout).add(obs, action, next_obs, outcome, extras, step)
+            trial_writer(layout).add(obs, action, next_obs, outcome, extras, step)
             self._core.adopt(layout)
-        self._core.adders.add(obs, action, next_obs, outcome, extras, step, lane)
+        self._core.add_writers.add(obs, action, next_obs, outcome, extras, step, lane)
 
     def add_episode(
         self,
@@ -293,7 +293,7 @@ class ReplayBuffer(LocalBuffer):
         lane: int = 0,
     ) -> None:
         """Store T+1 observations and T of the rest. If not `terminated`, it was truncated."""
-        ending, lane = flag("terminated", terminated), whole("lane", lane, least=0)
+        ending, lane = check_bool("terminated", terminated), check_int("lane", lane, least=0)
         layout = self._store.layout or guess_layout(obs, action, batched=True)
         steps = episode_steps(layout, obs, action, reward, ending, extras)
         self._core.add_episode(layout, build_rows(self._store, layout, steps), lane)
@@ -308,8 +308,8 @@ class ReplayBuffer(LocalBuffer):
 
     def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
-        import_whole("gymreplay._buffer.persistence")
-        from gymreplay._buffer.persistence import save
+        import_whole("gymreplay._buffer.checkpoint")
+        from gymreplay._buffer.checkpoint import save
 
         save(self._core, path)
 

@@ -10,29 +10,29 @@ from typing import TYPE_CHECKING, Literal, TypedDict
 import numpy as np
 
 from gymreplay._buffer.destination import Recordable
-from gymreplay._buffer.direct import Adders
-from gymreplay._buffer.feeds import Feed
-from gymreplay._buffer.lanes import Lanes
-from gymreplay._buffer.sampler import Sampler
-from gymreplay._buffer.vector_feed import VectorFeed
-from gymreplay._checks import whole
+from gymreplay._buffer.writers.add import AddWriters
+from gymreplay._buffer.writers.env_writer import EnvWriter
+from gymreplay._buffer.writers.lanes import Lanes
+from gymreplay._buffer.writers.vector_writer import VectorWriter
+from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._sampling import Prioritized, View
+from gymreplay._sampling.device_transfer import checked_dtype
+from gymreplay._sampling.sampler import Sampler
+from gymreplay._sampling.view import checked_view
 from gymreplay._schema import Provenance, Schema, Source
-from gymreplay._store.grid import PADDING
+from gymreplay._store.addressing import PADDING
+from gymreplay._store.backends import Storage
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import GAP, Array, Loose, Rows
-from gymreplay._store.storage import Storage
+from gymreplay._store.rows import GAP, Array, Rows, Sparse
 from gymreplay._store.store import Store
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import Transforms, checked_transforms, history_needed
-from gymreplay._views import Prioritized, View
-from gymreplay._views.delivery import checked_dtype
-from gymreplay._views.protocol import checked_view
 
 if TYPE_CHECKING:
-    from gymreplay._datasets.description import Description
-    from gymreplay._datasets.streaming import Streamer
+    from gymreplay._datasets.manifest import Manifest
+    from gymreplay._datasets.streaming import DatasetStream
 
 
 class Settings(TypedDict):
@@ -59,11 +59,11 @@ def checked_settings(
     if priority is not None and getattr(view, "by", None) == "episode":
         raise InvalidInput('priority and by="episode" both say how to draw; leave one out')
     return Settings(
-        capacity=None if capacity is None else whole("capacity", capacity),
+        capacity=None if capacity is None else check_int("capacity", capacity),
         view=checked_view(view),
         dtype=checked_dtype(dtype),
         transforms=checked_transforms(transforms),
-        max_episodes=None if max_episodes is None else whole("max_episodes", max_episodes),
+        max_episodes=None if max_episodes is None else check_int("max_episodes", max_episodes),
         priority=priority,
     )
 
@@ -83,9 +83,9 @@ class BufferCore:
         self._reset_writers()
 
     def _reset_writers(self) -> None:
-        self.stream: Streamer | None = None
+        self.stream: DatasetStream | None = None
         self._lanes = Lanes(self.store)
-        self.adders = Adders(self.store, self._lanes)
+        self.add_writers = AddWriters(self.store, self._lanes)
 
     def __getstate__(self) -> dict[str, object]:
         """For a spawned process that maps the same files, and only reads them."""
@@ -144,7 +144,7 @@ class BufferCore:
             self.sampler.set_found(schema.found)
         self.schema = schema
         if self.stream is not None:
-            self.stream.describe(self.description("stream"))
+            self.stream.describe(self.manifest("stream"))
 
     # For recorders
 
@@ -159,13 +159,13 @@ class BufferCore:
 
         return self.store.change(attach)
 
-    def open_writer(self) -> Feed:
+    def open_writer(self) -> EnvWriter:
         lanes = self.store.change(self._lanes.take, 1)
-        return Feed(self.store, lanes[0], lambda: self._release(lanes))
+        return EnvWriter(self.store, lanes[0], lambda: self._release(lanes))
 
-    def open_vector_writer(self, num_envs: int) -> VectorFeed:
+    def open_vector_writer(self, num_envs: int) -> VectorWriter:
         lanes = self.store.change(self._lanes.take, num_envs)
-        return VectorFeed(self.store, lanes, lambda: self._release(lanes))
+        return VectorWriter(self.store, lanes, lambda: self._release(lanes))
 
     def _release(self, lanes: Sequence[int]) -> None:
         self._lanes.release(lanes)
@@ -177,10 +177,10 @@ class BufferCore:
         """`layout` is adopted if there is none yet, but only if the rows are accepted."""
 
         def add() -> None:
-            self.store.check(rows.loose)
+            self.store.check(rows.sparse)
             if self.store.layout is None:
                 self._adopt(layout, ())
-            self.adders.add_episode(rows, lane)
+            self.add_writers.add_episode(rows, lane)
 
         self.store.change_soon(add)
 
@@ -195,9 +195,9 @@ class BufferCore:
         source, store, layout = other.store, self.store, other.schema.layout
         if layout is None:
             return
-        for name, column in source.loose.columns.items():
+        for name, column in source.sparse.columns.items():
             one = column.gather(np.array([PADDING], np.int64))
-            store.check({name: Loose(np.zeros(1, np.int64), one)})
+            store.check({name: Sparse(np.zeros(1, np.int64), one)})
         # Frames from `add` are taken to be in the stored form, as `add` itself takes them.
         is_plain = not layout.declared and not other.schema.found
         self._adopt(layout, (self if is_plain else other).schema.found)
@@ -227,14 +227,14 @@ class BufferCore:
 
     # The dataset
 
-    def description(self, kind: Literal["stream", "save"]) -> Description:
-        from gymreplay._datasets.description import TOTALS, Description, stamped
+    def manifest(self, kind: Literal["stream", "save"]) -> Manifest:
+        from gymreplay._datasets.manifest import TOTALS, Manifest, stamped
 
         provenance = stamped(self.schema.provenance)
         # Kept, so that every later description gives the same time.
         self.schema = self.schema.with_provenance({"created": provenance["created"]})
         counts = self.store.pool.counts
-        return Description(
+        return Manifest(
             kind,
             schema=dataclasses.replace(self.schema, provenance=provenance),
             settings=self.settings,

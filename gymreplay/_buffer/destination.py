@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from typing import Protocol
 
-from gymreplay._buffer.feeds import Feed
-from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._buffer.writers.env_writer import EnvWriter
+from gymreplay._buffer.writers.vector_writer import VectorWriter
 from gymreplay._errors import InvalidInput
 from gymreplay._schema import Source
 from gymreplay._transforms.chain import Transforms
@@ -20,10 +20,10 @@ class Destination(Protocol):
     def attach(self, source: Source) -> Transforms:
         """Accept the env or raise. Returns the transforms that the recorder must undo."""
 
-    def open_writer(self) -> Feed:
+    def open_writer(self) -> EnvWriter:
         """A writer for one env, in a lane of its own."""
 
-    def open_vector_writer(self, num_envs: int) -> VectorFeed:
+    def open_vector_writer(self, num_envs: int) -> VectorWriter:
         """A writer for several envs that step together, each in a lane of its own."""
 
 

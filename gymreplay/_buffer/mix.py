@@ -9,20 +9,27 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.feeds import named_values
-from gymreplay._buffer.keys import as_keys, checked_keys, key_bound
-from gymreplay._buffer.pooling import by_source, checked_priorities, pool_keys, pooled_bound
-from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.stored import rewrite_extras
-from gymreplay._checks import real, whole
+from gymreplay._buffer.indexing import rewrite_extras
+from gymreplay._buffer.writers.env_writer import named_values
+from gymreplay._checks import check_float, check_int
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
+from gymreplay._sampling import Batch, View
+from gymreplay._sampling.batch_ops import join_batches
+from gymreplay._sampling.keys import (
+    as_keys,
+    by_source,
+    checked_keys,
+    checked_priorities,
+    key_bound,
+    pool_keys,
+    pooled_bound,
+)
+from gymreplay._sampling.prefetch import BatchStream, stream_of
+from gymreplay._sampling.view import checked_view
 from gymreplay._store.rows import Bools, Ints
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
-from gymreplay._views import Batch, View
-from gymreplay._views.joining import join_batches
-from gymreplay._views.protocol import checked_view
 
 
 class Mix:
@@ -50,7 +57,7 @@ class Mix:
             raise InvalidInput(f"Mix takes a list of ReplayBuffers, not {buffers!r:.80}")
         self.buffers = tuple(buffers)
         self.shares = [1.0] * len(buffers) if shares is None else shares
-        self._seeds = Seeds(None if seed is None else whole("seed", seed, least=0))
+        self._seeds = Seeds(None if seed is None else check_int("seed", seed, least=0))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -64,7 +71,9 @@ class Mix:
 
     @shares.setter
     def shares(self, shares: Sequence[float]) -> None:
-        given = [real("a share", share, 0, 1e100) for share in np.atleast_1d(shares).tolist()]
+        given = [
+            check_float("a share", share, 0, 1e100) for share in np.atleast_1d(shares).tolist()
+        ]
         if len(given) != len(self.buffers) or not any(given):
             raise InvalidInput(f"give {len(self.buffers)} shares, not all 0; these are {given}")
         self._shares = tuple(share / math.fsum(given) for share in given)
@@ -86,7 +95,7 @@ class Mix:
         views = [buffer.view if view is None else checked_view(view) for buffer in self.buffers]
         if len({(type(one), getattr(one, "time_major", False)) for one in views}) > 1:
             raise InvalidInput(f"the buffers' views differ ({views}); give `sample` one view")
-        for source, count in enumerate(self._counts(whole("n", n))):
+        for source, count in enumerate(self._counts(check_int("n", n))):
             try:
                 if count:
                     buffer = self.buffers[source]

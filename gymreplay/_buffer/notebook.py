@@ -15,12 +15,12 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.core import BufferCore
-from gymreplay._pictures import as_panels, code_gain, is_picture, tiled
-from gymreplay._store.grid import rows_of
+from gymreplay._images import as_panels, code_gain, is_picture, tiled
+from gymreplay._sampling import View
+from gymreplay._store.addressing import rows_of
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints
 from gymreplay._store.store import Store
-from gymreplay._views import View
 
 _SAMPLES = 6
 _FRAME_SIDE = 128

@@ -14,7 +14,7 @@ def configs(
 ) -> None:
     """List the shipped configs, or print one to copy."""
     from gymreplay._config.config import shipped_configs
-    from gymreplay._config.places import suggest
+    from gymreplay._config.source_locations import suggest
 
     shipped = shipped_configs()
     if name is None:
@@ -33,5 +33,5 @@ def _row(path: Path) -> tuple[str, str, str, str]:
     from gymreplay._config.config import read_config
 
     settings = read_config(path).settings
-    description = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-    return path.stem, settings.env.id, settings.buffer.kind, description
+    manifest = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+    return path.stem, settings.env.id, settings.buffer.kind, manifest

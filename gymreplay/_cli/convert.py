@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gymreplay._cli.terminal import complain, say
-from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._wording import counted
+from gymreplay._errors import DatasetError, InvalidInput, counted
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
-    from gymreplay._locations.locations import Location
+    from gymreplay._datasets.filesystem.locations import Location
 
 _FORMATS = ("gymreplay", "minari", "d4rl", "planet", "transitions")
 
@@ -64,12 +63,12 @@ def convert(
     Whatever had to be assumed or dropped is printed as a note.
     """
     from gymreplay import formats
-    from gymreplay._checks import choice
+    from gymreplay._checks import check_choice
     from gymreplay.formats._detect import detect
     from gymreplay.formats._files import whole_target
 
-    choice("--to", to, _FORMATS)
-    arguments: dict[str, Any] = {"storage": choice("--storage", storage, ("ram", "disk"))}
+    check_choice("--to", to, _FORMATS)
+    arguments: dict[str, Any] = {"storage": check_choice("--storage", storage, ("ram", "disk"))}
     if add_absorbing and to not in ("transitions", "gymreplay"):
         raise InvalidInput(f"{to} has no absorbing states; leave out --add-absorbing")
     if seed is not None and subsample in (None, 1):
@@ -98,7 +97,7 @@ def convert(
 
 
 def _new_target(target: str, to: str) -> "Location":
-    from gymreplay._locations.locations import as_location, is_uri
+    from gymreplay._datasets.filesystem.locations import as_location, is_uri
     from gymreplay.formats._files import as_path, refuse_existing
     from gymreplay.formats._minari_writer import target_folder
 

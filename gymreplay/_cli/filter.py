@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gymreplay._cli.terminal import complain, say
-from gymreplay._errors import InvalidInput
-from gymreplay._wording import counted
+from gymreplay._errors import InvalidInput, counted
 
 if TYPE_CHECKING:
-    from gymreplay._filtering.filtering import Kept, Outcome
+    from gymreplay._datasets.filter.filter import Kept, Outcome
 
 
 def _option(metavar: str, text: str, *names: str) -> Any:
@@ -39,9 +38,9 @@ def filter_episodes(
     ] = None,
 ) -> None:
     """Choose episodes by return, length or count; merge and split datasets."""
-    from gymreplay._filtering.choosing import Choice
-    from gymreplay._filtering.filtering import filter_datasets
-    from gymreplay._locations.locations import as_typed
+    from gymreplay._datasets.filesystem.locations import as_typed
+    from gymreplay._datasets.filter.filter import filter_datasets
+    from gymreplay._datasets.filter.selection import Choice
 
     bounds = min_return, max_return, min_length, max_length
     choice = Choice(*bounds, best, first, last, random, _shares(split, len(targets)), seed or 0)

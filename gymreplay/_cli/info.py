@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from gymreplay._cli.terminal import complain, say, table
-from gymreplay._wording import one_line
+from gymreplay._errors import one_line
 
 _WIDEST = 160
 
@@ -53,10 +53,10 @@ def _say_what_is_counted(summary: dict[str, Any]) -> None:
 
 
 def _summarise(path: str) -> dict[str, Any]:
-    from gymreplay._datasets import Dataset
     from gymreplay._datasets.complete_episodes import read_complete_stats
-    from gymreplay._doubts.doubts import find_doubts
-    from gymreplay._locations.locations import as_typed
+    from gymreplay._datasets.filesystem.locations import as_typed
+    from gymreplay._datasets.reader import Dataset
+    from gymreplay._datasets.sanity_checks import find_doubts
 
     dataset = Dataset(path)
     seen, stored, action = dataset.seen_space, None, None

@@ -43,10 +43,10 @@ def init(
     The config is run for a few steps first. gymreplay.schema.json is written beside it, for
     completion in an editor. No file is ever overwritten.
     """
-    from gymreplay._authoring.inspecting import inspect_env
-    from gymreplay._authoring.schema import schema_text
-    from gymreplay._authoring.starter import name_for, starter_config
-    from gymreplay._authoring.trial import try_config
+    from gymreplay._runs.json_schema import schema_text
+    from gymreplay._runs.starter.dry_run import try_config
+    from gymreplay._runs.starter.env_facts import inspect_env
+    from gymreplay._runs.starter.template import name_for, starter_config
 
     file = None if output in (None, "-") else Path(os.path.expanduser(str(output)))
     if file is not None and os.path.lexists(file):

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from gymreplay._cli.terminal import complain
-from gymreplay._wording import counted
+from gymreplay._errors import counted
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0

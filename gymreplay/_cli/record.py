@@ -8,8 +8,7 @@ import typer
 
 from gymreplay._cli.interrupts import interrupting_if_stuck, stop_requests
 from gymreplay._cli.terminal import complain, say, table
-from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData
-from gymreplay._wording import counted
+from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData, counted
 
 if TYPE_CHECKING:
     from gymreplay import ReplayBuffer
@@ -119,20 +118,20 @@ def _note_unused_settings(config: "Config") -> None:
 
 def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
     from gymreplay._buffer.core import core_of
-    from gymreplay._datasets import Dataset
     from gymreplay._datasets.complete_episodes import read_complete_stats
+    from gymreplay._datasets.reader import Dataset
     from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
 
     if config.output is None:
         buffer.flush()
-        loose = core_of(buffer).store.loose
-        _note_absent_keys({*loose.of_steps, *loose.of_observations}, config)
+        sparse = core_of(buffer).store.sparse
+        _note_absent_keys({*sparse.of_steps, *sparse.of_observations}, config)
         return
     dataset = Dataset(config.output)
     complete = read_complete_stats(dataset)
     if complete["complete_episodes"]:
         say(f"The complete episodes have a mean return of {complete['complete_mean_return']:,.6g}.")
-    names = {column.name for part in dataset.parts for column in dataset.loose_columns(part)}
+    names = {column.name for part in dataset.parts for column in dataset.sparse_columns(part)}
     extras = {name.partition("/")[2] for name in names if name.startswith((EXTRAS, OBS_EXTRAS))}
     _note_absent_keys(extras, config)
 

@@ -9,6 +9,6 @@ def schema() -> None:
     \b
     # yaml-language-server: $schema=./gymreplay.schema.json
     """
-    from gymreplay._authoring.schema import schema_text
+    from gymreplay._runs.json_schema import schema_text
 
     print(schema_text(), end="")

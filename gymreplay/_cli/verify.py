@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gymreplay._cli.terminal import complain, say
-from gymreplay._wording import counted
+from gymreplay._errors import counted
 
 if TYPE_CHECKING:
-    from gymreplay._locations.locations import Location
-    from gymreplay._replaying.replay import Difference
+    from gymreplay._datasets.filesystem.locations import Location
+    from gymreplay._runs.replay.verify import Difference
 
 
 def verify(
@@ -33,8 +33,8 @@ def verify(
     Exits with 0 if it is sound, 1 if it is damaged or the replay differs, and 2 if some steps
     cannot be replayed.
     """
-    from gymreplay._datasets.survey import survey
-    from gymreplay._locations.locations import as_location, as_typed
+    from gymreplay._datasets.filesystem.locations import as_location, as_typed
+    from gymreplay._datasets.integrity import survey
 
     folder, name = as_location(path), as_typed(path)
     found = survey(folder)
@@ -54,8 +54,8 @@ def verify(
 
 
 def _replay(folder: "Location", steps: int) -> None:
-    from gymreplay._datasets import Dataset
-    from gymreplay._replaying.replay import Replay
+    from gymreplay._datasets.reader import Dataset
+    from gymreplay._runs.replay.verify import Replay
 
     dataset = Dataset(folder)
     replay = Replay(dataset)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from gymreplay._cli.terminal import say
-from gymreplay._wording import counted
+from gymreplay._errors import counted
 
 
 def video(

@@ -35,7 +35,7 @@ def view(
     import threading
     import webbrowser
 
-    from gymreplay._locations.locations import without_secrets
+    from gymreplay._datasets.filesystem.locations import without_secrets
     from gymreplay._viewer.server import listen, make_app, serve
 
     app = make_app(path, [host, *map(_host_name, allow_host or ())])

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal, Union
 from pydantic import Discriminator, Field, Tag, create_model, field_validator
 
 from gymreplay import Episodes, Sequences, Transitions, Unrolls
+from gymreplay._config.descriptions import meaning
 from gymreplay._config.limits import MAX_CALLS
-from gymreplay._config.meanings import meaning
 from gymreplay._config.sections import Call, Count, Section, Seed
 
 VIEWS: dict[str, type[Any]] = {

@@ -16,12 +16,12 @@ from gymreplay._config.buffer_settings import VIEWS
 from gymreplay._config.document import read_file
 from gymreplay._config.limits import Allowance, LimitPassed
 from gymreplay._config.overrides import apply_overrides
-from gymreplay._config.places import KeyPath, Places, suggest
 from gymreplay._config.settings import Settings
+from gymreplay._config.source_locations import KeyPath, Places, suggest
 from gymreplay._errors import ConfigError
 
 if TYPE_CHECKING:
-    from gymreplay._locations.locations import Location
+    from gymreplay._datasets.filesystem.locations import Location
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -64,7 +64,10 @@ class Config:
         output = self.settings.output
         if output is None:
             return None
-        from gymreplay._locations.locations import as_location, is_uri  # pyarrow is slow to load
+        from gymreplay._datasets.filesystem.locations import (  # pyarrow is slow to load
+            as_location,
+            is_uri,
+        )
 
         with self.places.blame("output"):
             return as_location(output) if is_uri(output) else Path(os.path.expanduser(output))
@@ -84,7 +87,7 @@ class Config:
         """As `resolved`, without the keys that the output's URI may have."""
         if self.settings.output is None:
             return self.resolved()
-        from gymreplay._locations.locations import without_secrets
+        from gymreplay._datasets.filesystem.locations import without_secrets
 
         return self.resolved() | {"output": without_secrets(self.settings.output)}
 

@@ -15,8 +15,8 @@ from gymreplay._config.limits import (
     Allowance,
     LimitPassed,
 )
-from gymreplay._config.places import KeyPath, Place, Places, dotted
 from gymreplay._config.scalars import read_scalar
+from gymreplay._config.source_locations import KeyPath, Place, Places, dotted
 from gymreplay._errors import ConfigError
 
 _TAG = "tag:yaml.org,2002:"

@@ -8,8 +8,8 @@ from typing import Any
 from gymreplay._config.buffer_settings import VIEWS, kind_of, view_arguments
 from gymreplay._config.document import read_value
 from gymreplay._config.limits import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_OVERRIDES, Allowance
-from gymreplay._config.places import KeyPath, Place, Places, dotted
 from gymreplay._config.settings import SECTIONS
+from gymreplay._config.source_locations import KeyPath, Place, Places, dotted
 from gymreplay._errors import ConfigError
 
 ORIGIN = "override"

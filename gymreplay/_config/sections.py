@@ -13,8 +13,8 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from gymreplay._config.places import suggest
 from gymreplay._config.scalars import convert
+from gymreplay._config.source_locations import suggest
 
 Count = Annotated[int, Field(ge=1, le=2**62)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]

@@ -10,7 +10,7 @@ from gymreplay._datasets.episodes import episode_table
 from gymreplay._store.rows import DONE, SPENT, Array
 
 if TYPE_CHECKING:
-    from gymreplay._datasets.dataset import Dataset
+    from gymreplay._datasets.reader import Dataset
 
 
 class CompleteStats(TypedDict):

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import secrets
 
-from gymreplay._datasets.description import DESCRIPTION_FILE, Description, write_description
-from gymreplay._datasets.folder import WriteFailed, get_document
-from gymreplay._datasets.lock import is_lost
-from gymreplay._locations.locations import Location
+from gymreplay._datasets.filesystem.files import WriteFailed, get_document
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.lock import is_lost
+from gymreplay._datasets.manifest import MANIFEST_FILE, Manifest, write_manifest
 
 
 class TakenOver(WriteFailed):
@@ -43,11 +43,11 @@ def require_lock(file: Location) -> None:
         raise taken_over(file)
 
 
-class DescriptionWriter:
+class ManifestFile:
     """Writes dataset.json, as long as that is the file that it found or one that it wrote."""
 
     def __init__(self, folder: Location) -> None:
-        self._file = folder / DESCRIPTION_FILE
+        self._file = folder / MANIFEST_FILE
         self._id = new_id()
         self._found = [contents(self._file)]  # Empty after the first write.
         require_lock(self._file)
@@ -58,7 +58,7 @@ class DescriptionWriter:
         if data not in self._found and self._id.encode() not in (data or b""):
             raise taken_over(self._file)
 
-    def write(self, description: Description) -> None:
+    def write(self, manifest: Manifest) -> None:
         self.require_own()
-        write_description(self._file.parent, description, self._id)
+        write_manifest(self._file.parent, manifest, self._id)
         self._found = []

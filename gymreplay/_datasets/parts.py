@@ -7,10 +7,26 @@ import json
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 
-from gymreplay._datasets.columns import Column
-from gymreplay._datasets.folder import UNFINISHED, Damaged, Missing, get_document, reading, remove
-from gymreplay._datasets.groups import grouped
-from gymreplay._datasets.index import (
+from gymreplay._datasets.filesystem.files import (
+    UNFINISHED,
+    Damaged,
+    Missing,
+    get_document,
+    reading,
+    remove,
+)
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.remote import RemotePath
+from gymreplay._datasets.ownership import contents, new_id, require_lock, taken_over
+from gymreplay._datasets.parquet.columns import Column
+from gymreplay._datasets.parquet.segments import (
+    EVERY_ROW,
+    Draft,
+    read_groups,
+    read_sparse_columns,
+    widened,
+)
+from gymreplay._datasets.part_index import (
     INDEX_FILE,
     SEGMENT_NAME,
     Segment,
@@ -19,11 +35,8 @@ from gymreplay._datasets.index import (
     rows_in,
     write_index,
 )
-from gymreplay._datasets.ownership import contents, new_id, require_lock, taken_over
-from gymreplay._datasets.segments import EVERY_ROW, Draft, read_groups, read_loose_columns, widened
+from gymreplay._datasets.row_groups import grouped
 from gymreplay._errors import DatasetError
-from gymreplay._locations.locations import Location
-from gymreplay._locations.remote import RemotePath
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import Rows
 
@@ -49,7 +62,7 @@ class PartWriter:
             self._id = part_id_in(json.loads(self._index))
         require_lock(part / INDEX_FILE)
         self._draft: Draft | None = None
-        self._loose: tuple[Column, ...] | None = None
+        self._sparse: tuple[Column, ...] | None = None
         self._merging: Iterator[None] | None = None
         # Without a lock, an unlisted file may be a live writer's, which is about to list it.
         # That writer can list nothing more once this one has put the index.
@@ -72,12 +85,12 @@ class PartWriter:
         if len(group.records) == 0:
             return
         # Columns are only ever added or widened, so extras that come and go cost no new files.
-        held = self._loose_columns(layout)
-        self._loose = widened(held, group)
-        if self._loose != held:
+        held = self._sparse_columns(layout)
+        self._sparse = widened(held, group)
+        if self._sparse != held:
             self.seal()
         if self._draft is None:
-            self._draft = Draft(layout, self._loose, rows_in(self._segments))
+            self._draft = Draft(layout, self._sparse, rows_in(self._segments))
         self._draft.add(group)
         if self._draft.size >= SEGMENT_BYTES:
             self.seal()
@@ -105,7 +118,7 @@ class PartWriter:
         return True
 
     def _merge(self, layout: Layout, small: Sequence[Segment]) -> Iterator[None]:
-        draft = Draft(layout, self._loose_columns(layout), small[0].start)
+        draft = Draft(layout, self._sparse_columns(layout), small[0].start)
         chunks = (read_groups(self._part, segment, layout) for segment in small)
         for group in grouped(itertools.chain.from_iterable(chunks)):
             draft.add(group)
@@ -117,13 +130,13 @@ class PartWriter:
         for segment in small:
             remove(self._part / segment.file)
 
-    def _loose_columns(self, layout: Layout) -> tuple[Column, ...]:
-        if self._loose is None:
-            self._loose = ()
+    def _sparse_columns(self, layout: Layout) -> tuple[Column, ...]:
+        if self._sparse is None:
+            self._sparse = ()
             if self._segments:
                 self._require_own_index()
-                self._loose = read_loose_columns(self._part, self._segments[-1], layout)
-        return self._loose
+                self._sparse = read_sparse_columns(self._part, self._segments[-1], layout)
+        return self._sparse
 
     def _put(self, draft: Draft) -> Segment:
         self._require_own_index()

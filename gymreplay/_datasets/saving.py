@@ -6,46 +6,46 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from gymreplay._datasets.claims import claim, remove_unlisted_parts
-from gymreplay._datasets.description import (
-    Description,
+from gymreplay._datasets.directory import claim, remove_unlisted_parts
+from gymreplay._datasets.filesystem.files import writing
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.remote import Unreachable
+from gymreplay._datasets.manifest import (
+    Manifest,
     holds_dataset,
     next_part,
-    read_description,
+    read_manifest,
 )
-from gymreplay._datasets.folder import writing
-from gymreplay._datasets.groups import grouped
-from gymreplay._datasets.ownership import DescriptionWriter
+from gymreplay._datasets.ownership import ManifestFile
 from gymreplay._datasets.parts import PartWriter
-from gymreplay._datasets.state import write_state
+from gymreplay._datasets.row_groups import grouped
+from gymreplay._datasets.save_state import write_state
 from gymreplay._errors import DatasetError
-from gymreplay._locations.locations import Location
-from gymreplay._locations.remote import Unreachable
 from gymreplay._store.rows import Array, Rows
 
 
 def write_save(
-    folder: Location, description: Description, chunks: Iterable[Rows], state: Mapping[str, Array]
+    folder: Location, manifest: Manifest, chunks: Iterable[Rows], state: Mapping[str, Array]
 ) -> None:
     with writing(folder):
         _refuse_stream(folder)  # Its lock may be taken, but this is the more useful thing to say.
         lock = claim(folder)
         try:
             _refuse_stream(folder)
-            file = DescriptionWriter(folder)
+            file = ManifestFile(folder)
             if not holds_dataset(folder):
                 # Marks the folder as ours, so that a save that dies here can be tried again.
-                file.write(Description("save"))
-            remove_unlisted_parts(folder, read_description(folder))
-            _replace(folder, file, description, chunks, state)
+                file.write(Manifest("save"))
+            remove_unlisted_parts(folder, read_manifest(folder))
+            _replace(folder, file, manifest, chunks, state)
         finally:
             lock.release()
 
 
 def _replace(
     folder: Location,
-    file: DescriptionWriter,
-    description: Description,
+    file: ManifestFile,
+    manifest: Manifest,
     chunks: Iterable[Rows],
     state: Mapping[str, Array],
 ) -> None:
@@ -53,11 +53,11 @@ def _replace(
     try:
         writer = PartWriter.create(part)
         for group in grouped(chunks):
-            assert description.schema.layout is not None
-            writer.write(description.schema.layout, group)
+            assert manifest.schema.layout is not None
+            writer.write(manifest.schema.layout, group)
         writer.seal()
         file.require_own()
-        whole = dataclasses.replace(description, parts=(part.name,), state=write_state(part, state))
+        whole = dataclasses.replace(manifest, parts=(part.name,), state=write_state(part, state))
         file.write(whole)
     except Unreachable:
         is_settled = False  # A put that got no answer may yet land, and needs its part then.
@@ -67,11 +67,11 @@ def _replace(
         if is_settled:
             with contextlib.suppress(OSError, DatasetError):
                 file.require_own()
-                remove_unlisted_parts(folder, read_description(folder))
+                remove_unlisted_parts(folder, read_manifest(folder))
 
 
 def _refuse_stream(folder: Location) -> None:
-    if holds_dataset(folder) and read_description(folder).kind != "save":
+    if holds_dataset(folder) and read_manifest(folder).kind != "save":
         raise DatasetError(
             f"{folder} holds a recording made with path=, which save() does not replace; "
             "give another path"

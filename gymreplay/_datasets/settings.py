@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymreplay import _limits as limits
-from gymreplay._datasets.plain import counted
+from gymreplay._datasets import limits
+from gymreplay._datasets.json_codec import counted
 from gymreplay._errors import InvalidInput
+from gymreplay._sampling import Episodes, Prioritized, Sequences, Transitions, Unrolls
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms import (
     Absorbing,
@@ -24,7 +25,6 @@ from gymreplay._transforms import (
     Scale,
     Stack,
 )
-from gymreplay._views import Episodes, Prioritized, Sequences, Transitions, Unrolls
 
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
 _FOUND = (Absorbing, Dequantize, Levels, Stack)

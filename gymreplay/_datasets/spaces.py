@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymreplay import _limits as limits
-from gymreplay._datasets.plain import counted, numeric_dtype
+from gymreplay._datasets import limits
+from gymreplay._datasets.json_codec import counted, numeric_dtype
 
 
 class AnyText(spaces.Space[str]):

@@ -13,20 +13,20 @@ import threading
 import time
 import weakref
 
-from gymreplay._datasets.claims import claim
-from gymreplay._datasets.describing import Describer
-from gymreplay._datasets.description import Description
-from gymreplay._datasets.folder import WriteFailed, writing
-from gymreplay._datasets.lock import Busy, Lock
-from gymreplay._datasets.outbox import Outbox
+from gymreplay._datasets.directory import claim
+from gymreplay._datasets.filesystem.files import WriteFailed, writing
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.lock import Busy, Lock
+from gymreplay._datasets.manifest import Manifest
+from gymreplay._datasets.manifest_writer import ManifestWriter
 from gymreplay._datasets.parts import PartWriter
+from gymreplay._datasets.writer import BackgroundWriter
 from gymreplay._errors import DatasetError, GymReplayError
-from gymreplay._locations.locations import Location
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import CUT, Rows
 from gymreplay._store.store import Store
 
-_open: list[Streamer] = []
+_open: list[DatasetStream] = []
 
 
 def claim_for_stream(folder: Location) -> Lock:
@@ -42,12 +42,12 @@ def claim_for_stream(folder: Location) -> Lock:
 
 def close_abandoned() -> None:
     """Finishes now the datasets of buffers that were dropped without a `close`."""
-    for streamer in list(_open):
-        if streamer.abandoned:
-            streamer.close_or_report()
+    for stream in list(_open):
+        if stream.abandoned:
+            stream.close_or_report()
 
 
-class Streamer:
+class DatasetStream:
     """Appends all that a store commits to one part of a dataset.
 
     The store's lock guards this object too. `owner` is held weakly: when it is gone, the dataset
@@ -62,15 +62,15 @@ class Streamer:
         store: Store,
         owner: object,
         flush_seconds: float,
-        describer: Describer | None = None,
+        manifest_writer: ManifestWriter | None = None,
     ) -> None:
         self._folder = folder
         self._lock = lock
         self._store = store
         self._owner = weakref.ref(owner)
-        self._describer = describer
+        self._manifest_writer = manifest_writer
         self.closed = self._failure_told = False
-        self._outbox = Outbox(folder, writer, self._on_failure)
+        self._writer = BackgroundWriter(folder, writer, self._on_failure)
         self._stops = queue.SimpleQueue[None]()
         self._timer = threading.Thread(
             target=self._tick, args=(flush_seconds,), name="gymreplay-timer", daemon=True
@@ -86,17 +86,17 @@ class Streamer:
     def abandoned(self) -> bool:
         return self._owner() is None
 
-    def describe(self, description: Description) -> None:
+    def describe(self, manifest: Manifest) -> None:
         """Passes on the buffer's new schema and settings."""
-        if self._describer is not None and not self.closed:
-            self._describer.describe(description)
+        if self._manifest_writer is not None and not self.closed:
+            self._manifest_writer.describe(manifest)
 
     def flush(self) -> None:
         """Returns when all that the store has committed is on disk."""
         if self.closed:
             return
         try:
-            self._outbox.flush()
+            self._writer.flush()
         except WriteFailed:
             self._failure_told = True
             raise
@@ -109,7 +109,7 @@ class Streamer:
         if self.closed:
             return
         try:
-            self._outbox.flush()
+            self._writer.flush()
         except WriteFailed:
             self._finish()
             if not self._failure_told:
@@ -133,8 +133,8 @@ class Streamer:
     def _finish(self) -> None:
         self._stops.put(None)
         self._store.sink = None
-        self._outbox.stop()
-        self._store.sink_failed = False
+        self._writer.stop()
+        self._store.commit_every_step = False
         self._lock.release()
         self.closed = True
         _open.remove(self)
@@ -142,26 +142,26 @@ class Streamer:
     def _accept(self, rows: Rows) -> None:
         layout = self._store.layout
         assert layout is not None
-        if self._outbox.failed and _only_cuts(rows):
+        if self._writer.failed and _only_cuts(rows):
             return  # No step is lost: the end of the dataset implies these cuts.
         try:
             self._prepare_for_rows(layout)
-            self._outbox.add(layout, rows)
+            self._writer.add(layout, rows)
         except WriteFailed:
             self._failure_told = True
             raise
 
     def _prepare_for_rows(self, layout: Layout) -> None:
-        self._outbox.check()
+        self._writer.check()
         try:
-            if self._describer is not None:
-                self._describer.before_rows(layout)
+            if self._manifest_writer is not None:
+                self._manifest_writer.before_rows(layout)
         except WriteFailed as error:
-            self._outbox.fail(error.__cause__ or error)
-            self._outbox.check()
+            self._writer.fail(error.__cause__ or error)
+            self._writer.check()
 
     def _on_failure(self) -> None:
-        self._store.sink_failed = True
+        self._store.commit_every_step = True
 
     def _tick(self, seconds: float) -> None:
         spent = 0.0
@@ -169,7 +169,7 @@ class Streamer:
             began = time.monotonic()
             if self.abandoned:
                 self.close_or_report()
-            elif not self._outbox.failed:
+            elif not self._writer.failed:
                 # The recording loop meets it again, where it can be caught.
                 with contextlib.suppress(WriteFailed):
                     self._flush_on_time(patience=seconds / 10)
@@ -185,12 +185,12 @@ class Streamer:
     def _flush_on_time(self, patience: float) -> None:
         while not self._store.lock.acquire(timeout=patience):
             # A long save has the store. The steps before it must not wait for its end.
-            self._outbox.flush()
+            self._writer.flush()
         try:
             self._store.commit_in_background()
         finally:
             self._store.lock.release()
-        self._outbox.flush()
+        self._writer.flush()
 
     def leave_to_parent(self) -> None:
         """In a forked child, which has none of the threads."""
@@ -213,8 +213,8 @@ def _only_cuts(rows: Rows) -> bool:
 def _close_all() -> None:
     # A stack runs every callback, whatever an earlier one raised.
     with contextlib.ExitStack() as stack:
-        for streamer in list(_open):
-            stack.callback(streamer.close_or_report)
+        for stream in list(_open):
+            stack.callback(stream.close_or_report)
 
 
 def _leave_to_parent() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._kernels.compiling import inlined
+from gymreplay._kernels.jit import inlined
 
 _GOLDEN = 0x9E3779B97F4A7C15
 _SEED_MASK = 2**63 - 1

@@ -10,8 +10,8 @@ import gymreplay as gr
 from gymreplay._buffer.core import core_of
 from gymreplay._config.buffer_settings import VIEWS, view_arguments
 from gymreplay._config.config import Config, Source, read_config
-from gymreplay._config.places import KeyPath, suggest
 from gymreplay._config.sections import Call
+from gymreplay._config.source_locations import KeyPath, suggest
 from gymreplay._runs.callables import fit_arguments, snake_case
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay.wrappers import Record, RecordVector

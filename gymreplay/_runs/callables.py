@@ -15,8 +15,8 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gymreplay._config.places import KeyPath, Places, suggest
 from gymreplay._config.scalars import convert, instead_of_text
+from gymreplay._config.source_locations import KeyPath, Places, suggest
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 # What a parameter with no annotation takes, by the type of its default.

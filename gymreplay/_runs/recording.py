@@ -14,11 +14,11 @@ from gymnasium.vector import AsyncVectorEnv
 from gymreplay import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
-from gymreplay._datasets.claims import discard_if_empty
-from gymreplay._datasets.description import holds_dataset, read_description
-from gymreplay._datasets.lock import LOCK_FILE, Busy, Lock
+from gymreplay._datasets.directory import discard_if_empty
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.lock import LOCK_FILE, Busy, Lock
+from gymreplay._datasets.manifest import holds_dataset, read_manifest
 from gymreplay._errors import ConfigError
-from gymreplay._locations.locations import Location
 from gymreplay._runs.build import blame_output, make_buffer, make_recorder
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay._runs.loop import Tally, play
@@ -30,7 +30,7 @@ from gymreplay._runs.resuming import (
     rest_of,
 )
 from gymreplay._runs.workers.watchdog import KILL_SECONDS
-from gymreplay._store.budget import NEVER_FILLS
+from gymreplay._store.memory_budget import NEVER_FILLS
 
 _PENDING_STEP_SECONDS = 3.0
 
@@ -139,15 +139,15 @@ def in_use(config: Config) -> ConfigError:
 
 
 def _check_resumable(output: Location, config: Config) -> None:
-    description = read_description(output)
-    if (earlier_config := description.schema.provenance.get("config")) is not None:
+    manifest = read_manifest(output)
+    if (earlier_config := manifest.schema.provenance.get("config")) is not None:
         require_same_settings(config, earlier_config)
     if isinstance(output, Path):
         with blame_output(config):
             _await_release(output, 0)  # A live run is refused at once.
             # The workers of a run that was killed hold their parts for a few seconds more.
             deadline = time.monotonic() + KILL_SECONDS + 2
-            for name in description.parts:
+            for name in manifest.parts:
                 _await_release(output / name, deadline)
 
 

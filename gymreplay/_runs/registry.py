@@ -8,8 +8,8 @@ from types import ModuleType
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, get_env_id
 
-from gymreplay._config.places import Places
-from gymreplay._extras import require
+from gymreplay._config.source_locations import Places
+from gymreplay._optional import require
 from gymreplay._runs.callables import expose_user_modules, import_module
 
 # Packages whose ids exist only once they are imported. Others are named as in "module:Env-v0".

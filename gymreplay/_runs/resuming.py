@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from gymreplay._config.config import Config
-from gymreplay._datasets.description import read_description
-from gymreplay._datasets.index import read_index
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.manifest import read_manifest
+from gymreplay._datasets.parquet.segments import read_headers
+from gymreplay._datasets.part_index import read_index
 from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.segments import read_headers
-from gymreplay._locations.locations import Location
 from gymreplay._runs.loop import Tally
 from gymreplay._store.rows import DONE, SPENT, START
 
@@ -23,7 +23,7 @@ _FIX = "resume with the same env, or choose another output"
 
 def recorded_in(folder: Location) -> Tally:
     """A dataset's steps, and those of its episodes that the env itself ended."""
-    parts = read_description(folder).parts
+    parts = read_manifest(folder).parts
     return sum((recorded_in_part(folder / name) for name in parts), Tally())
 
 

@@ -7,14 +7,20 @@ from typing import Any, Protocol
 import numpy as np
 
 from gymreplay._kernels import hot_kernel, inlined
-from gymreplay._kernels.copying import copy_ahead, paired_place
-from gymreplay._kernels.machine import LINE, copy_bytes, prefetch, zero_bytes
-from gymreplay._kernels.threads import BYTES_A_THREAD, share_out
-from gymreplay._store.compressed import CompressedColumn
-from gymreplay._store.grid import BLOCK, BLOCK_BITS
+from gymreplay._kernels.intrinsics import (
+    LINE,
+    copy_ahead,
+    copy_bytes,
+    paired_place,
+    prefetch,
+    zero_bytes,
+)
+from gymreplay._kernels.parallel import BYTES_A_THREAD, share_out
+from gymreplay._store.addressing import BLOCK, BLOCK_BITS
+from gymreplay._store.compression import CompressedColumn
 from gymreplay._store.layout import LARGE_LEAF_BYTES
-from gymreplay._store.memory import Recycler, Region, sparse_bytes
-from gymreplay._store.needs import Need
+from gymreplay._store.memory import BatchAllocator, Region, sparse_bytes
+from gymreplay._store.reservation import Need
 from gymreplay._store.rows import Array, Bools, Ints, objects
 
 _ROWS_AHEAD = 16
@@ -55,7 +61,7 @@ class ArrayColumn:
         self,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
-        recycler: Recycler,
+        allocator: BatchAllocator,
         region: Region,
         offset: int = 0,
     ) -> None:
@@ -63,7 +69,7 @@ class ArrayColumn:
         self.width = math.prod(shape) * dtype.itemsize
         self.region = region
         self.offset = offset
-        self._recycler = recycler
+        self._allocator = allocator
 
     def reserve(self, need: Need) -> None:
         if need.is_crowded and self.width >= LARGE_LEAF_BYTES:
@@ -81,7 +87,7 @@ class ArrayColumn:
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
         flat, width = rows.ravel(), self.width
-        out = self._recycler.take(len(flat) * width)
+        out = self._allocator.take(len(flat) * width)
         if len(out) < 2 * BYTES_A_THREAD:
             _copy_rows(self.region.data, self.offset, width, flat, out)
         else:
@@ -116,7 +122,7 @@ class ArrayColumn:
         return len(filled) * BLOCK * self.width
 
 
-class SparseColumn:
+class MaskedColumn:
     """Numbers that only some rows have. Absent ones are gathered as zeros."""
 
     def __init__(self, values: ArrayColumn | CompressedColumn, present: ArrayColumn) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import NotEnoughMemory
-from gymreplay._store.grid import BLOCK
+from gymreplay._store.addressing import BLOCK
 from gymreplay._store.memory import grow_amply
-from gymreplay._store.needs import Need
+from gymreplay._store.reservation import Need
 from gymreplay._store.rows import Array, Ints
 
 _INBOX_BYTES = 4 << 20

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._store.budget import map_within_limits
 from gymreplay._store.memory import Region
+from gymreplay._store.memory_budget import map_within_limits
 
 
 def scratch_folder() -> str:

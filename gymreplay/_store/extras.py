@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput, NotEnoughMemory
-from gymreplay._store.budget import FIXES
-from gymreplay._store.columns import ObjectColumn, SparseColumn
-from gymreplay._store.compressed import CompressedColumn
-from gymreplay._store.grid import BLOCK, BLOCK_BITS, IN_BLOCK
+from gymreplay._store.addressing import BLOCK, BLOCK_BITS, IN_BLOCK
+from gymreplay._store.columns import MaskedColumn, ObjectColumn
+from gymreplay._store.compression import CompressedColumn
+from gymreplay._store.memory_budget import FIXES
 from gymreplay._store.pool import Pool
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Ints, Loose, objects
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly
 
-LooseColumn = SparseColumn | ObjectColumn
-MakeExtra = Callable[[tuple[int, ...], np.dtype[Any]], SparseColumn]
+SparseColumn = MaskedColumn | ObjectColumn
+MakeExtra = Callable[[tuple[int, ...], np.dtype[Any]], MaskedColumn]
 
 _CHUNK_BYTES = 4 << 20
 
@@ -24,23 +24,23 @@ WEIGHT = EXTRAS + "weight"
 PRIORITY = EXTRAS + "priority"
 
 
-class LooseColumns:
+class SparseColumns:
     """One column for each name in `Rows.loose`."""
 
     def __init__(
         self, pool: Pool, make_extra: MakeExtra, check_memory: Callable[[int], None]
     ) -> None:
-        self.columns: dict[str, LooseColumn] = {}
-        self.of_steps: dict[str, LooseColumn] = {}
-        self.of_observations: dict[str, LooseColumn] = {}
+        self.columns: dict[str, SparseColumn] = {}
+        self.of_steps: dict[str, SparseColumn] = {}
+        self.of_observations: dict[str, SparseColumn] = {}
         self.width = 0  # Of a row that has every extra.
         self._images: list[CompressedColumn] = []
         self._pool, self._make_extra = pool, make_extra
         self._check_memory = check_memory
 
-    def fits(self, loose: Mapping[str, Loose]) -> bool:
+    def fits(self, sparse: Mapping[str, Sparse]) -> bool:
         """Whether the values can be written as they are."""
-        for name, (_, values) in loose.items():
+        for name, (_, values) in sparse.items():
             column = self.columns.get(name)
             if column is None or column.dtype != values.dtype or column.shape != values.shape[1:]:
                 return False
@@ -48,7 +48,7 @@ class LooseColumns:
                 _check_factor(name, values)
         return True
 
-    def admit(self, loose: Mapping[str, Loose], dry_run: bool = False) -> dict[str, Loose]:
+    def admit(self, sparse: Mapping[str, Sparse], dry_run: bool = False) -> dict[str, Sparse]:
         """Make or widen the columns that the values need, and give them in those columns' dtypes.
 
         If any value is refused, or there is no room, nothing has changed. No rows may be waiting
@@ -56,10 +56,10 @@ class LooseColumns:
         """
         admitted, changed = {}, {}
         try:
-            for name, (index, given) in loose.items():
+            for name, (index, given) in sparse.items():
                 if len(index):
-                    self._check_name(name, loose)
-                    admitted[name] = Loose(index, self._as_stored(name, given))
+                    self._check_name(name, sparse)
+                    admitted[name] = Sparse(index, self._as_stored(name, given))
             for name, (_, values) in admitted.items():
                 column = self.columns.get(name)
                 if not dry_run and (column is None or column.dtype != values.dtype):
@@ -74,9 +74,9 @@ class LooseColumns:
             self._pool.rows_reserved = 0  # An update may use up reserved blocks.
         return admitted
 
-    def set_columns(self, columns: dict[str, LooseColumn]) -> None:
+    def set_columns(self, columns: dict[str, SparseColumn]) -> None:
         self._pool.rows_reserved = 0
-        numeric = [column for column in columns.values() if isinstance(column, SparseColumn)]
+        numeric = [column for column in columns.values() if isinstance(column, MaskedColumn)]
         vars(self).update(  # In one call, which Ctrl-C cannot split.
             columns=columns,
             of_steps=_named(columns, EXTRAS),
@@ -91,7 +91,7 @@ class LooseColumns:
             for row in rows[(rows >= 0) & (rows & IN_BLOCK == IN_BLOCK)].tolist():
                 column.seal(row >> BLOCK_BITS)
 
-    def _check_name(self, name: str, beside: Mapping[str, Loose]) -> None:
+    def _check_name(self, name: str, beside: Mapping[str, Sparse]) -> None:
         kind, _, short = name.partition("/")
         twin = {EXTRAS: OBS_EXTRAS, OBS_EXTRAS: EXTRAS}.get(kind + "/")
         if twin and (twin + short in self.columns or twin + short in beside):
@@ -132,7 +132,7 @@ class LooseColumns:
             )
         return cast
 
-    def _column_for(self, narrower: LooseColumn | None, values: Array) -> LooseColumn:
+    def _column_for(self, narrower: SparseColumn | None, values: Array) -> SparseColumn:
         """A new column for such values, with those of the one that it replaces."""
         if values.dtype.hasobject:
             return ObjectColumn()
@@ -141,14 +141,14 @@ class LooseColumns:
             self._check_memory(held_bytes * values.dtype.itemsize // narrower.dtype.itemsize)
         column = self._make_extra(values.shape[1:], values.dtype)
         column.reserve(self._pool.present_need())
-        for rows, held in self._held(narrower) if isinstance(narrower, SparseColumn) else ():
+        for rows, held in self._held(narrower) if isinstance(narrower, MaskedColumn) else ():
             column.write(rows, held.astype(values.dtype))
             if isinstance(column.values, CompressedColumn):
                 for slot in self._pool.full_slots(np.unique(rows >> BLOCK_BITS)).tolist():
                     column.values.seal(slot)
         return column
 
-    def _held(self, column: SparseColumn) -> Iterator[Loose]:
+    def _held(self, column: MaskedColumn) -> Iterator[Sparse]:
         """The rows that have a value, and those values, a few whole blocks at a time."""
         size = BLOCK * max(_CHUNK_BYTES // (BLOCK * max(column.width, 8)), 1)
         used = self._pool.used_rows
@@ -156,10 +156,10 @@ class LooseColumns:
             rows = np.arange(start, min(start + size, used), dtype=np.int64)
             rows = rows[column.present(rows) & self._pool.is_in_memory(rows)]
             if len(rows):
-                yield Loose(rows, column.gather(rows))
+                yield Sparse(rows, column.gather(rows))
 
 
-def _named(columns: Mapping[str, LooseColumn], prefix: str) -> dict[str, LooseColumn]:
+def _named(columns: Mapping[str, SparseColumn], prefix: str) -> dict[str, SparseColumn]:
     names = sorted(name for name in columns if name.startswith(prefix))
     return {name.removeprefix(prefix): columns[name] for name in names}
 

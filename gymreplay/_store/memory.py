@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gymreplay._errors import DatasetError
-from gymreplay._store.budget import address_limits, map_within_limits
+from gymreplay._store.memory_budget import address_limits, map_within_limits
 from gymreplay._store.rows import Array, Ints
 
 _HUGE_PAGES_FROM = 16 << 20  # Below this, rounding up to 2 MB pages would waste too much.
@@ -176,7 +176,7 @@ class Slabs:
         return kept
 
 
-class Recycler:
+class BatchAllocator:
     """Hands out bytes for batches, and reuses those that nobody refers to any more.
 
     Faulting in fresh pages costs more than filling them. Every view of an array, and every tensor
@@ -189,7 +189,7 @@ class Recycler:
         self._unused = _references([np.empty(0)], 0)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Recycler, ()
+        return BatchAllocator, ()
 
     def take(self, size: int) -> Array:
         if size < _RECYCLE_FROM:

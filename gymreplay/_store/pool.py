@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store import ledger
-from gymreplay._store.grid import (
+from gymreplay._store import eviction
+from gymreplay._store.addressing import (
     BLOCK,
     BLOCK_BITS,
     IN_BLOCK,
@@ -15,12 +15,12 @@ from gymreplay._store.grid import (
     MOST_LANES,
     POSITION_BITS,
     STORED_HEADER,
-    Grid,
+    BlockTable,
     rows_of,
 )
-from gymreplay._store.ledger import COUNTS, EPISODE, NO_LIMIT, Ledger
+from gymreplay._store.eviction import COUNTS, EPISODE, NO_LIMIT, EvictionState
 from gymreplay._store.memory import CAN_GIVE_BACK, Region
-from gymreplay._store.needs import Need, count_needs
+from gymreplay._store.reservation import Need, count_needs
 from gymreplay._store.rows import BARE_RECORD, HEADER_SIZE, Array, Bools, Ints
 
 # Kernels are compiled for headers that lie apart, so even these do.
@@ -80,8 +80,10 @@ class Pool:
         counts["history"] = _HISTORY
         self._view_counts(counts)
         none = np.zeros(0, np.int64)
-        self.grid = Grid(_headers_in(_NO_ROWS), np.zeros(0, LANE), none, none)
-        self.ledger = Ledger(counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool))
+        self.grid = BlockTable(_headers_in(_NO_ROWS), np.zeros(0, LANE), none, none)
+        self.eviction_state = EvictionState(
+            counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool)
+        )
         self._table_used = 0
         self._expected_slots, self._slots_that_fit = 0, NO_LIMIT
         self._growth = 2.0
@@ -104,7 +106,11 @@ class Pool:
     @property
     def nbytes(self) -> int:
         by_slot = 4 * 8 * int(self.counts["used_slots"])
-        fixed = self.grid.lanes.nbytes + self.ledger.episodes.nbytes + self.ledger.oldest.nbytes
+        fixed = (
+            self.grid.lanes.nbytes
+            + self.eviction_state.episodes.nbytes
+            + self.eviction_state.oldest.nbytes
+        )
         return self.used_rows * self.region.width + by_slot + fixed
 
     def set_region(self, region: Region, rows_that_fit: float) -> None:
@@ -129,7 +135,7 @@ class Pool:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._view_counts(self.ledger.counts)
+        self._view_counts(self.eviction_state.counts)
         self._view_headers()
 
     def _view_counts(self, counts: Array) -> None:
@@ -143,7 +149,7 @@ class Pool:
 
     def append(self, records: Array, keys: Ints, rows: Ints) -> None:
         """Run the ledger over contiguous records, from its cursor on."""
-        had_room = ledger.append(self.grid, self.ledger, _headers_of(records), keys, rows)
+        had_room = eviction.append(self.grid, self.eviction_state, _headers_of(records), keys, rows)
         assert had_room, "the commit needs more room than was reserved"
 
     def plan(self, records: Array, large_bytes: int, is_in_ram: bool) -> Plan:
@@ -152,7 +158,7 @@ class Pool:
         ahead, blocks_ahead = _ahead(count, large_bytes)
         rings, continued = np.empty(count, np.int64), np.empty(count, np.int64)
         rows, slots, begun, growth, continuing, lanes, episodes, is_short = count_needs(
-            self.grid, self.ledger.counts, _headers_of(records), rings, continued, ahead
+            self.grid, self.eviction_state.counts, _headers_of(records), rings, continued, ahead
         )
         overhead = lanes * _LANE_OVERHEAD
         is_crowded = self.is_crowded or (
@@ -190,9 +196,11 @@ class Pool:
         if plan.rings is not None:
             for number in np.flatnonzero(plan.rings > self.grid.lanes["ring_mask"] + 1).tolist():
                 self.grow_ring(number, int(plan.rings[number]))
-        while len(self.ledger.episodes) < plan.episodes:
+        while len(self.eviction_state.episodes) < plan.episodes:
             # An episode's place is its number modulo the size, which two copies keep true.
-            self.ledger = self.ledger._replace(episodes=np.tile(self.ledger.episodes, 2))
+            self.eviction_state = self.eviction_state._replace(
+                episodes=np.tile(self.eviction_state.episodes, 2)
+            )
 
     def ample_slots(self) -> int:
         """Small steps near the end of the memory, where a limit may count addresses too."""
@@ -265,12 +273,12 @@ class Pool:
         new["ring"] = self._take_table(_FIRST_RING * len(new)) + _FIRST_RING * (numbers - old)
         new["ring_mask"] = _FIRST_RING - 1
         oldest = np.full(2 * count, NO_LIMIT, np.int64)
-        oldest[count : count + old] = self.ledger.oldest[old:]
+        oldest[count : count + old] = self.eviction_state.oldest[old:]
         level = count
         while level := level // 2:
             oldest[level : 2 * level] = oldest[2 * level : 4 * level].reshape(-1, 2).min(axis=1)
-        grid, books = self.grid._replace(lanes=lanes), self.ledger._replace(oldest=oldest)
-        self.grid, self.ledger, self.rows_reserved = grid, books, 0
+        grid, books = self.grid._replace(lanes=lanes), self.eviction_state._replace(oldest=oldest)
+        self.grid, self.eviction_state, self.rows_reserved = grid, books, 0
 
     def add_slots(self, count: int) -> None:
         """Make room for `count` blocks in all."""
@@ -282,8 +290,8 @@ class Pool:
         except BaseException:  # Unlike `finally`, this also covers Ctrl-C in the line above.
             self._view_headers()
             raise
-        books = self.ledger
-        self.ledger = books._replace(
+        books = self.eviction_state
+        self.eviction_state = books._replace(
             free=padded(books.free, count),
             freed=padded(books.freed, count),
             is_freed=padded(books.is_freed, count),
@@ -297,15 +305,15 @@ class Pool:
     def freed_slots(self) -> Ints:
         """The slots that were freed since `forget_freed`. Some may be in use again."""
         count = self.progress[_FREED]
-        return self.ledger.freed[:count] if count else _NO_SLOTS
+        return self.eviction_state.freed[:count] if count else _NO_SLOTS
 
     def forget_freed(self) -> None:
-        self.ledger.is_freed[self.freed_slots()] = False
+        self.eviction_state.is_freed[self.freed_slots()] = False
         self.counts["freed_slots"] = 0
 
     def finished_episodes(self) -> Array:
         """The finished episodes whose first step is held, in the order in which they finished."""
-        ring = self.ledger.episodes
+        ring = self.eviction_state.episodes
         first, stop = self.counts["oldest_episode"], self.counts["next_episode"]
         numbers = np.arange(first, stop, dtype=np.int64)
         episodes = ring[numbers % len(ring)]

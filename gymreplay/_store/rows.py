@@ -40,7 +40,7 @@ OBS_EXTRAS = "obs_extras/"
 RESETS = "resets"
 
 
-class Loose(NamedTuple):
+class Sparse(NamedTuple):
     """Values of one name that have no fixed size, or that only some rows have."""
 
     index: Ints  # type: ignore[assignment]  # Row numbers, ascending.
@@ -52,19 +52,26 @@ class Rows:
     """Rows of any lanes, in the order in which they happened."""
 
     records: Array  # Of dtype `Layout.record`.
-    loose: dict[str, Loose] = field(default_factory=dict)
+    sparse: dict[str, Sparse] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.records)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1 call the second field `loose`."""
+        vars(self).update(records=state["records"], sparse=state.get("sparse", state.get("loose")))
+
+
+Loose = Sparse  # Its name in pickles of version 0.1.
+
 
 def selected(rows: Rows, chosen: Bools) -> Rows:
     """A copy of the chosen rows."""
-    renumbered, loose = chosen.cumsum() - 1, {}
-    for name, (index, values) in rows.loose.items():
+    renumbered, sparse = chosen.cumsum() - 1, {}
+    for name, (index, values) in rows.sparse.items():
         if (own := chosen[index]).any():
-            loose[name] = Loose(renumbered[index[own]], values[own])
-    return Rows(rows.records[chosen], loose)
+            sparse[name] = Sparse(renumbered[index[own]], values[own])
+    return Rows(rows.records[chosen], sparse)
 
 
 def objects(values: Sequence[Any]) -> Array:
@@ -72,13 +79,13 @@ def objects(values: Sequence[Any]) -> Array:
     return np.fromiter(values, dtype=object, count=len(values))
 
 
-def join_loose(parts: Sequence[tuple[int, dict[str, Loose]]]) -> dict[str, Loose]:
+def join_sparse(parts: Sequence[tuple[int, dict[str, Sparse]]]) -> dict[str, Sparse]:
     """The loose values of several runs of rows as those of one. Each comes with its first row."""
-    by_name: dict[str, list[Loose]] = {}
-    for first_row, loose in parts:
-        for name, (index, values) in loose.items():
-            by_name.setdefault(name, []).append(Loose(index + first_row, values))
+    by_name: dict[str, list[Sparse]] = {}
+    for first_row, sparse in parts:
+        for name, (index, values) in sparse.items():
+            by_name.setdefault(name, []).append(Sparse(index + first_row, values))
     return {
-        name: Loose(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+        name: Sparse(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
         for name, pieces in by_name.items()
     }

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.grid import BLOCK, BLOCK_BITS, POSITION_BITS
+from gymreplay._store.addressing import BLOCK, BLOCK_BITS, POSITION_BITS
+from gymreplay._store.export import export_starts
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.store import Store
-from gymreplay._store.transfer import export_starts
 
 _DAMAGED = "the saved positions and totals are damaged"
 _MOST_HISTORY = 1 << 20  # These rows are never freed. The deepest stack needs 4,095.
@@ -23,7 +23,7 @@ def snapshot(store: Store) -> dict[str, Array]:
         "starts": export_starts(pool) % (1 << POSITION_BITS),
         "totals": np.array(totals, np.int64),
         "blocks": pool.grid.block_keys[: counts["used_slots"]].copy(),
-        "free": pool.ledger.free[: counts["free_slots"]].copy(),
+        "free": pool.eviction_state.free[: counts["free_slots"]].copy(),
     }
 
 
@@ -67,7 +67,7 @@ def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
         lane["floor"], lane["placed"] = keys[0], keys[-1] + BLOCK
         pool.grid.table[lane["ring"] + ((keys >> BLOCK_BITS) & lane["ring_mask"])] = own
     pool.grid.block_keys[: len(blocks)] = blocks
-    pool.ledger.free[: len(free)] = free
+    pool.eviction_state.free[: len(free)] = free
     pool.counts["used_slots"], pool.counts["free_slots"] = len(blocks), len(free)
 
 

@@ -10,30 +10,30 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gymreplay._errors import DatasetError, GymReplayError, InvalidInput, NotEnoughMemory
-from gymreplay._store import forking
-from gymreplay._store.budget import FIXES, Budget, memory_left
+from gymreplay._store import locking
+from gymreplay._store.addressing import POSITION_BITS
+from gymreplay._store.backends import Storage
 from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
 from gymreplay._store.disk import SharedFiles
-from gymreplay._store.extras import LooseColumns
-from gymreplay._store.grid import POSITION_BITS
-from gymreplay._store.guard import Guarded
+from gymreplay._store.export import check_order, export_rows, lanes_named
+from gymreplay._store.extras import SparseColumns
 from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
-from gymreplay._store.memory import Recycler, grow_amply
+from gymreplay._store.locking import Guarded
+from gymreplay._store.memory import BatchAllocator, grow_amply
+from gymreplay._store.memory_budget import FIXES, Budget, memory_left
 from gymreplay._store.pool import CURSOR, DROPPED, NARROWEST_ROW, Plan, Pool
-from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Loose, Rows, join_loose, selected
+from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Rows, Sparse, join_sparse, selected
 from gymreplay._store.stats import Stats, measure
-from gymreplay._store.storage import Storage
-from gymreplay._store.transfer import check_order, export_rows, lanes_named
 
 # Records as bytes, with their loose values if they have any.
-Staged = bytes | tuple[bytes, dict[str, Loose]]
+Staged = bytes | tuple[bytes, dict[str, Sparse]]
 
 _CHUNK_BYTES = 4 << 20  # The most that is staged of extras, or copied on its way to a column.
 _ROWS_TO_RECOVER = 4096
 _COPIES_TO_SAVE = 5  # A save's arrays of keys and priorities, against the followers' own size.
 
 
-class Follower(Protocol):
+class CommitListener(Protocol):
     """Something that is derived from the rows, and kept in step with them."""
 
     def reserve(self) -> None:
@@ -65,25 +65,29 @@ class Store(Guarded):
         self.layout: Layout | None = None
         self.budget: Budget | None = None
         self.pool = Pool(capacity, max_episodes)
-        self.recycler = Recycler()
+        self.allocator = BatchAllocator()
         self._shelves = storage.make_shelves()
-        extra = functools.partial(storage.make_extra, recycler=self.recycler, shelves=self._shelves)
-        self.loose = LooseColumns(self.pool, extra, self._check_memory)
+        extra = functools.partial(
+            storage.make_extra, allocator=self.allocator, shelves=self._shelves
+        )
+        self.sparse = SparseColumns(self.pool, extra, self._check_memory)
         self.columns: dict[str, Column] = {}
-        self.followers: list[Follower] = []
+        self.listeners: list[CommitListener] = []
         self.sink: Callable[[Rows], None] | None = None
-        self.sink_failed = False  # Feeds then commit at every step, so that the sink can raise.
+        self.commit_every_step = (
+            False  # Feeds then commit at every step, so that the sink can raise.
+        )
         self.staged: list[Staged] = []
         self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
-        # After a refusal `sink_failed` is set too, so that feeds raise and reads do not. That lasts
+        # After a refusal `commit_every_step` is set too, so that feeds raise and reads do not. That lasts
         # until this many rows have ever been stored.
         self._short_until: int | None = None
         self.unfinished: Commit | None = None
         self._unsent: list[Rows] = []
         self._untold: GymReplayError | None = None
         self._history_needed, self._history_given = 0, math.inf
-        forking.register(self)
+        locking.register(self)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a store on disk, on its way to a spawned process."""
@@ -91,12 +95,12 @@ class Store(Guarded):
 
     def become_copy(self) -> None:
         """This is another process's copy of the store: rows recorded here stay here."""
-        self.sink, self.sink_failed, self._unsent = self._warn_of_copy, True, []
+        self.sink, self.commit_every_step, self._unsent = self._warn_of_copy, True, []
         self._check_read = None if self._files is None else self._files.check
 
     def _warn_of_copy(self, rows: Rows) -> None:
         if (rows.records["flags"] != CUT).any():
-            self.sink, self.sink_failed = None, False
+            self.sink, self.commit_every_step = None, False
             warnings.warn(
                 "this process records into its own copy of its parent's buffer, so the parent "
                 "will not see these steps. Record in the parent, with RecordVector around "
@@ -120,13 +124,15 @@ class Store(Guarded):
         for leaf in layout.leaves:
             column: Column
             if not leaf.fixed:
-                column = self.loose.columns[leaf.name] = ObjectColumn()
+                column = self.sparse.columns[leaf.name] = ObjectColumn()
             elif leaf in apart:
-                column = self.storage.make_column(leaf, self.capacity, self.recycler, self._shelves)
+                column = self.storage.make_column(
+                    leaf, self.capacity, self.allocator, self._shelves
+                )
                 self._apart[leaf.name] = column
             else:
                 place = self.pool.region, layout.offset(leaf)
-                column = ArrayColumn(leaf.shape, leaf.dtype, self.recycler, *place)
+                column = ArrayColumn(leaf.shape, leaf.dtype, self.allocator, *place)
             self.columns[leaf.name] = column
         self.layout = layout
 
@@ -146,27 +152,27 @@ class Store(Guarded):
 
     def _add_lanes(self, count: int) -> None:
         self.pool.add_lanes(count)
-        for follower in self.followers:
-            follower.follow(self.pool.freed_slots())
+        for listener in self.listeners:
+            listener.follow(self.pool.freed_slots())
 
-    def stage(self, data: bytes, loose: dict[str, Loose]) -> None:
+    def stage(self, data: bytes, sparse: dict[str, Sparse]) -> None:
         """Stage records, after checking their loose values so that the commit cannot fail."""
-        if not loose:
+        if not sparse:
             self.staged.append(data)
             return
         with self.lock:
-            if not self.loose.fits(loose):
-                loose = self.change(self.loose.admit, loose)
-            elif len(self.staged) * self.loose.width > _CHUNK_BYTES:
+            if not self.sparse.fits(sparse):
+                sparse = self.change(self.sparse.admit, sparse)
+            elif len(self.staged) * self.sparse.width > _CHUNK_BYTES:
                 self.commit()
-            self.staged.append((data, loose))
+            self.staged.append((data, sparse))
 
-    def check(self, loose: dict[str, Loose]) -> None:
+    def check(self, sparse: dict[str, Sparse]) -> None:
         """Raise if these values could not be staged."""
         with self.lock:
-            if not self.loose.fits(loose):
+            if not self.sparse.fits(sparse):
                 self.commit()
-                self.loose.admit(loose, dry_run=True)
+                self.sparse.admit(sparse, dry_run=True)
 
     def gather_on_host(self, leaf: Leaf, rows: Ints) -> Array:
         values = self.columns[leaf.name].gather(rows)
@@ -185,15 +191,15 @@ class Store(Guarded):
             if self.layout is None or rows.records.dtype not in (self.layout.record, BARE_RECORD):
                 raise InvalidInput("these rows have other spaces than the buffer")
             self.add_lanes(lanes_named(rows.records))
-            columns = self.loose.columns
+            columns = self.sparse.columns
             try:
                 check_order(self.pool, rows.records)
-                loose = self.loose.admit(rows.loose)
+                sparse = self.sparse.admit(rows.sparse)
                 records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
-                self._begin(Rows(records, loose), 0)
+                self._begin(Rows(records, sparse), 0)
             except (MemoryError, DatasetError) as error:
                 if self.unfinished is None:
-                    self.loose.set_columns(columns)
+                    self.sparse.set_columns(columns)
                 if _is_bare_memory_error(error):
                     raise _no_memory() from error
                 raise
@@ -234,16 +240,16 @@ class Store(Guarded):
 
     def _join(self, staged: list[Staged]) -> Rows:
         assert self.layout is not None
-        record, loose = self.layout.record, []
+        record, sparse = self.layout.record, []
         try:
             data = bytearray().join(staged)  # type: ignore[arg-type]
         except TypeError:  # Looking for tuples first would cost as much as the join.
             data = bytearray()
             for entry in staged:
                 if isinstance(entry, tuple):
-                    loose.append((len(data) // record.itemsize, entry[1]))
+                    sparse.append((len(data) // record.itemsize, entry[1]))
                 data += entry[0] if isinstance(entry, tuple) else entry
-        return Rows(np.frombuffer(data, record), join_loose(loose) if loose else {})
+        return Rows(np.frombuffer(data, record), join_sparse(sparse) if sparse else {})
 
     def _begin(self, rows: Rows | None, staged_count: int) -> Commit:
         """Of these rows, or else of so many staged entries."""
@@ -288,7 +294,7 @@ class Store(Guarded):
                     column.give_back(*pool.unwritten())
             pool.crowd(plan.lanes, self._history_needed)
         if self._short_until is not None and pool.counts["serial"] > self._short_until:
-            self.sink_failed, self._short_until = False, None
+            self.commit_every_step, self._short_until = False, None
         pool.rows_reserved = plan.ahead
 
     def _grow(self, plan: Plan, columns: list[Column]) -> None:
@@ -296,8 +302,8 @@ class Store(Guarded):
         pool.grow_rings(plan)
         if plan.slots > len(pool.grid.block_keys):
             grow_amply(self._add_slots, plan.slots, pool.ample_slots())
-        for follower in self.followers:
-            follower.reserve()
+        for listener in self.listeners:
+            listener.reserve()
         if columns:
             need = pool.need(plan)
             for column in columns:
@@ -307,8 +313,8 @@ class Store(Guarded):
         held = len(self.pool.grid.block_keys)
         try:
             self.pool.add_slots(count)
-            for follower in self.followers:
-                follower.reserve()
+            for listener in self.listeners:
+                listener.reserve()
         except BaseException:  # Or the followers would try to grow again in any later commit.
             self.pool.withdraw_slots(held)
             raise
@@ -326,20 +332,20 @@ class Store(Guarded):
             count += len(lanes)
         self.breaks += 1
         del self.staged[:staged_count]
-        if not self.sink_failed:
+        if not self.commit_every_step:
             # Fewer rows than were refused may still fit, which does not show that there is room.
             until = int(self.pool.counts["serial"]) + count + _ROWS_TO_RECOVER
-            self.sink_failed, self._short_until = True, until
+            self.commit_every_step, self._short_until = True, until
 
     def _finish(self, commit: Commit) -> None:
         """Every line here may run twice for one commit."""
         pool, stored = self.pool, commit.source
         pool.append(stored.records, commit.keys, commit.rows)
         freed = pool.freed_slots()
-        if self._apart or self.loose.columns:
-            self._write_columns(stored.records, stored.loose, commit.rows, freed)
-        for follower in self.followers:
-            follower.follow(freed)
+        if self._apart or self.sparse.columns:
+            self._write_columns(stored.records, stored.sparse, commit.rows, freed)
+        for listener in self.listeners:
+            listener.follow(freed)
         if len(freed):
             pool.forget_freed()
         if dropped := pool.progress[DROPPED]:
@@ -354,7 +360,7 @@ class Store(Guarded):
             )
 
     def _write_columns(
-        self, records: Array, loose: Mapping[str, Loose], rows: Ints, freed: Ints
+        self, records: Array, sparse: Mapping[str, Sparse], rows: Ints, freed: Ints
     ) -> None:
         if len(freed):
             for column in self._own_columns():
@@ -363,16 +369,16 @@ class Store(Guarded):
         if records.itemsize > BARE_RECORD.itemsize:
             for name, column in self._apart.items():
                 _write(column, rows, records[name], are_kept)
-        for name, (index, values) in loose.items():
-            _write(self.loose.columns[name], rows[index], values, are_kept)
-        self.loose.seal_full_blocks(rows)
+        for name, (index, values) in sparse.items():
+            _write(self.sparse.columns[name], rows[index], values, are_kept)
+        self.sparse.seal_full_blocks(rows)
         if self.pool.is_crowded and (out_of_reach := self.pool.sweep()):
             for column in self._own_columns():
                 column.give_back(*out_of_reach)
 
     def _own_columns(self) -> list[Column]:
         """Those that are not in the pool's rows."""
-        return [*self._apart.values(), *self.loose.columns.values()]
+        return [*self._apart.values(), *self.sparse.columns.values()]
 
     def _send(self) -> None:
         try:
@@ -380,7 +386,7 @@ class Store(Guarded):
                 self.sink(self._unsent[0])
         except Exception as error:
             # The sink's own failure would only come again, unlike what a signal handler raises.
-            has_failed = self.sink_failed and self._short_until is None
+            has_failed = self.commit_every_step and self._short_until is None
             if has_failed or isinstance(error, GymReplayError | Warning):
                 del self._unsent[0]
             raise
@@ -415,13 +421,13 @@ class Store(Guarded):
         """All that is held, oldest first, in chunks of bounded size. Hold the lock meanwhile."""
         self.commit()
         if self.layout is not None:
-            yield from export_rows(self.pool, self.layout, self.gather_on_host, self.loose.columns)
+            yield from export_rows(self.pool, self.layout, self.gather_on_host, self.sparse.columns)
 
     def stats(self) -> Stats:
         return self.peek(lambda: measure(self.pool, self._nbytes()))
 
     def _nbytes(self) -> int:
-        nbytes = self.pool.nbytes + sum(follower.nbytes() for follower in self.followers)
+        nbytes = self.pool.nbytes + sum(listener.nbytes() for listener in self.listeners)
         filled = self.pool.filled()
         return nbytes + sum(column.nbytes(filled) for column in self._own_columns())
 
@@ -431,7 +437,7 @@ class Store(Guarded):
 
     def _measure(self) -> tuple[int, int]:
         """The bytes held, and those that `save` would take in proportion to the steps."""
-        return self._nbytes(), _COPIES_TO_SAVE * sum(each.nbytes() for each in self.followers)
+        return self._nbytes(), _COPIES_TO_SAVE * sum(each.nbytes() for each in self.listeners)
 
 
 def _write(column: Column, rows: Ints, values: Array, are_kept: bool) -> None:

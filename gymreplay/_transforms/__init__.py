@@ -4,12 +4,12 @@ Each transform is written once: its wrapper applies it live and the buffer appli
 """
 
 from gymreplay._transforms.absorbing import Absorbing
+from gymreplay._transforms.bit_depth import Dequantize, Levels, Scale
 from gymreplay._transforms.chain import Transform
-from gymreplay._transforms.levels import Dequantize, Levels, Scale
-from gymreplay._transforms.protocol import ObservationTransform, Read, Replay
+from gymreplay._transforms.random_shift import RandomShift
 from gymreplay._transforms.reward import ClipReward
-from gymreplay._transforms.shift import RandomShift
 from gymreplay._transforms.stack import Stack
+from gymreplay._transforms.transform import ObservationTransform, Read, ReadContext
 
 __all__ = [
     "Absorbing",
@@ -19,7 +19,7 @@ __all__ = [
     "ObservationTransform",
     "RandomShift",
     "Read",
-    "Replay",
+    "ReadContext",
     "Scale",
     "Stack",
     "Transform",

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from gymreplay._checks import settle
-from gymreplay._store.grid import ABSORBED
+from gymreplay._checks import set_fields
+from gymreplay._store.addressing import ABSORBED
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.rows import Array, Ints
-from gymreplay._transforms.protocol import (
+from gymreplay._transforms.transform import (
     Keys,
     ObservationTransform,
     Read,
-    Replay,
+    ReadContext,
     checked_keys,
     fill_where,
 )
@@ -37,7 +37,7 @@ class Absorbing(ObservationTransform):
     _needs = "a Box with one axis"
 
     def __post_init__(self) -> None:
-        settle(self, keys=checked_keys(self.keys))
+        set_fields(self, keys=checked_keys(self.keys))
 
     def _apply(self, vectors: Any) -> Any:
         """Append a zero."""
@@ -60,7 +60,7 @@ class Absorbing(ObservationTransform):
         high[-1] = 1
         return spaces.Box(low, high, dtype=leaf.dtype.type)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
         def read(rows: Ints, batch_axis: int) -> Any:
             vectors = self._apply(inner(rows, batch_axis))
             fill_where(vectors[..., -1], rows == ABSORBED, 1)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms.absorbing import Absorbing
-from gymreplay._transforms.protocol import ObservationTransform
+from gymreplay._transforms.random_shift import RandomShift
 from gymreplay._transforms.reward import ClipReward
-from gymreplay._transforms.shift import RandomShift
 from gymreplay._transforms.stack import Stack
+from gymreplay._transforms.transform import ObservationTransform
 
 Transform = ObservationTransform | ClipReward
 Transforms = tuple[Transform, ...]

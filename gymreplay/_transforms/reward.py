@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from gymreplay._checks import real, settle
+from gymreplay._checks import check_float, set_fields
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class ClipReward:
     high: float = 1.0
 
     def __post_init__(self) -> None:
-        low = real("ClipReward's low", self.low)
-        settle(self, low=low, high=real("ClipReward's high", self.high, least=low))
+        low = check_float("ClipReward's low", self.low)
+        set_fields(self, low=low, high=check_float("ClipReward's high", self.high, least=low))
 
 
 def reward_bounds(transforms: Iterable[object]) -> tuple[float, float]:

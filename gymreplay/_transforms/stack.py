@@ -6,13 +6,19 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces
 
-from gymreplay._checks import choice, settle, whole
+from gymreplay._checks import check_choice, check_int, set_fields
 from gymreplay._kernels import hot_kernel, kernel
-from gymreplay._store.grid import IN_BLOCK, PADDING, Grid, key_of, row_of
+from gymreplay._store.addressing import IN_BLOCK, PADDING, BlockTable, key_of, row_of
 from gymreplay._store.layout import Leaf, Space
-from gymreplay._store.memory import Recycler
+from gymreplay._store.memory import BatchAllocator
 from gymreplay._store.rows import Array, Ints
-from gymreplay._transforms.protocol import Keys, ObservationTransform, Read, Replay, checked_keys
+from gymreplay._transforms.transform import (
+    Keys,
+    ObservationTransform,
+    Read,
+    ReadContext,
+    checked_keys,
+)
 
 
 @dataclass(frozen=True)
@@ -36,9 +42,11 @@ class Stack(ObservationTransform):
     _needs = "an array"
 
     def __post_init__(self) -> None:
-        choice("Stack's axis", self.axis, ("first", "last", "channels"))
-        choice("Stack's padding", self.padding, ("reset", "zero"))
-        settle(self, size=whole("Stack's size", self.size, most=4096), keys=checked_keys(self.keys))
+        check_choice("Stack's axis", self.axis, ("first", "last", "channels"))
+        check_choice("Stack's padding", self.padding, ("reset", "zero"))
+        set_fields(
+            self, size=check_int("Stack's size", self.size, most=4096), keys=checked_keys(self.keys)
+        )
 
     def _join(self, frames: Any, lead: int = 0) -> Any:
         """Lay out frames of shape (*`lead` axes, k, ...) as `axis` says."""
@@ -75,7 +83,7 @@ class Stack(ObservationTransform):
             return spaces.MultiDiscrete(high - low + 1, leaf.dtype.type, start=low)
         return spaces.Box(low, high, dtype=leaf.dtype.type)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: Replay) -> Read:
+    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
         pool, size, zeros = replay.store.pool, self.size, self.padding == "zero"
         is_four_bytes = self.axis == "last" and size == 4 and leaf.dtype.itemsize == 1
 
@@ -84,7 +92,7 @@ class Stack(ObservationTransform):
             _find_frames(pool.grid, rows.ravel(), size, zeros, frame_rows.ravel())
             frames = inner(frame_rows, batch_axis)
             if is_four_bytes and isinstance(frames, np.ndarray):
-                stacks = _join_four_last(frames, leaf.nbytes, replay.store.recycler)
+                stacks = _join_four_last(frames, leaf.nbytes, replay.store.allocator)
                 return stacks.reshape(*rows.shape, *leaf.shape, 4)
             return self._join(frames, rows.ndim)
 
@@ -101,7 +109,7 @@ def _bounds(space: Any) -> tuple[Array, Array]:
 
 
 @hot_kernel
-def _find_frames(grid: Grid, rows: Ints, size: int, zeros: bool, frames: Ints) -> None:
+def _find_frames(grid: BlockTable, rows: Ints, size: int, zeros: bool, frames: Ints) -> None:
     for place, row in enumerate(rows):
         age = grid.headers[row].age if row >= 0 else 0
         for back in range(size):
@@ -117,9 +125,9 @@ def _find_frames(grid: Grid, rows: Ints, size: int, zeros: bool, frames: Ints) -
             frames[(place + 1) * size - 1 - back] = frame
 
 
-def _join_four_last(frames: Array, width: int, recycler: Recycler) -> Array:
+def _join_four_last(frames: Array, width: int, allocator: BatchAllocator) -> Array:
     """The usual channels-last case, where NumPy's transpose goes a byte at a time."""
-    out = recycler.take(frames.size)
+    out = allocator.take(frames.size)
     planes = frames.view(np.uint8).reshape(frames.size // max(4 * width, 1), 4, width)
     _interleave_four(planes, out.view("<u4").reshape(len(planes), width))
     return out.view(frames.dtype)

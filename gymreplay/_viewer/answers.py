@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._doubts.doubts import find_doubts
+from gymreplay._datasets.sanity_checks import find_doubts
 from gymreplay._errors import InvalidInput
-from gymreplay._pictures import is_picture
+from gymreplay._images import is_picture
 from gymreplay._store.rows import START
 from gymreplay._viewer.catalog import Catalog
 from gymreplay._viewer.episode import Episode

@@ -8,14 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from gymreplay._datasets import Dataset
-from gymreplay._datasets.description import DESCRIPTION_FILE
 from gymreplay._datasets.episodes import EPISODE, episode_table, finished, finishing_order, is_step
-from gymreplay._datasets.index import INDEX_FILE, rows_in
+from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
+from gymreplay._datasets.manifest import MANIFEST_FILE
+from gymreplay._datasets.parquet.segments import EVERY_ROW, read_headers
+from gymreplay._datasets.part_index import INDEX_FILE, rows_in
 from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.segments import EVERY_ROW, read_headers
+from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._locations.locations import Location, LocationLike, as_location
 from gymreplay._store.rows import TERMINATED, TRUNCATED, Array
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.histogram import Histogram
@@ -47,12 +47,12 @@ class Catalog:
         folder = as_location(path)
         if isinstance(folder, Path):
             indexes = folder.glob(f"part-*/{INDEX_FILE}")
-            _require_inside(folder, [folder / DESCRIPTION_FILE, *indexes])
+            _require_inside(folder, [folder / MANIFEST_FILE, *indexes])
         self.dataset = dataset = Dataset(folder)
         files = [part / each.file for part, listed in dataset.parts.items() for each in listed]
         _require_inside(folder, files)
         # It tells a dataset that has grown from another that has taken its place.
-        self.origin = f"{dataset.provenance.get('created')}-{dataset.description.state}"
+        self.origin = f"{dataset.provenance.get('created')}-{dataset.manifest.state}"
         known = earlier._progress if earlier and earlier.origin == self.origin else {}
         self._progress: dict[Location, _Progress] = {
             part: self._caught_up(part, known.get(part, _Progress())) for part in dataset.parts

@@ -5,13 +5,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from gymreplay._datasets import Dataset
-from gymreplay._datasets.folder import Damaged
+from gymreplay._datasets.filesystem.files import Damaged
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.parquet.segments import read_headers
 from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.segments import read_headers
-from gymreplay._locations.locations import Location
+from gymreplay._datasets.reader import Dataset
 from gymreplay._store.layout import Leaf
-from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_loose, selected
+from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_sparse, selected
 from gymreplay._transforms import Dequantize, Stack
 from gymreplay._transforms.chain import Change, changes, history_needed
 
@@ -49,16 +49,16 @@ class Episode:
         return len(self.headers)
 
     @cached_property
-    def loose_columns(self) -> list[str]:
+    def sparse_columns(self) -> list[str]:
         """The names of text leaves and extras."""
-        return [column.name for column in self._dataset.loose_columns(self._part)]
+        return [column.name for column in self._dataset.sparse_columns(self._part)]
 
     def scan(
-        self, places: range, leaves: Sequence[Leaf], loose: Collection[str] = ()
+        self, places: range, leaves: Sequence[Leaf], sparse: Collection[str] = ()
     ) -> Iterator[tuple[int, Rows]]:
         """The rows at these places in bounded groups, each with the count of those before it."""
         first, last = self._row_numbers[[places[0] + self._hidden, places[-1] + self._hidden]]
-        read, count = partial(read_headers, leaves=leaves, loose=loose), 0
+        read, count = partial(read_headers, leaves=leaves, sparse=sparse), 0
         for rows in read_part(self._part, self._segments, read, range(int(first), int(last) + 1)):
             own = selected(rows, rows.records["lane"] == self._lane)
             yield count, own
@@ -66,12 +66,12 @@ class Episode:
         if count != len(places):
             raise Damaged(f"{self._part} changed while it was being read; open it again")
 
-    def read(self, places: range, leaves: Sequence[Leaf], loose: Collection[str] = ()) -> Rows:
+    def read(self, places: range, leaves: Sequence[Leaf], sparse: Collection[str] = ()) -> Rows:
         """The rows at these places, with only these leaves and loose columns."""
-        groups = list(self.scan(places, leaves, loose))
+        groups = list(self.scan(places, leaves, sparse))
         records = np.concatenate([rows.records for _, rows in groups])
         try:
-            return Rows(records, join_loose([(start, rows.loose) for start, rows in groups]))
+            return Rows(records, join_sparse([(start, rows.sparse) for start, rows in groups]))
         except ValueError as error:
             raise Damaged(
                 f"{self._part} is damaged (an extra changes its shape); restore it from a copy of "

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from gymreplay._datasets.complete_episodes import complete_stats
+from gymreplay._errors import one_line
 from gymreplay._store.rows import SPENT, Array
 from gymreplay._viewer.catalog import ENDINGS, Catalog
 from gymreplay._viewer.labels import plottable
-from gymreplay._wording import one_line
 
 _MOST_POINTS = 1000
 _MOST_RUNS = 200  # Fewer, so that each mean is of enough episodes to show a trend.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._pictures import is_picture
+from gymreplay._images import is_picture
 from gymreplay._store.rows import EXTRAS, Array
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.labels import components, plottable, title
@@ -31,10 +31,10 @@ def episode_plots(episode: Episode) -> list[dict[str, Any]]:
                 lines[column][name] = np.full(count, np.nan)
             lines[column][name][places] = line
 
-    for start, rows in episode.scan(range(count), leaves, episode.loose_columns):
+    for start, rows in episode.scan(range(count), leaves, episode.sparse_columns):
         for column in ("reward", *(leaf.name for leaf in leaves)):
             note(column, start + np.arange(len(rows)), rows.records[column])
-        for column, (index, values) in rows.loose.items():
+        for column, (index, values) in rows.sparse.items():
             note(column, start + index, values)
 
     of_steps = {"reward", *(leaf.name for leaf in layout.action.leaves)}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._pictures import as_panels, code_gain, is_picture
+from gymreplay._images import as_panels, code_gain, is_picture
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import EXTRAS, RESETS, TERMINATED, TRUNCATED, Array
 from gymreplay._transforms import Stack
@@ -32,7 +32,7 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
     with_next = range(start, min(places.stop + 1, len(episode)))
     changed = {leaf.name for leaf in layout.obs.leaves if as_seen and episode.chain(leaf)}
     as_stored = [leaf for leaf in layout.leaves if leaf.name not in changed]
-    rows = episode.read(with_next, as_stored, episode.loose_columns)
+    rows = episode.read(with_next, as_stored, episode.sparse_columns)
     acts = episode.acts[places.start : places.stop]
 
     def of_steps(texts: list[str | None]) -> list[str | None]:
@@ -41,7 +41,7 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
     def texts_of(column: str) -> list[str | None]:
         if column in (rows.records.dtype.names or ()):
             return [spelled(value) for value in rows.records[column]]
-        given = dict(zip(*rows.loose.get(column, ((), ())), strict=True))
+        given = dict(zip(*rows.sparse.get(column, ((), ())), strict=True))
         return [spelled(given[at]) if at in given else None for at in range(len(rows))]
 
     values = {title(leaf.name): of_steps(texts_of(leaf.name)) for leaf in layout.action.leaves}
@@ -58,13 +58,13 @@ def stretch(episode: Episode, start: int, as_seen: bool) -> dict[str, Any]:
             pictures.append(_picture(episode, leaf, shown, is_changed))
         else:
             values[title(leaf.name)] = [spelled(value) for value in shown]
-    for column in episode.loose_columns:
+    for column in episode.sparse_columns:
         if column != RESETS and title(column) not in values:
             texts = texts_of(column)
             is_of_steps = column.startswith(EXTRAS)
             values[title(column)] = of_steps(texts) if is_of_steps else texts[: len(places)]
-    if RESETS in rows.loose:
-        calls = dict(zip(*rows.loose[RESETS], strict=True))
+    if RESETS in rows.sparse:
+        calls = dict(zip(*rows.sparse[RESETS], strict=True))
         values["reset with"] = [_reset_arguments(calls.get(at)) for at in range(len(places))]
     return {"start": start, "pictures": pictures, "values": list(values.items())}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._checks import choice
+from gymreplay._checks import check_choice
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import SPENT
 from gymreplay._viewer.catalog import ENDINGS, Catalog
@@ -24,12 +24,12 @@ def table_page(catalog: Catalog, query: Mapping[str, str]) -> dict[str, Any]:
             if query.get(bound):
                 passes &= within(episodes[_FIELDS[name]], _number(query, bound))
     if ending := query.get("ending"):
-        choice("ending", ending, ENDINGS)
+        check_choice("ending", ending, ENDINGS)
         passes &= episodes["ending"] == ENDINGS.index(ending)
     numbers = np.flatnonzero(passes)
 
     column = query.get("sort", "episode")
-    choice("sort", column, ("episode", *_FIELDS))
+    check_choice("sort", column, ("episode", *_FIELDS))
     keys = (numbers if column == "episode" else episodes[_FIELDS[column]][numbers]).astype(float)
     numbers = numbers[np.argsort(-keys if query.get("order") == "desc" else keys, kind="stable")]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gymreplay._checks import real, whole
+from gymreplay._checks import check_float, check_int
+from gymreplay._datasets.filesystem.locations import LocationLike
 from gymreplay._errors import InvalidInput
-from gymreplay._locations.locations import LocationLike
-from gymreplay._pictures import as_panels, code_gain, is_picture, tiled
+from gymreplay._images import as_panels, code_gain, is_picture, tiled
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, TERMINATED, TRUNCATED, Array, Rows
 from gymreplay._viewer.catalog import ENDINGS, Catalog
@@ -91,7 +91,7 @@ def _choose_episodes(
         from_the_end = -len(listed) <= episode < 0
         return [catalog.find(str(episode + len(listed) * from_the_end))], None
 
-    wanted = 1 if best is None else whole("--best", best)
+    wanted = 1 if best is None else check_int("--best", best)
     # Part of an episode has no return to compare with those of whole ones.
     is_whole = (listed["ending"] != ENDINGS.index("unfinished")) & (listed["flags"] & SPENT == 0)
     kind = "whole episodes" if is_whole.any() else "episodes, none of which is whole"
@@ -135,7 +135,7 @@ def _key(leaf: Leaf) -> str:
 
 def _choose_rate(catalog: Catalog, fps: float | None) -> tuple[float, str | None]:
     if fps is not None:
-        return real("--fps", fps, SLOWEST_FPS, FASTEST_FPS), None
+        return check_float("--fps", fps, SLOWEST_FPS, FASTEST_FPS), None
     own, fix = catalog.fps, "--fps sets another rate"
     if own is None:
         return _ASSUMED_FPS, f"The env's own rate is unknown, so that one was assumed; {fix}."
@@ -187,7 +187,7 @@ def _ending(episode: Episode, place: int) -> str:
 
 def _spelled(rows: Rows, leaf: Leaf, at: int) -> str:
     if not leaf.fixed:
-        index, values = rows.loose[leaf.name]
+        index, values = rows.sparse[leaf.name]
         return " ".join(str(values[index.searchsorted(at)]).split())
     # Signs and two decimals keep the numbers of an action from jumping sideways.
     style = "{:+.2f}" if leaf.dtype.kind == "f" else "{:d}"

@@ -11,8 +11,8 @@ from typing import BinaryIO
 import numpy as np
 from PIL import GifImagePlugin, Image
 
+from gymreplay._datasets.filesystem.retry import retried
 from gymreplay._errors import InvalidInput, MissingExtra
-from gymreplay._locations.retrying import retried
 from gymreplay._store.rows import Array
 
 # Of the codecs in OpenCV's wheels, browsers play only VP8 and VP9. MP4 cannot hold the quicker.

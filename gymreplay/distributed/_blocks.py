@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from gymreplay._datasets.episodes import is_step
-from gymreplay._store.rows import CUT, Array, Ints, Loose, Rows
+from gymreplay._store.rows import CUT, Array, Ints, Rows, Sparse
 
 # Its window holds a whole block, so each frame costs about what is new in it.
 _CODEC = "zstd"
@@ -26,7 +26,7 @@ class Block:
     steps: int = 0
     size: int = 0
     data: bytes = b""
-    loose: dict[str, Loose] = field(default_factory=dict)
+    sparse: dict[str, Sparse] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, starts: Ints) -> "Block":
@@ -35,11 +35,11 @@ class Block:
         added = np.bincount(records["lane"][real], minlength=len(starts))
         steps = int(np.count_nonzero(real & is_step(records)))
         data = pa.compress(records.view(np.uint8), _CODEC, asbytes=True)
-        return cls(starts, starts + added, steps, records.nbytes, data, rows.loose)
+        return cls(starts, starts + added, steps, records.nbytes, data, rows.sparse)
 
     def rows(self, record: np.dtype[Any]) -> Rows:
         data = pa.decompress(self.data, self.size, _CODEC)
-        return Rows(np.frombuffer(data, np.uint8).copy().view(record), dict(self.loose))
+        return Rows(np.frombuffer(data, np.uint8).copy().view(record), dict(self.sparse))
 
 
 def positions(records: Array, starts: Ints) -> Ints:

@@ -12,23 +12,25 @@ import numpy as np
 
 from gymreplay._buffer.core import Settings, checked_settings
 from gymreplay._buffer.destination import Recordable
-from gymreplay._buffer.pooling import by_source, checked_priorities, pooled_bound
-from gymreplay._buffer.prefetch import BatchStream, stream_of
-from gymreplay._buffer.sampler import no_priorities
-from gymreplay._checks import checked_seed, flag, real, whole
+from gymreplay._checks import check_bool, check_float, check_int, checked_seed
+from gymreplay._datasets.filesystem.locations import Location, as_location
 from gymreplay._datasets.settings import settings_to_data
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
-from gymreplay._locations.locations import Location, as_location
+from gymreplay._sampling import Batch, Prioritized, Transitions, View
+from gymreplay._sampling.device_transfer import checked_device
+from gymreplay._sampling.keys import by_source, checked_priorities, pooled_bound
+from gymreplay._sampling.prefetch import BatchStream, stream_of
+from gymreplay._sampling.sampler import no_priorities
+from gymreplay._sampling.view import checked_view
+from gymreplay._store.backends import Storage
 from gymreplay._store.device import resolve_device
 from gymreplay._store.stats import Stats, summed
-from gymreplay._store.storage import Storage
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
-from gymreplay._views import Batch, Prioritized, Transitions, View
-from gymreplay._views.delivery import checked_device
-from gymreplay._views.protocol import checked_view
-from gymreplay.distributed._calls import (
+from gymreplay.distributed._destination import ShardDestination
+from gymreplay.distributed._rate_limit import RateLimit
+from gymreplay.distributed._ray import (
     RETRY_SECONDS,
     Stalled,
     answer,
@@ -37,8 +39,6 @@ from gymreplay.distributed._calls import (
     on_this_node,
     refuse_fork,
 )
-from gymreplay.distributed._destination import ShardDestination
-from gymreplay.distributed._pace import Pace
 from gymreplay.distributed._registry import Registry
 from gymreplay.distributed._sampling import Request, sample_shards
 from gymreplay.distributed._shard import Shard
@@ -96,11 +96,11 @@ class ShardedBuffer(Recordable):
         timeout: float = 120.0,
         shard_options: Mapping[str, Any] | None = None,
     ) -> None:
-        count = whole("shards", shards, most=4096)
+        count = check_int("shards", shards, most=4096)
         settings = checked_settings(capacity, view, dtype, transforms, priority)
         self._capacity, self._view = settings["capacity"], view
         self._device = Storage("ram", compress, checked_device(device)).device
-        flush_seconds = real("flush_seconds", flush_seconds, least=0.001, most=1e6)
+        flush_seconds = check_float("flush_seconds", flush_seconds, least=0.001, most=1e6)
         if path is None and flush_seconds != _FLUSH_SECONDS:
             warnings.warn("flush_seconds has no effect without path; leave it out", stacklevel=2)
         if samples_per_insert is None and slack != _SLACK:
@@ -110,10 +110,12 @@ class ShardedBuffer(Recordable):
         if self._capacity is not None and self._capacity < count:
             raise InvalidInput(f"capacity must be at least shards, {count}, not {capacity}")
         if samples_per_insert is not None:
-            samples_per_insert = real("samples_per_insert", samples_per_insert, 1e-9, 1e9)
-        pace = Pace(samples_per_insert, whole("min_steps", min_steps, 0), whole("slack", slack, 0))
+            samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-9, 1e9)
+        pace = RateLimit(
+            samples_per_insert, check_int("min_steps", min_steps, 0), check_int("slack", slack, 0)
+        )
         self._is_paced = samples_per_insert is not None or pace.min_steps > 0
-        self._timeout = real("timeout", timeout, 0.001, 1e6)
+        self._timeout = check_float("timeout", timeout, 0.001, 1e6)
         self._priority, self._beta = priority, priority.beta if priority else 0.0
         own_seed, *seeds = (
             np.random.SeedSequence(checked_seed(seed)).generate_state(count + 1, np.uint64).tolist()
@@ -138,7 +140,7 @@ class ShardedBuffer(Recordable):
     def _start(
         self,
         settings: Settings,
-        pace: Pace,
+        pace: RateLimit,
         folder: Location | None,
         of_shards: list[dict[str, Any]],
         options: dict[str, Any],
@@ -191,7 +193,7 @@ class ShardedBuffer(Recordable):
     @beta.setter
     def beta(self, beta: float) -> None:
         self._require_priorities()
-        self._beta = real("beta", beta, 0, 1)
+        self._beta = check_float("beta", beta, 0, 1)
 
     @property
     def stats(self) -> Stats:
@@ -225,8 +227,8 @@ class ShardedBuffer(Recordable):
         While a shard restarts, they are those of the other shards' items.
         """
         chain = None if transforms is None else checked_transforms(transforms)
-        view, replace = self._chosen(view), flag("replace", replace)
-        request = Request(whole("n", n), view, view == self._view, replace, chain)
+        view, replace = self._chosen(view), check_bool("replace", replace)
+        request = Request(check_int("n", n), view, view == self._view, replace, chain)
         self._recorders.settle()
         self._wait_for_pace(request.count)
         try:

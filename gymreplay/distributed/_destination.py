@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from gymreplay._buffer.feeds import Feed
-from gymreplay._buffer.vector_feed import VectorFeed
+from gymreplay._buffer.writers.env_writer import EnvWriter
+from gymreplay._buffer.writers.vector_writer import VectorWriter
 from gymreplay._schema import Source
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._calls import answer, answers, refuse_fork
+from gymreplay.distributed._ray import answer, answers, refuse_fork
 from gymreplay.distributed._sender import Route, Sender
 
 
@@ -20,7 +20,7 @@ class ShardDestination:
     def __init__(self, registry: Any, shards: list[Any], is_paced: bool, timeout: float) -> None:
         self._registry, self._shards = registry, shards
         self._is_paced, self._timeout = is_paced, timeout
-        self._senders: list[tuple[Sender, weakref.ref[Feed | VectorFeed]]] = []
+        self._senders: list[tuple[Sender, weakref.ref[EnvWriter | VectorWriter]]] = []
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
@@ -32,17 +32,17 @@ class ShardDestination:
         found: Transforms = answer(self._registry.attach.remote(source), self._timeout)
         return found
 
-    def open_writer(self) -> Feed:
+    def open_writer(self) -> EnvWriter:
         sender = self._new_sender(1)
-        feed = Feed(sender.store, 0, sender.close)
-        self._track(sender, feed)
-        return feed
+        writer = EnvWriter(sender.store, 0, sender.close)
+        self._track(sender, writer)
+        return writer
 
-    def open_vector_writer(self, num_envs: int) -> VectorFeed:
+    def open_vector_writer(self, num_envs: int) -> VectorWriter:
         sender = self._new_sender(num_envs)
-        feed = VectorFeed(sender.store, range(num_envs), sender.close)
-        self._track(sender, feed)
-        return feed
+        writer = VectorWriter(sender.store, range(num_envs), sender.close)
+        self._track(sender, writer)
+        return writer
 
     def settle(self) -> None:
         """Wait until the shards have this process's steps, so that it can sample them."""
@@ -67,8 +67,8 @@ class ShardDestination:
         with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
             for sender, reference in senders:
                 stack.callback(sender.close)
-                if (feed := reference()) is not None:
-                    stack.callback(feed.close)
+                if (writer := reference()) is not None:
+                    stack.callback(writer.close)
 
     def _new_sender(self, lanes: int) -> Sender:
         self.settle()
@@ -78,7 +78,7 @@ class ShardDestination:
         shard = self._shards[lease.shard]
         return Sender(Route(lease, shard, self._registry, self._is_paced, self._timeout))
 
-    def _track(self, sender: Sender, feed: Feed | VectorFeed) -> None:
-        weakref.finalize(feed, sender.leave)
+    def _track(self, sender: Sender, writer: EnvWriter | VectorWriter) -> None:
+        weakref.finalize(writer, sender.leave)
         running = [pair for pair in self._senders if not pair[0].is_done]
-        self._senders = [*running, (sender, weakref.ref(feed))]
+        self._senders = [*running, (sender, weakref.ref(writer))]

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from gymreplay._errors import InvalidInput
+from gymreplay._sampling import Batch
+from gymreplay._sampling.batch import map_arrays
 from gymreplay._store.device import upload
 from gymreplay._store.rows import Array, Ints
-from gymreplay._views import Batch
-from gymreplay._views.batch import map_arrays
 
 _BFLOAT16 = np.dtype("V2")  # NumPy has no such type, and this one is never stored.
 

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gymreplay._buffer.core import Settings
-from gymreplay._datasets import Dataset
-from gymreplay._datasets.description import Description, stamped
-from gymreplay._datasets.sharing import SharedDataset
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.manifest import Manifest, stamped
+from gymreplay._datasets.multi_writer import SharedDataset
+from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._locations.locations import Location
 from gymreplay._schema import Schema, Source
 from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import Transforms
 from gymreplay.distributed._leases import Leases, Silences
-from gymreplay.distributed._pace import Pace
+from gymreplay.distributed._rate_limit import RateLimit
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Briefing:
 
 
 class Registry:
-    def __init__(self, shards: int, settings: Settings, pace: Pace) -> None:
+    def __init__(self, shards: int, settings: Settings, pace: RateLimit) -> None:
         self._schema, self._settings = Schema(), settings
         self._dataset: SharedDataset | None = None
         self._shards, self._leases = shards, Leases([0] * shards)
@@ -57,7 +57,7 @@ class Registry:
                 f"give shards={len(held.parts)} or more"
             )
         self._leases = Leases([len(extent.lanes) for extent in held.extents.values()])
-        self._accept(held.description.schema)
+        self._accept(held.manifest.schema)
 
     async def attach(self, source: Source) -> Transforms:
         self._require_open()
@@ -65,7 +65,7 @@ class Registry:
         self._accept(before.with_source(source))
         if self._dataset is not None and self._schema.sources != before.sources:
             self._schema = self._schema.with_provenance(stamped(self._schema.provenance))
-            self._dataset.describe(Description("stream", (), self._schema, self._settings))
+            self._dataset.describe(Manifest("stream", (), self._schema, self._settings))
         return self._schema.found
 
     def _accept(self, schema: Schema) -> None:
@@ -99,7 +99,7 @@ class Registry:
     async def wait_to_insert(self, seconds: float) -> bool:
         return await self._wait(self._pace.may_insert, seconds)
 
-    async def wait_to_sample(self, count: int, seconds: float) -> Pace | None:
+    async def wait_to_sample(self, count: int, seconds: float) -> RateLimit | None:
         """Counts the batch. If its time runs out, gives the counts that stand in its way."""
         if not await self._wait(self._pace.may_sample, seconds):
             return self._pace

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.pooling import pool_keys
-from gymreplay._buffer.sampler import too_few
 from gymreplay._errors import NotEnoughData
+from gymreplay._sampling import Batch, Episodes, View
+from gymreplay._sampling.batch_ops import join_batches, lengthened, reordered
+from gymreplay._sampling.keys import pool_keys
+from gymreplay._sampling.sampler import too_few
 from gymreplay._transforms.chain import Transforms
-from gymreplay._views import Batch, Episodes, View
-from gymreplay._views.joining import join_batches, lengthened, reordered
-from gymreplay.distributed._calls import RETRY_SECONDS, Stalled, answers
 from gymreplay.distributed._draws import (
     Draw,
     Size,
@@ -23,6 +22,7 @@ from gymreplay.distributed._draws import (
     shares_of,
     unpacked,
 )
+from gymreplay.distributed._ray import RETRY_SECONDS, Stalled, answers
 
 _TRIES = 3  # A shard's last items can be evicted between the two rounds.
 

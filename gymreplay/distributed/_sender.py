@@ -11,10 +11,10 @@ from typing import Any, cast
 import numpy as np
 
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._store.relay import Relay
+from gymreplay._store.forwarding import ForwardingStore
 from gymreplay._store.rows import CUT, Rows
 from gymreplay.distributed._blocks import Block
-from gymreplay.distributed._calls import RETRY_SECONDS, Away, Stalled, answer, load_ray, refuse_fork
+from gymreplay.distributed._ray import RETRY_SECONDS, Away, Stalled, answer, load_ray, refuse_fork
 from gymreplay.distributed._registry import Lease
 
 _BACKLOG = 2  # With more blocks than this waiting, the env waits too.
@@ -38,7 +38,7 @@ class Sender:
 
     def __init__(self, route: Route) -> None:
         self._route, self._pid = route, os.getpid()
-        self.store = Relay(route.lease.layout, self._accept)
+        self.store = ForwardingStore(route.lease.layout, self._accept)
         self._lock = threading.RLock()  # Ctrl-C could leak it in a Condition's `with`.
         self._changed = threading.Condition(self._lock)
         # Blocks are numbered from 0. Those from `_safe` on are kept, and `_sent` is the next to go.
@@ -127,7 +127,7 @@ class Sender:
     def _accept(self, rows: Rows) -> None:
         refuse_fork(self._pid)
         with self._lock:
-            if self.store.sink_failed:
+            if self.store.commit_every_step:
                 if (rows.records["flags"] == CUT).all():
                     return
                 raise self._failure or InvalidInput(
@@ -156,11 +156,11 @@ class Sender:
         try:
             while not self._is_leaving or self._kept or self.store.staged:
                 self._take_turn()
-            self.store.sink_failed = True  # No later step can be sent.
+            self.store.commit_every_step = True  # No later step can be sent.
             answer(_connected(route.registry).release.remote(route.lease), None)
         except Exception as error:
             with self._lock:
-                self._failure, self.store.sink_failed = error, True
+                self._failure, self.store.commit_every_step = error, True
                 self._changed.notify_all()
 
     def _take_turn(self) -> None:

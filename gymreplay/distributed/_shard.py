@@ -9,26 +9,26 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.keys import key_bound
-from gymreplay._buffer.persistence import stream_to_part
-from gymreplay._datasets.index import read_index
-from gymreplay._datasets.lock import Busy, Lock
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.lock import Busy, Lock
+from gymreplay._datasets.multi_writer import claim_part
+from gymreplay._datasets.part_index import read_index
+from gymreplay._datasets.partial_load import Room, sparing_read
 from gymreplay._datasets.parts import read_part
-from gymreplay._datasets.sharing import claim_part
-from gymreplay._datasets.sparing import Room, sparing_read
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._locations.locations import Location
-from gymreplay._store.grid import POSITION_BITS
+from gymreplay._sampling import View
+from gymreplay._sampling.keys import key_bound
+from gymreplay._sampling.priorities import Priorities
+from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows, selected
 from gymreplay._store.stats import Stats
 from gymreplay._store.store import cut_markers
 from gymreplay._transforms.chain import Transforms
-from gymreplay._views import View
-from gymreplay._views.priorities import Priorities
 from gymreplay.distributed._blocks import Block, positions
-from gymreplay.distributed._calls import RETRY_SECONDS, Away, answer, load_ray
 from gymreplay.distributed._draws import Draw, Size, packed
+from gymreplay.distributed._ray import RETRY_SECONDS, Away, answer, load_ray
 from gymreplay.distributed._registry import Briefing
 
 _LOCK_SECONDS = 10.0  # A shard that was killed may take a moment to let go of its part.

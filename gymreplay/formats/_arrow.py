@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from gymreplay import _limits as limits
-from gymreplay._datasets.unpacking import Scales
+from gymreplay._datasets import limits
+from gymreplay._datasets.parquet.size_guard import SizeEstimator
 from gymreplay._store.rows import Array
 from gymreplay.formats._files import require_file
 
@@ -56,7 +56,9 @@ def _read_parquet(data: pa.Buffer, spend: _Spend) -> pa.Table:
     parquet = pq.ParquetFile(opened, pre_buffer=False)
     metadata = parquet.metadata
     groups = range(metadata.num_row_groups)
-    weighed, _ = Scales(opened, parquet, data.size).weigh(groups, range(metadata.num_columns))
+    weighed, _ = SizeEstimator(opened, parquet, data.size).weigh(
+        groups, range(metadata.num_columns)
+    )
     rows = sum(max(metadata.row_group(group).num_rows, 0) for group in groups)
     # A null list of a fixed size is one value in the file, and all of them in memory.
     spend(max(weighed, rows * sum(map(_width, parquet.schema_arrow.types))))

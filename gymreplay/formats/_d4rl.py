@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
-from gymreplay._extras import require
+from gymreplay._optional import require
 from gymreplay._store.rows import EXTRAS
 from gymreplay.formats import _table
-from gymreplay.formats._ends import take_terminals_and_timeouts
+from gymreplay.formats._episode_ends import take_terminals_and_timeouts
+from gymreplay.formats._exporter import Exporter, as_seen, locked
 from gymreplay.formats._files import Location, as_path, reading, whole_target
-from gymreplay.formats._filling import ORIGIN, filling
 from gymreplay.formats._hdf5 import Contents, open_hdf5
-from gymreplay.formats._held import Held, as_seen, locked
+from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._infos import Info, mask_name, read_infos, without_none
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked
@@ -31,9 +31,9 @@ def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
     with reading(path, "d4rl"), open_hdf5(path) as file:
         table = _read_table(Contents(file).arrays_in(file))
         origin = {ORIGIN: {"format": "d4rl", "name": path.name}}
-        with filling(buffer_arguments, table.layout(), (), origin) as filler:
-            _table.fill(filler, table)
-    return filler.buffer
+        with filling(buffer_arguments, table.layout(), (), origin) as importer:
+            _table.fill(importer, table)
+    return importer.buffer
 
 
 def _read_table(columns: _table.Columns) -> _table.Table:
@@ -95,7 +95,7 @@ def to_d4rl(buffer: ReplayBuffer, target: Location) -> None:
             _write(file, name, array)
 
 
-def _infos(held: Held) -> dict[str, Chunked]:
+def _infos(held: Exporter) -> dict[str, Chunked]:
     writable, arrays = held.writable_extras(), {}
     of_observations = [name for name in writable if not name.startswith(EXTRAS)]
     held.note_lost([name for name in held.extras if name not in of_observations], "d4rl")

@@ -13,9 +13,10 @@ _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
 
 
 def detect(source: Location) -> str:
-    from gymreplay._datasets import Dataset, holds_dataset
-    from gymreplay._locations.locations import as_location, is_uri
-    from gymreplay._locations.remote import RemotePath
+    from gymreplay._datasets.filesystem.locations import as_location, is_uri
+    from gymreplay._datasets.filesystem.remote import RemotePath
+    from gymreplay._datasets.manifest import holds_dataset
+    from gymreplay._datasets.reader import Dataset
 
     if is_uri(source) and isinstance(as_location(source), RemotePath):
         Dataset(source)  # Only ours are read from a URI. This says what is wrong with any other.

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from gymreplay._datasets.filesystem.retry import retried
 from gymreplay._errors import DatasetError, GymReplayError, InvalidInput
-from gymreplay._locations.retrying import retried
 
 Location = str | os.PathLike[str]
 
@@ -25,7 +25,7 @@ _FAULTS = (
 
 
 def as_path(location: Any) -> Path:
-    from gymreplay._locations.locations import as_local, is_uri
+    from gymreplay._datasets.filesystem.locations import as_local, is_uri
 
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
         raise InvalidInput(f"give a path, not {location!r:.80}")

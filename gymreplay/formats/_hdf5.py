@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._extras import require
-from gymreplay._limits import COLUMNS, at_most
+from gymreplay._datasets.limits import COLUMNS, at_most
+from gymreplay._optional import require
 from gymreplay._store.rows import Array
-from gymreplay.formats._allowance import Allowance, check_size
 from gymreplay.formats._files import require_file
+from gymreplay.formats._size_guard import Allowance, check_size
 
 _DEEPEST = 32
 # HDF5 takes kilobytes for each chunk that it reads, even for one that was never written.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gymreplay._store.rows import Array, Ints, Loose, objects
+from gymreplay._store.rows import Array, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS
 
 
@@ -18,7 +18,7 @@ class Info(NamedTuple):
     values: Any
     mask: Any = None
 
-    def at(self, rows: Ints) -> Loose:
+    def at(self, rows: Ints) -> Sparse:
         """The values of these ascending rows, indexed by their place among them."""
         span, inside = slice(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
         present = np.ones(len(rows), bool) if self.mask is None else self.mask[span][inside]
@@ -27,7 +27,7 @@ class Info(NamedTuple):
             values = values.astype(values.dtype.newbyteorder("="), copy=False)
         else:
             values = objects([as_text(value) for value in values])
-        return Loose(np.flatnonzero(present), values)
+        return Sparse(np.flatnonzero(present), values)
 
 
 def as_text(value: Any) -> str:

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gymreplay._buffer.row_builder import Steps
+from gymreplay._buffer.writers.row_builder import Steps
+from gymreplay._datasets.limits import PastLimit
 from gymreplay._errors import InvalidInput
-from gymreplay._limits import PastLimit
+from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Leaf, Tree
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Loose, objects
-from gymreplay._store.transfer import chunk_rows
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, fit, plain
 from gymreplay.formats import _minari_files as files
 from gymreplay.formats import _table
-from gymreplay.formats._filling import Filler
+from gymreplay.formats._importer import Importer
 from gymreplay.formats._infos import Info, as_text, read_infos
 
 _INFOS = "infos/"
@@ -55,8 +55,8 @@ def usual_infos(
 class EpisodeReader:
     """Appends as much of each episode as is sound. `notes` has the episodes that each is about."""
 
-    def __init__(self, filler: Filler, step_infos: Any, forms: dict[str, Form]) -> None:
-        self._filler, self._step_infos, self._forms = filler, step_infos, forms
+    def __init__(self, importer: Importer, step_infos: Any, forms: dict[str, Form]) -> None:
+        self._importer, self._step_infos, self._forms = importer, step_infos, forms
         self._number = 0
         self.notes: dict[str, dict[int, None]] = defaultdict(dict)
         self.first_fault: Exception | None = None
@@ -83,16 +83,16 @@ class EpisodeReader:
         self.first_fault = self.first_fault or error
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         if kept:
-            self._filler.cut()
+            self._importer.cut()
         self._note(f"dropped {f'all after step {kept:,} of ' * bool(kept)}an episode: {cause}")
 
     def _append(self, steps: Steps) -> None:
         try:
-            self._filler.append(steps)
+            self._importer.append(steps)
         except InvalidInput:
             refused = set()
             for name, extra in (*steps.obs_extras.items(), *steps.extras.items()):
-                if name != RESETS and self._filler.refusal_of(name, extra):
+                if name != RESETS and self._importer.refusal_of(name, extra):
                     refused.add(name)
                     short = name.partition("/")[2]
                     self._note(f"dropped the info {short}: an extra of that name cannot hold it")
@@ -100,10 +100,10 @@ class EpisodeReader:
                 {name: extra for name, extra in given.items() if name not in refused}
                 for given in (steps.obs_extras, steps.extras)
             )
-            self._filler.append(dataclasses.replace(steps, obs_extras=before, extras=after))
+            self._importer.append(dataclasses.replace(steps, obs_extras=before, extras=after))
 
     def _chunks(self, episode: files.Episode) -> Iterator[Steps]:
-        columns, layout = episode.columns, self._filler.layout
+        columns, layout = episode.columns, self._importer.layout
         length = self._length(columns)
         if length < 1:
             self._note("dropped an episode: it has no whole step")
@@ -120,7 +120,7 @@ class EpisodeReader:
             obs = self._leaves(layout.obs, columns, "observations", start, stop + 1)
             before, after = self._values(extras, rows)
             if start == 0 and reset:
-                before[RESETS] = Loose(rows[:1], objects([[reset]]))
+                before[RESETS] = Sparse(rows[:1], objects([[reset]]))
             yield Steps(
                 obs=[leaf[:-1] for leaf in obs],
                 action=self._leaves(layout.action, columns, "actions", start, stop),
@@ -137,7 +137,7 @@ class EpisodeReader:
 
     def _length(self, columns: Mapping[str, Any]) -> int:
         """The steps that every array has. Minari pairs entries by their place from the start."""
-        layout = self._filler.layout
+        layout = self._importer.layout
         spare = {_path("observations", leaf): 1 for leaf in layout.obs.leaves}
         spare |= {_path("actions", leaf): 0 for leaf in layout.action.leaves}
         spare |= dict.fromkeys(_PER_STEP, 0)
@@ -177,7 +177,7 @@ class EpisodeReader:
         return None if seed is None and options is None else {"seed": seed, "options": options}
 
     def _usable_extras(self, columns: Mapping[str, Any]) -> dict[str, _Extra]:
-        extras, unusable = _extras(columns, self._filler.layout, self._step_infos)
+        extras, unusable = _extras(columns, self._importer.layout, self._step_infos)
         for name in sorted(unusable):
             self._note(f"dropped the info {name}: it is not numbers or text for each step")
         for name, extra in list(extras.items()):
@@ -188,7 +188,7 @@ class EpisodeReader:
 
     def _values(
         self, extras: Mapping[str, _Extra], rows: Ints
-    ) -> tuple[dict[str, Loose], dict[str, Loose]]:
+    ) -> tuple[dict[str, Sparse], dict[str, Sparse]]:
         """The extras of these steps' `obs`, and those of the steps or their `next_obs`."""
         before, after = {}, {}
         for name, (info, form, skipped) in extras.items():

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gymreplay import _limits as limits
-from gymreplay._datasets.folder import get
-from gymreplay._datasets.plain import counted, numeric_dtype
-from gymreplay._extras import require
+from gymreplay._datasets import limits
+from gymreplay._datasets.filesystem.files import get
+from gymreplay._datasets.json_codec import counted, numeric_dtype
+from gymreplay._optional import require
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.rows import Array
 from gymreplay.formats._arrow import read_columns

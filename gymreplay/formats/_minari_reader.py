@@ -9,7 +9,7 @@ from gymreplay._errors import DatasetError
 from gymreplay._store.values import plain
 from gymreplay.formats import _minari_files as files
 from gymreplay.formats._files import Location, reading
-from gymreplay.formats._filling import ORIGIN, filling
+from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._minari_episodes import EpisodeReader, usual_infos
 from gymreplay.formats._notes import listed, note, note_count
 
@@ -43,18 +43,18 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
             step_infos = metadata.get(files.STEP_INFOS, ())
             forms = usual_infos(itertools.islice(episodes, _VOTERS), layout, step_infos)
         with (
-            filling(buffer_arguments, layout, (), {ORIGIN: origin}) as filler,
+            filling(buffer_arguments, layout, (), {ORIGIN: origin}) as importer,
             contextlib.closing(files.episodes(folder, metadata)) as episodes,
         ):
-            reader = EpisodeReader(filler, step_infos, forms)
+            reader = EpisodeReader(importer, step_infos, forms)
             for episode in episodes:
                 reader.add(episode)
                 missing -= 1
             if 2 * missing > total:
                 raise ValueError(f"it lacks {missing:,} of its {total:,} episodes; copy it again")
-            if total and not filler.buffer.stats.total_steps:
+            if total and not importer.buffer.stats.total_steps:
                 raise reader.first_fault or ValueError(f"none of its {total:,} episodes has a step")
     note_count(missing, "episode", "the files lack {} of those that the metadata counts")
     for message, numbers in reader.notes.items():
         note(f"{message} (episode{'s' * (len(numbers) > 1)} {listed(numbers)})")
-    return filler.buffer
+    return importer.buffer

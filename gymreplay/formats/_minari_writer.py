@@ -14,13 +14,13 @@ import numpy as np
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._errors import InvalidInput
-from gymreplay._extras import require
+from gymreplay._optional import require
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import EXTRAS, RESETS, Ints
 from gymreplay.formats import _minari_files as files
+from gymreplay.formats._exporter import Exporter, as_seen, locked
 from gymreplay.formats._files import Location, as_path, whole_target
-from gymreplay.formats._filling import ORIGIN
-from gymreplay.formats._held import Held, as_seen, locked
+from gymreplay.formats._importer import ORIGIN
 from gymreplay.formats._infos import mask_name, without_none
 from gymreplay.formats._notes import note, note_count
 
@@ -116,7 +116,7 @@ def _check_keys(tree: Tree, leaf: Leaf) -> None:
         space = space[key]
 
 
-def _episodes(held: Held, infos: list[str]) -> Iterator[dict[str, Any]]:
+def _episodes(held: Exporter, infos: list[str]) -> Iterator[dict[str, Any]]:
     """In the order in which they ended."""
     stops = np.flatnonzero(held.ends_run) + 1
     starts = np.append(0, stops[:-1])
@@ -140,19 +140,21 @@ def _episodes(held: Held, infos: list[str]) -> Iterator[dict[str, Any]]:
     note_count(lost_resets, "episode", "Minari cannot hold all the reset seeds and options of {}")
 
 
-def _values(held: Held, tree: Tree, rows: Ints) -> Any:
+def _values(held: Exporter, tree: Tree, rows: Ints) -> Any:
     leaves = held.leaves(tree, rows)
     return tree.unflatten([leaf.tolist() if leaf.dtype.hasobject else leaf for leaf in leaves])
 
 
-def _is_everywhere(held: Held, name: str) -> bool:
+def _is_everywhere(held: Exporter, name: str) -> bool:
     present = held.extras[name].present
     return bool(
         present(held.led_to).all() and (name.startswith(EXTRAS) or present(held.rows).all())
     )
 
 
-def _infos(held: Held, names: list[str], masked: set[str], rows: Ints) -> Iterator[tuple[str, Any]]:
+def _infos(
+    held: Exporter, names: list[str], masked: set[str], rows: Ints
+) -> Iterator[tuple[str, Any]]:
     """T+1 entries each, as Minari's collector writes them: the first is the reset's."""
     for name in names:
         column, short = held.extras[name], name.partition("/")[2]
@@ -163,9 +165,9 @@ def _infos(held: Held, names: list[str], masked: set[str], rows: Ints) -> Iterat
             yield mask_name(short), column.present(own_rows)
 
 
-def _reset(held: Held, row: Ints) -> tuple[dict[str, Any], bool]:
+def _reset(held: Exporter, row: Ints) -> tuple[dict[str, Any], bool]:
     """The seed and options that Minari can hold, and whether those are all that there were."""
-    if RESETS not in held.store.loose.columns or not len(found := held.loose(RESETS, row).values):
+    if RESETS not in held.store.sparse.columns or not len(found := held.sparse(RESETS, row).values):
         return {}, True
     *earlier, call = found[0]
     seed, options = call.get("seed"), call.get("options")

@@ -10,9 +10,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy
 
-from gymreplay._datasets.npy import read_header
+from gymreplay._datasets.save_state import read_header
 from gymreplay._store.rows import Array
-from gymreplay.formats._allowance import Allowance, check_members
+from gymreplay.formats._size_guard import Allowance, check_members
 
 
 class Chunked(NamedTuple):

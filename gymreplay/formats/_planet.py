@@ -6,15 +6,15 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
-from gymreplay._checks import choice
+from gymreplay._checks import check_choice
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array
 from gymreplay._transforms import Dequantize, Levels
 from gymreplay.formats import _table
-from gymreplay.formats._ends import take_ends
+from gymreplay.formats._episode_ends import take_ends
+from gymreplay.formats._exporter import Exporter, locked, note_unapplied
 from gymreplay.formats._files import Location, as_path, reading, whole_target
-from gymreplay.formats._filling import ORIGIN, filling
-from gymreplay.formats._held import Held, locked, note_unapplied
+from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked, open_npz, write_npz
 
@@ -55,7 +55,9 @@ def from_planet(
         buffer_arguments: For `ReplayBuffer`.
     """
     path = as_path(source)
-    terminates = ends is None or choice("ends", ends, ("terminated", "truncated")) == "terminated"
+    terminates = (
+        ends is None or check_choice("ends", ends, ("terminated", "truncated")) == "terminated"
+    )
     with reading(path, "planet"), open_npz(path) as columns:
         flag = "nonterminals" if "nonterminals" in columns else "nonterminal"
         _table.require_arrays(columns, "observations", "actions", "rewards", flag, "idx", "full")
@@ -96,9 +98,9 @@ def from_planet(
         truncated |= done & ~terminated
         table = _table.Table(obs, action, _table.numbers(reward), terminated, truncated)
         origin: dict[str, Any] = {"format": "planet", "name": path.name, **totals}
-        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
-            _table.fill(filler, table)
-    return filler.buffer
+        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as importer:
+            _table.fill(importer, table)
+    return importer.buffer
 
 
 def _take_bit_depth(columns: _table.Columns) -> tuple[Dequantize, ...]:
@@ -122,7 +124,7 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
     """
     with locked(buffer), whole_target(as_path(target)) as draft:
         found, own = core_of(buffer).schema.found, core_of(buffer).transforms
-        held = Held(buffer, [one for one in found if not isinstance(one, Dequantize | Levels)])
+        held = Exporter(buffer, [one for one in found if not isinstance(one, Dequantize | Levels)])
         tree = held.layout.obs
         if not tree.is_leaf or tree.leaves[0].shape != _FRAME or tree.leaves[0].dtype != np.uint8:
             raise InvalidInput(
@@ -153,7 +155,7 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
         write_npz(draft, arrays)
 
 
-def _note_losses(held: Held, other_ends: int) -> None:
+def _note_losses(held: Exporter, other_ends: int) -> None:
     held.note_lost((), "planet")
     held.note_late_starts()
     note_count(held.ends_run.sum(), "final observation", "dropped {}: planet has no place for them")

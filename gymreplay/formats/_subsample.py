@@ -7,13 +7,13 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.row_builder import Steps
-from gymreplay._checks import whole
+from gymreplay._buffer.writers.row_builder import Steps
+from gymreplay._checks import check_int
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.rows import EXTRAS, GAP, RESETS, Array, Ints, Loose
+from gymreplay._store.rows import EXTRAS, GAP, RESETS, Array, Ints, Sparse
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Scale, Stack, Transform
-from gymreplay.formats._filling import ORIGIN, filling
-from gymreplay.formats._held import Held, locked
+from gymreplay.formats._exporter import Exporter, locked
+from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._notes import note
 
 
@@ -32,12 +32,12 @@ def subsample(
         buffer_arguments: For the new buffer, which otherwise has this one's view, device, dtype
             and transforms.
     """
-    every = whole("every", every)
-    generator = np.random.default_rng(None if seed is None else whole("seed", seed, 0, 2**128))
+    every = check_int("every", every)
+    generator = np.random.default_rng(None if seed is None else check_int("seed", seed, 0, 2**128))
     with locked(buffer):
         found, own = core_of(buffer).schema.found, core_of(buffer).transforms
         applied = _needed_for_stacks((*found, *own)) if every > 1 else []
-        held = Held(buffer, [(*found, *own)[place] for place in applied])
+        held = Exporter(buffer, [(*found, *own)[place] for place in applied])
         if applied:
             note("stacks cannot be redone across gaps, so the kept steps store theirs whole")
         own = tuple(one for place, one in enumerate(own, len(found)) if place not in applied)
@@ -59,12 +59,12 @@ def subsample(
         provenance["sources"] = list(provenance.get("sources", ()))
         if every > 1:
             provenance["subsampled"] = {"every": every, "seed": seed}
-        with filling(arguments | buffer_arguments, held.layout, found, provenance) as filler:
+        with filling(arguments | buffer_arguments, held.layout, found, provenance) as importer:
             for part in held.in_chunks(np.arange(len(kept))):
-                filler.append(_steps(held, kept[part], first[part], distance[part], weights))
+                importer.append(_steps(held, kept[part], first[part], distance[part], weights))
             if held.done[-1]:
-                filler.cut()
-    return filler.buffer
+                importer.cut()
+    return importer.buffer
 
 
 def _needed_for_stacks(chain: Sequence[Transform]) -> list[int]:
@@ -78,14 +78,16 @@ def _needed_for_stacks(chain: Sequence[Transform]) -> list[int]:
     ]
 
 
-def _steps(held: Held, kept: Ints, first: Array, distance: Ints, weights: Array | None) -> Steps:
+def _steps(
+    held: Exporter, kept: Ints, first: Array, distance: Ints, weights: Array | None
+) -> Steps:
     """`distance` is from the last kept step's key: 1 within a run, 2 past a final observation."""
     rows, led_to = held.rows[kept], held.led_to[kept]
     of_rows = [name for name in held.extras if not name.startswith(EXTRAS)]
-    of_rows += [RESETS] if RESETS in held.store.loose.columns else []
-    after = {name: held.loose(name, led_to) for name in held.extras}
+    of_rows += [RESETS] if RESETS in held.store.sparse.columns else []
+    after = {name: held.sparse(name, led_to) for name in held.extras}
     if weights is not None:
-        after[WEIGHT] = Loose(np.arange(len(kept), dtype=np.int64), weights[kept])
+        after[WEIGHT] = Sparse(np.arange(len(kept), dtype=np.int64), weights[kept])
     return Steps(
         obs=held.leaves(held.layout.obs, rows),
         action=held.leaves(held.layout.action, led_to),
@@ -97,6 +99,6 @@ def _steps(held: Held, kept: Ints, first: Array, distance: Ints, weights: Array 
         first=first,
         follows=distance == 1,
         after_gap=(distance != 2) | (held.store.pool.grid.headers["flags"][rows] & GAP != 0),
-        obs_extras={name: held.loose(name, rows) for name in of_rows},
+        obs_extras={name: held.sparse(name, rows) for name in of_rows},
         extras=after,
     )

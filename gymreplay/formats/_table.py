@@ -11,14 +11,14 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from gymreplay._buffer.row_builder import Steps
+from gymreplay._buffer.writers.row_builder import Steps
+from gymreplay._datasets.limits import ELEMENTS
 from gymreplay._errors import InvalidInput
-from gymreplay._limits import ELEMENTS
+from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Tree
 from gymreplay._store.rows import Array, Bools, Ints
-from gymreplay._store.transfer import chunk_rows
 from gymreplay._store.values import NUMERIC_KINDS, fit, guess_space
-from gymreplay.formats._filling import Filler
+from gymreplay.formats._importer import Importer
 from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import listed, note_count
 
@@ -134,16 +134,16 @@ def take_whole_number(columns: Columns, name: str) -> int:
     return int(value)
 
 
-def fill(filler: Filler, table: Table) -> None:
+def fill(importer: Importer, table: Table) -> None:
     """Store the table's steps, and say what had to be assumed."""
     if table.next_obs is None:
         table = _without_final_observations(table)
     gaps = 0
-    for steps in _chunks(filler.layout, table, np.flatnonzero(table.is_step)):
+    for steps in _chunks(importer.layout, table, np.flatnonzero(table.is_step)):
         gaps += int((~steps.follows & ~steps.first).sum())
         if not table.has_gaps:
             steps = dataclasses.replace(steps, first=~steps.follows, step=np.zeros_like(steps.step))
-        filler.append(steps)
+        importer.append(steps)
     cause = "where the observation is not the next one of the row before"
     note_count(
         gaps,

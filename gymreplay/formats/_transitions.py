@@ -12,24 +12,24 @@ import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
-from gymreplay._checks import flag
+from gymreplay._checks import check_bool
 from gymreplay._errors import GymReplayError, InvalidInput
+from gymreplay._store.addressing import ABSORBED, PADDING
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.grid import ABSORBED, PADDING
 from gymreplay._store.rows import objects
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Absorbing
 from gymreplay._transforms.chain import has_absorbing
 from gymreplay.formats import _table
 from gymreplay.formats._absorbing import unwrapped
-from gymreplay.formats._allowance import Allowance, check_members, check_size
-from gymreplay.formats._ends import take_terminals_and_timeouts
+from gymreplay.formats._episode_ends import take_terminals_and_timeouts
+from gymreplay.formats._exporter import as_seen, locked
 from gymreplay.formats._files import Location, as_path, reading, whole_target
-from gymreplay.formats._filling import ORIGIN, filling
-from gymreplay.formats._held import as_seen, locked
+from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked, open_npz, write_npz
+from gymreplay.formats._size_guard import Allowance, check_members, check_size
 
 _TORCH_SUFFIXES = (".pt", ".pth")
 _OBJECT_BYTES = 512  # What each value in a pickle counts as.
@@ -48,7 +48,7 @@ def from_transitions(
             the rows hold absorbing transitions, exactly as that transform makes them.
         buffer_arguments: For `ReplayBuffer`.
     """
-    absorbing = None if absorbing is None else flag("absorbing", absorbing)
+    absorbing = None if absorbing is None else check_bool("absorbing", absorbing)
     origin: dict[str, Any] = {"format": "transitions"}
     with _opened(source) as columns:
         if "num_trajectories" in columns:
@@ -62,8 +62,8 @@ def from_transitions(
             own = buffer_arguments.get("transforms", ())
             own = own if isinstance(own, list | tuple) else [own]
             buffer_arguments["transforms"] = [one for one in own if one != Absorbing()]
-        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as filler:
-            _table.fill(filler, table)
+        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as importer:
+            _table.fill(importer, table)
     done = (table.terminated | table.truncated)[table.is_step]
     marked = int(done[:-1].sum()) + bool(len(done))
     if origin.get("num_trajectories", marked) != marked:
@@ -71,7 +71,7 @@ def from_transitions(
             f"num_trajectories is {origin['num_trajectories']:,}, but terminals and timeouts "
             f"mark {marked:,}; episodes end only where they say"
         )
-    return filler.buffer
+    return importer.buffer
 
 
 def _read_table(columns: _table.Columns) -> _table.Table:

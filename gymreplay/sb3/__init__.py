@@ -1,6 +1,6 @@
 """A replay buffer for Stable-Baselines3: `replay_buffer_class=gymreplay.sb3.ReplayBuffer`."""
 
-from gymreplay._extras import require
+from gymreplay._optional import require
 
 require("stable_baselines3", "sb3")
 

@@ -12,12 +12,12 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 import gymreplay as gr
+from gymreplay._buffer.checkpoint import save_now
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.persistence import save_now
-from gymreplay._buffer.stored import pick
-from gymreplay._store.grid import POSITION_BITS, rows_of, step_rows
+from gymreplay._buffer.indexing import pick
+from gymreplay._sampling.batch import map_arrays
+from gymreplay._store.addressing import POSITION_BITS, rows_of, step_rows
 from gymreplay._store.rows import Array
-from gymreplay._views.batch import map_arrays
 from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
 
 _OWN_ARGUMENTS = ("compress", "storage", "seed")

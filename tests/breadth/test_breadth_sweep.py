@@ -7,7 +7,7 @@ import gymreplay as gr
 from breadth.__main__ import main
 from breadth.catalogue import Case, cases
 from breadth.sweep import sweep
-from gymreplay._buffer.feeds import Feed
+from gymreplay._buffer.writers.env_writer import EnvWriter
 
 
 @pytest.fixture(scope="module")
@@ -24,12 +24,12 @@ def test_two_envs_are_exact(capsys):
 
 
 def test_one_corrupted_step_is_caught(monkeypatch, capsys):
-    append, calls = Feed.append, iter(range(1000))
+    append, calls = EnvWriter.append, iter(range(1000))
 
     def corrupt(feed, action, obs, *rest):
         append(feed, action, np.nextafter(obs, np.inf) if next(calls) == 2 else obs, *rest)
 
-    monkeypatch.setattr(Feed, "append", corrupt)
+    monkeypatch.setattr(EnvWriter, "append", corrupt)
     assert main(["MountainCar-v0"]) == 1
     assert "| single | AssertionError: next_obs of step 2 has other" in capsys.readouterr().out
 

@@ -10,7 +10,7 @@ import torch
 import gymreplay as gr
 from gymreplay._store import memory, pool
 from gymreplay._store.device import DeviceColumn
-from gymreplay._store.needs import Need
+from gymreplay._store.reservation import Need
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 

@@ -9,7 +9,7 @@ import pytest
 import gymreplay as gr
 from gymreplay._config.config import read_config
 from gymreplay._runs.recording import open_recording
-from gymreplay._store import budget
+from gymreplay._store import memory_budget
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says what is left")
 
@@ -55,7 +55,9 @@ def test_it_warns_at_once_stops_in_time_and_saves(limit, used, room, compress, t
 
 
 def test_a_buffer_at_its_limit_refuses_only_new_steps(monkeypatch, tmp_path):
-    monkeypatch.setattr(budget, "memory_left", lambda: 8e6)  # Three quarters are for the buffer.
+    monkeypatch.setattr(
+        memory_budget, "memory_left", lambda: 8e6
+    )  # Three quarters are for the buffer.
     buffer, frames = gr.ReplayBuffer(None, compress=False), np.ones((101, 50, 50), np.uint8)
     with pytest.raises(gr.NotEnoughMemory, match="has grown to 6 MB"):  # noqa: PT012
         for _ in range(100):
@@ -68,7 +70,7 @@ def test_a_buffer_at_its_limit_refuses_only_new_steps(monkeypatch, tmp_path):
 
 
 def test_an_extra_is_not_widened_beyond_the_limit(monkeypatch):
-    monkeypatch.setattr(budget, "memory_left", lambda: 8e6)
+    monkeypatch.setattr(memory_budget, "memory_left", lambda: 8e6)
     buffer, codes = gr.ReplayBuffer(None), np.ones((1000, 1000), np.uint8)
     steps = np.zeros((1001, 1)), [0] * 1000, [1.0] * 1000
     buffer.add_episode(*steps, terminated=True, extras={"code": codes})
@@ -78,7 +80,7 @@ def test_an_extra_is_not_widened_beyond_the_limit(monkeypatch):
 
 
 def test_the_guard_counts_a_block_for_each_env(monkeypatch):
-    monkeypatch.setattr(budget, "memory_left", lambda: 40e6)
+    monkeypatch.setattr(memory_budget, "memory_left", lambda: 40e6)
     buffer, frame = gr.ReplayBuffer(None), np.ones((3, 64, 64), np.uint8)
     with pytest.raises(gr.NotEnoughMemory):  # noqa: PT012
         for lane in range(100):
@@ -89,7 +91,7 @@ def test_the_guard_counts_a_block_for_each_env(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 def test_a_capacity_that_fits_only_compressed_gives_no_warning(monkeypatch):
-    monkeypatch.setattr(budget, "memory_left", lambda: 1e9)
+    monkeypatch.setattr(memory_budget, "memory_left", lambda: 1e9)
     frame = np.zeros((84, 84), np.uint8)
     gr.ReplayBuffer(1e6).add(frame, 0, 0.0, frame, False, False)
     with pytest.warns(UserWarning, match="need at least 7.1 GB, and this process has room for 0.8"):
@@ -104,8 +106,8 @@ def test_the_tightest_control_group_above_the_process_counts(monkeypatch):
         "/sys/fs/cgroup/slurm/job/step/memory.max": "max\n",
         "/sys/fs/cgroup/slurm/job/memory.max": "4001024000\n",
     }
-    monkeypatch.setattr(budget, "_text", lambda file: files.get(str(file), ""))
-    assert budget.memory_left() == 4e9
+    monkeypatch.setattr(memory_budget, "_text", lambda file: files.get(str(file), ""))
+    assert memory_budget.memory_left() == 4e9
 
 
 @pytest.mark.filterwarnings("error")
@@ -122,7 +124,7 @@ def test_a_run_is_refused_only_if_its_steps_cannot_fit(tmp_path):
 def test_a_dataset_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     with gr.ReplayBuffer(None, path=tmp_path) as buffer:
         buffer.add_episode(np.zeros((1001, 100)), [0] * 1000, [1.0] * 1000, terminated=True)
-    monkeypatch.setattr(budget, "memory_left", lambda: 500_000)
+    monkeypatch.setattr(memory_budget, "memory_left", lambda: 500_000)
     with pytest.raises(gr.NotEnoughMemory, match="cannot be loaded: 1,001 steps need at least"):
         gr.load(tmp_path)
     assert len(gr.load(tmp_path, capacity=100)) == 100

@@ -139,5 +139,5 @@ def check_everything(folder):
 def test_recording_sampling_and_saving_with_a_default_integer_of_32_bits(tmp_path, monkeypatch):
     check_everything(tmp_path / "native")
     use_int32_by_default(monkeypatch)
-    assert sys.modules["gymreplay._views.index"].np.arange(2).dtype == np.int32
+    assert sys.modules["gymreplay._sampling.index"].np.arange(2).dtype == np.int32
     check_everything(tmp_path / "narrow")

@@ -8,7 +8,7 @@ import pytest
 from counter_steps import add_counter, everything, numbers
 
 import gymreplay as gr
-from gymreplay._views import index, priorities
+from gymreplay._sampling import index, priorities
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from counter_steps import everything
 from gymnasium import spaces
 
 import gymreplay as gr
-from gymreplay._views.joining import join_batches, lengthened, reordered
+from gymreplay._sampling.batch_ops import join_batches, lengthened, reordered
 from gymreplay.wrappers import Record, RecordVector
 
 UNSIGNED = [np.uint16, np.uint32, np.uint64]

@@ -11,8 +11,8 @@ import workers_kit as kit
 from workers_kit import command, counts, descendants, notes, parts, record, seeds, wait_until
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset
-from gymreplay._locations.locations import without_secrets
+from gymreplay._datasets.filesystem.locations import without_secrets
+from gymreplay._datasets.reader import Dataset
 
 
 @pytest.fixture(autouse=True)

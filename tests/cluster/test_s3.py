@@ -21,10 +21,11 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._datasets import Dataset, segments
-from gymreplay._datasets.folder import get_document, put, put_document
-from gymreplay._datasets.sharing import SharedDataset, claim_part
-from gymreplay._locations.locations import as_location
+from gymreplay._datasets.filesystem.files import get_document, put, put_document
+from gymreplay._datasets.filesystem.locations import as_location
+from gymreplay._datasets.multi_writer import SharedDataset, claim_part
+from gymreplay._datasets.parquet import segments
+from gymreplay._datasets.reader import Dataset
 
 TESTS = Path(__file__).parents[1]
 
@@ -258,7 +259,7 @@ def test_a_segment_that_is_deleted_between_head_and_get_is_missing(s3):
 
 
 def test_small_columns_do_not_cost_a_request_each(s3, monkeypatch):
-    monkeypatch.setattr("gymreplay._datasets.groups.GROUP_ROWS", 8)
+    monkeypatch.setattr("gymreplay._datasets.row_groups.GROUP_ROWS", 8)
     buffer, noise = gr.ReplayBuffer(400), np.random.default_rng(0)
     frames = noise.integers(0, 256, (301, 100, 100), np.uint8)
     for obs, next_obs in itertools.pairwise(frames):

@@ -12,14 +12,15 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 import gymreplay as gr
+from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.persistence import stream_to_part
-from gymreplay._datasets import Dataset, saving
-from gymreplay._datasets.folder import Damaged
+from gymreplay._datasets import saving
+from gymreplay._datasets.filesystem import retry
+from gymreplay._datasets.filesystem.files import Damaged
+from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.multi_writer import SharedDataset, claim_part
 from gymreplay._datasets.parts import PartWriter
-from gymreplay._datasets.sharing import SharedDataset, claim_part
-from gymreplay._datasets.survey import survey
-from gymreplay._locations import retrying
+from gymreplay._datasets.reader import Dataset
 
 deletes_open_files = pytest.mark.skipif(os.name == "nt", reason="Windows deletes no open file")
 TAKEN = "was deleted, or replaced by another writer"
@@ -50,7 +51,7 @@ def contents(folder):
 @pytest.fixture
 def pauses(monkeypatch):
     taken = []
-    monkeypatch.setattr(retrying, "time", type("Clock", (), {"sleep": taken.append}))
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": taken.append}))
     return taken
 
 
@@ -178,7 +179,7 @@ def test_the_writers_of_a_shared_dataset_that_was_replaced_harm_nothing(tmp_path
     for write in (
         lambda: add(buffer, 1).flush(),
         lambda: stream_to_part(core_of(gr.ReplayBuffer(10)), old.parts[1], late, 600),
-        lambda: old.describe(core_of(buffer).description("stream")),
+        lambda: old.describe(core_of(buffer).manifest("stream")),
         lambda: old.ensure_parts(3),
     ):
         with pytest.raises(gr.DatasetError, match=TAKEN):

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import gymreplay as gr
 from gymreplay._cli import app
 from gymreplay._config.config import read_config
-from gymreplay._datasets import Dataset
+from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.recording import open_recording
 from gymreplay.wrappers import Record
 

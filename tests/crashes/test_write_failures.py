@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset, groups, outbox, parts, saving
-from gymreplay._datasets.index import Segment
+from gymreplay._datasets import parts, row_groups, saving, writer
+from gymreplay._datasets.part_index import Segment
+from gymreplay._datasets.reader import Dataset
 
 
 def add(buffer, numbers):
@@ -205,7 +206,7 @@ def test_many_short_resumes_leave_few_files(tmp_path):
 
 def test_memory_does_not_grow_with_the_recording(tmp_path, monkeypatch):
     """Frames that make 64 times a group's worth, and a disk that lags."""
-    for module in (groups, outbox):
+    for module in (row_groups, writer):
         monkeypatch.setattr(module, "GROUP_BYTES", 1 << 20)
     monkeypatch.setattr(parts, "SEGMENT_BYTES", 1 << 20)
     write, threads = parts.PartWriter.write, set()

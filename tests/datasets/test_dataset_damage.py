@@ -11,7 +11,7 @@ import pytest
 from dataset_helpers import contents, count, forge, segment_files
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset
+from gymreplay._datasets.reader import Dataset
 
 FILES = ["dataset.json", "*/index.json", "*/*.parquet", "*/state.npz"]
 

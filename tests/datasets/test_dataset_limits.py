@@ -13,15 +13,16 @@ from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
 
 import gymreplay as gr
-from gymreplay import _limits as limits
 from gymreplay._buffer.core import core_of
-from gymreplay._datasets import Dataset, segments
-from gymreplay._datasets.description import Description
-from gymreplay._datasets.folder import Damaged
-from gymreplay._datasets.order import LaneOrder
-from gymreplay._datasets.relaning import in_fresh_lanes
+from gymreplay._datasets import limits
+from gymreplay._datasets.filesystem.files import Damaged
+from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.lane_remapping import in_fresh_lanes
+from gymreplay._datasets.manifest import Manifest
+from gymreplay._datasets.parquet import segments
+from gymreplay._datasets.reader import Dataset
+from gymreplay._datasets.row_checks import LaneOrder
 from gymreplay._datasets.saving import write_save
-from gymreplay._datasets.survey import survey
 from gymreplay._schema import Schema
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import FIRST, GAP, SPENT, TERMINATED, Rows
@@ -36,7 +37,7 @@ def save_steps(folder, layout, lanes):
     records = np.zeros(2 * lanes, layout.record)
     records["lane"], records["step"] = np.divmod(np.arange(len(records)), 2)
     records["flags"][::2] = FIRST
-    write_save(folder, Description("save", schema=Schema(layout)), [Rows(records)], {})
+    write_save(folder, Manifest("save", schema=Schema(layout)), [Rows(records)], {})
 
 
 def test_4k_frames_that_pack_to_nothing(tmp_path):

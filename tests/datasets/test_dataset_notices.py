@@ -33,12 +33,12 @@ def test_carrying_on_from_a_stream_warns_that_priorities_start_afresh(tmp_path):
 
 
 def test_equal_recorders_are_listed_once_and_do_not_rewrite_the_description(tmp_path):
-    description = tmp_path / "dataset.json"
+    manifest = tmp_path / "dataset.json"
     with gr.ReplayBuffer(10, path=tmp_path) as buffer:
         count(buffer, 1).close()
-        written = description.stat().st_mtime_ns
+        written = manifest.stat().st_mtime_ns
         for _ in range(30):
             play(Record(Counter(), buffer), 1).close()
-    assert description.stat().st_mtime_ns == written
-    assert len(json.loads(description.read_text())["provenance"]["sources"]) == 1
+    assert manifest.stat().st_mtime_ns == written
+    assert len(json.loads(manifest.read_text())["provenance"]["sources"]) == 1
     assert len(gr.load(tmp_path)) == 31

@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay import formats
+from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.persistence import stream_to_part
 from gymreplay._cli import app
-from gymreplay._datasets.sharing import SharedDataset, claim_part
+from gymreplay._datasets.multi_writer import SharedDataset, claim_part
 from gymreplay._viewer.answers import Answers
 from gymreplay.wrappers import Record
 
@@ -51,10 +51,10 @@ def folder(tmp_path):
             for _ in range(length):
                 env.step(0)
         if lanes:
-            description = core_of(buffer).description("stream")
-            sources += description.schema.provenance["sources"]
-            description.schema.provenance["sources"] = sources
-            shared.describe(description)
+            manifest = core_of(buffer).manifest("stream")
+            sources += manifest.schema.provenance["sources"]
+            manifest.schema.provenance["sources"] = sources
+            shared.describe(manifest)
         buffer.close()
     shared.close()
     return shared.folder

@@ -23,7 +23,9 @@ from dataset_helpers import (
 )
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset, groups, holds_dataset, parts
+from gymreplay._datasets import parts, row_groups
+from gymreplay._datasets.manifest import holds_dataset
+from gymreplay._datasets.reader import Dataset
 from gymreplay.wrappers import FrameStack, Record
 
 VIEWS = [
@@ -43,7 +45,7 @@ def saved(folder, steps):
 
 @pytest.mark.parametrize("capacity", [23, 150, 1000])
 def test_a_wrapped_around_buffer_of_stacks_comes_back_whole(tmp_path, monkeypatch, capacity):
-    monkeypatch.setattr(groups, "GROUP_ROWS", 16)
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 16)
     monkeypatch.setattr(parts, "SEGMENT_BYTES", 4000)
     buffer = gr.ReplayBuffer(capacity, dtype=None)
     envs = [play(Record(FrameStack(Counter(length), 4), buffer), 0) for length in (2, 7, 90)]

@@ -5,10 +5,10 @@ import pytest
 from dataset_helpers import assert_same, counts, items, segment_files
 
 import gymreplay as gr
+from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.persistence import stream_to_part
-from gymreplay._datasets import sparing
-from gymreplay._datasets.sharing import SharedDataset, claim_part
+from gymreplay._datasets import partial_load
+from gymreplay._datasets.multi_writer import SharedDataset, claim_part
 
 SIDE = 48  # Large enough for a compressed column.
 DEPTH = 40  # Deeper than the history that every buffer keeps.
@@ -48,14 +48,14 @@ def stacks(buffer):
 @pytest.fixture
 def rows_read(monkeypatch):
     """The sizes of the groups that were read with their values."""
-    sizes, read_groups = [], sparing.read_groups
+    sizes, read_groups = [], partial_load.read_groups
 
     def counting(*arguments, **keywords):
         for rows in read_groups(*arguments, **keywords):
             sizes.append(len(rows))
             yield rows
 
-    monkeypatch.setattr(sparing, "read_groups", counting)
+    monkeypatch.setattr(partial_load, "read_groups", counting)
     return sizes
 
 
@@ -72,7 +72,7 @@ def test_uneven_lanes_of_several_parts_come_back_with_their_whole_stacks(tmp_pat
             for lane in random.choice(lanes, random.integers(1, 200), p=speeds):
                 lane.step(ends=random.random() < 0.01, after_gap=random.random() < 0.01)
             buffer.flush()
-        shared.describe(core_of(buffer).description("stream"))
+        shared.describe(core_of(buffer).manifest("stream"))
         buffer.close()
     shared.close()
 

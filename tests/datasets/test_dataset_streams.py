@@ -28,7 +28,8 @@ from dataset_helpers import (
 )
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset, groups, outbox, parts
+from gymreplay._datasets import parts, row_groups, writer
+from gymreplay._datasets.reader import Dataset
 from gymreplay.wrappers import FrameStack, Record, RecordVector
 
 
@@ -86,8 +87,8 @@ def test_cuts_are_written_or_implied(tmp_path, flush_first):
 
 
 def test_a_vector_env_of_stacks_over_many_groups(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_ROWS", 24)
-    monkeypatch.setattr(outbox, "GROUP_ROWS", 24)
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 24)
+    monkeypatch.setattr(writer, "GROUP_ROWS", 24)
     buffer = gr.ReplayBuffer(5000, dtype=None, path=tmp_path)
     makers = [lambda length=length: FrameStack(Counter(length), 3) for length in (1, 4, 50)]
     envs = RecordVector(gym.vector.SyncVectorEnv(makers), buffer)
@@ -204,7 +205,7 @@ def test_tiny_segments_are_merged_under_a_reader(tmp_path):
 
 
 def test_recording_waits_for_a_slow_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_ROWS", 4)
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 4)
     disk, write, added = threading.Event(), parts.PartWriter.write, []
     monkeypatch.setattr(parts.PartWriter, "write", lambda *given: disk.wait() and write(*given))
     buffer = gr.ReplayBuffer(1000, path=tmp_path)
@@ -264,7 +265,7 @@ def test_a_failure_on_the_timer_raises_in_a_slow_loop_or_at_close(tmp_path, monk
     monkeypatch.setattr(parts.Draft, "put", lambda *_: os.close(-1))
     for env in envs:
         env.step(0)
-    eventually(lambda: all(buffer._store.sink_failed for buffer in buffers))
+    eventually(lambda: all(buffer._store.commit_every_step for buffer in buffers))
     with pytest.raises(gr.DatasetError, match="could not write"):
         envs[0].step(0)
     buffers[0].close()
@@ -285,9 +286,9 @@ def test_ctrl_c_in_the_sink_neither_loses_nor_doubles_a_step(tmp_path, monkeypat
 
     with monkeypatch.context() as patch:
         if where == "after":
-            patch.setattr(groups.Pile, "full", property(interrupt))
+            patch.setattr(row_groups.GroupBuilder, "full", property(interrupt))
         else:
-            patch.setattr(groups, where, interrupt)
+            patch.setattr(row_groups, where, interrupt)
         with pytest.raises(KeyboardInterrupt):
             len(buffer)
     add(buffer, 2, extras={"own": 2})

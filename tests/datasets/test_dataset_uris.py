@@ -17,8 +17,9 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._datasets import Dataset, parts
-from gymreplay._locations.locations import as_location, without_secrets
+from gymreplay._datasets import parts
+from gymreplay._datasets.filesystem.locations import as_location, without_secrets
+from gymreplay._datasets.reader import Dataset
 from gymreplay._viewer.answers import Answers
 from gymreplay.wrappers import Record
 

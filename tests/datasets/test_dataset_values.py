@@ -11,7 +11,8 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset, plain
+from gymreplay._datasets import json_codec
+from gymreplay._datasets.reader import Dataset
 from gymreplay.wrappers import Record
 
 
@@ -224,6 +225,6 @@ def test_plain_data_is_strict_json():
         "$array": [float("nan"), float("-inf"), -0.0, 2**80, True, None, "\ud83d\ude00"],
         (1, "a"): {"b": b"\0", "scalar": np.float64(0.1), "empty": np.zeros((0, 2), np.int8)},
     }
-    text = json.dumps(plain.encode(value), allow_nan=False)
-    assert_same(plain.decode(json.loads(text)), value)
-    assert plain.encode((1, float("inf"))) == {"$tuple": [1, {"$float": "inf"}]}
+    text = json.dumps(json_codec.encode(value), allow_nan=False)
+    assert_same(json_codec.decode(json.loads(text)), value)
+    assert json_codec.encode((1, float("inf"))) == {"$tuple": [1, {"$float": "inf"}]}

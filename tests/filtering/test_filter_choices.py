@@ -8,7 +8,7 @@ import pytest
 from filtering_helpers import add, command, numbers, write
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset
+from gymreplay._datasets.reader import Dataset
 
 # The length and return of episodes 1 to 6.
 EPISODES = [(3, 5.0), (1, -2.0), (4, 9.0), (2, 5.0), (6, float("nan")), (5, 0.0)]

@@ -8,7 +8,8 @@ import pytest
 from filtering_helpers import add, command, items, numbers, write
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset, groups
+from gymreplay._datasets import row_groups
+from gymreplay._datasets.reader import Dataset
 from gymreplay.wrappers import FrameStack, Record, RecordVector
 
 
@@ -51,7 +52,7 @@ def test_an_extra_with_another_dtype_in_each_source(run):
 
 
 def test_a_split_of_a_vector_recording_has_each_episode_once(run, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_ROWS", 40)  # So that episodes span groups.
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 40)  # So that episodes span groups.
     envs = gym.make_vec("CartPole-v1", 3, "sync", wrappers=[lambda env: FrameStack(env, 3)])
     running, log = [[], [], []], []
     with gr.ReplayBuffer(None, path="a") as buffer:
@@ -145,7 +146,7 @@ def test_a_save_with_a_partly_evicted_and_a_running_episode(run):
 
 
 def test_memory_does_not_grow_with_the_source(run, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_BYTES", 1 << 20)
+    monkeypatch.setattr(row_groups, "GROUP_BYTES", 1 << 20)
     frames = np.zeros((65, 128, 128), np.uint8)
     with gr.ReplayBuffer(100, path="a") as buffer:
         for number in range(64):  # 68 MB

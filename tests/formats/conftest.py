@@ -4,7 +4,7 @@ import pytest
 @pytest.fixture(params=[2, 3, 1000], ids=lambda rows: f"chunks of {rows}")
 def any_chunks(request, monkeypatch):
     """So that small files cross the seams between chunks, as large ones do."""
-    monkeypatch.setattr("gymreplay._store.transfer._MOST_CHUNK_ROWS", request.param)
+    monkeypatch.setattr("gymreplay._store.export._MOST_CHUNK_ROWS", request.param)
 
 
 @pytest.fixture(autouse=True)

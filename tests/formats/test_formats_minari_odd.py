@@ -65,7 +65,7 @@ def test_an_episode_that_cannot_be_read_is_dropped(changes, cause):
 
 
 def test_an_episode_is_cut_before_a_later_chunk_that_cannot_be_read(monkeypatch):
-    monkeypatch.setattr("gymreplay._store.transfer._MOST_CHUNK_ROWS", 2)
+    monkeypatch.setattr("gymreplay._store.export._MOST_CHUNK_ROWS", 2)
     with notes("dropped all after step 2 of an episode"):
         assert story(from_minari(write(actions=np.array([0, 1, 0.5])))) == f"0>1 1>2? {OTHERS}"
 

@@ -9,14 +9,14 @@ from formats_helpers import QUIET, counters, story
 import gymreplay as gr
 from gymreplay import formats
 from gymreplay._datasets.episodes import episode_table
-from gymreplay._datasets.segments import HEADER
-from gymreplay._filtering.choosing import Choice
-from gymreplay._filtering.filtering import filter_datasets
+from gymreplay._datasets.filter.filter import filter_datasets
+from gymreplay._datasets.filter.selection import Choice
+from gymreplay._datasets.parquet.segments import HEADER
 from gymreplay._store.store import Store
 
 pytestmark = QUIET
 
-ROOMS = ("gymreplay.formats.", "gymreplay._datasets.", "gymreplay._filtering.")
+ROOMS = ("gymreplay.formats.", "gymreplay._datasets.", "gymreplay._datasets.filter.")
 
 
 class NarrowNumpy:
@@ -49,7 +49,7 @@ def test_conversions_and_filters_give_the_same_steps_and_int64_indices(tmp_path,
     append, dtypes = Store.append, set()
 
     def watching(store, rows, *arguments, **keywords):
-        dtypes.update(loose.index.dtype for loose in rows.loose.values())
+        dtypes.update(sparse.index.dtype for sparse in rows.sparse.values())
         return append(store, rows, *arguments, **keywords)
 
     monkeypatch.setattr(Store, "append", watching)

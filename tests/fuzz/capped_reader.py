@@ -15,7 +15,7 @@ import pyarrow as pa
 
 import gymreplay as gr
 from gymreplay import formats
-from gymreplay._datasets.survey import survey
+from gymreplay._datasets.integrity import survey
 from gymreplay.formats._detect import detect
 
 MEMORY = 512 << 20

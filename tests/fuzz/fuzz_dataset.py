@@ -43,11 +43,11 @@ with _importing:
     import gymreplay as gr
     from gymreplay._buffer import filling  # noqa: F401
     from gymreplay._cli.info import info
-    from gymreplay._datasets import Dataset
-    from gymreplay._datasets.survey import survey
-    from gymreplay._filtering.choosing import Choice
-    from gymreplay._filtering.filtering import filter_datasets
-    from gymreplay._replaying.replay import Replay
+    from gymreplay._datasets.filter.filter import filter_datasets
+    from gymreplay._datasets.filter.selection import Choice
+    from gymreplay._datasets.integrity import survey
+    from gymreplay._datasets.reader import Dataset
+    from gymreplay._runs.replay.verify import Replay
     from gymreplay._runs.resuming import recorded_in
     from gymreplay._viewer.answers import Answers
     from gymreplay.wrappers import Record
@@ -166,7 +166,7 @@ def _change_state(data, choices):
 def _forged(choices):
     files = dict(choices.pick(_originals()))
     documents = {name: json.loads(files[name]) for name in files if name.endswith(".json")}
-    description, index = documents.values()
+    manifest, index = documents.values()
     binaries = [name for name in files if name not in documents]
     entries = {f"part-0000/{entry['file']}": entry for entry in index["segments"]}
     scrambled = set()
@@ -175,7 +175,7 @@ def _forged(choices):
             break
         how, name = choices.below(16), choices.pick(binaries)
         if how < 6:
-            change_json(description if how else index, choices, _DONORS)
+            change_json(manifest if how else index, choices, _DONORS)
             continue
         if how < 8 or name in scrambled:
             files[name] = change_bytes(files[name], choices)
@@ -189,7 +189,7 @@ def _forged(choices):
         if name in entries:
             entries[name].update(size=len(files[name]), sha256=sha256)
         else:
-            description["state"] = sha256
+            manifest["state"] = sha256
     return files | {name: sealed(document) for name, document in documents.items()}
 
 

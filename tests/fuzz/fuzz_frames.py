@@ -59,7 +59,7 @@ def frames_of(content, width, rng):
 
 
 def need_of(rows):
-    from gymreplay._store.needs import Need
+    from gymreplay._store.reservation import Need
 
     return Need(rows, rows, 0, np.zeros(0, np.int64), 1, is_crowded=False)
 
@@ -68,13 +68,13 @@ class GuardedColumn:
     """A CompressedColumn in guarded memory, and a dict that says what it must hold."""
 
     def __init__(self, shape, dtype, use_zstd, at_end):
-        from gymreplay._store import compressed
+        from gymreplay._store import compression
 
         self.shape, self.dtype = shape, np.dtype(dtype)
         self.width = math.prod(shape) * self.dtype.itemsize
         self.empty = functools.partial(guarded, at_end=at_end)
-        recycler = SimpleNamespace(take=lambda size: self.empty(size, np.uint8))
-        self.column = compressed.CompressedColumn(shape, self.dtype, recycler, use_zstd)
+        allocator = SimpleNamespace(take=lambda size: self.empty(size, np.uint8))
+        self.column = compression.CompressedColumn(shape, self.dtype, allocator, use_zstd)
         self.column._new_block = self.new_block
         self.column.reserve(need_of(SLOTS * BLOCK))
         self.column._table = self.copy(self.column._table)
@@ -95,7 +95,7 @@ class GuardedColumn:
 
     def write(self, rows, frames, gap=0):
         """The rows lie `gap` bytes apart, as the fields of records do."""
-        from gymreplay._store import compressed, patches
+        from gymreplay._store import compression, keyframe_codec
 
         stride = self.width + gap
         memory = self.empty(len(rows) * stride - gap, np.uint8)
@@ -105,7 +105,10 @@ class GuardedColumn:
         zeros = functools.partial(self.empty, fill=0)
         numpy = SimpleNamespace(**{**vars(np), "empty": self.empty, "zeros": zeros})
         _compile_kernels()
-        with mock.patch.object(compressed, "np", numpy), mock.patch.object(patches, "np", numpy):
+        with (
+            mock.patch.object(compression, "np", numpy),
+            mock.patch.object(keyframe_codec, "np", numpy),
+        ):
             self.column.write(self.copy(np.array(rows)), values)
         self.expected.update(zip(rows, map(bytes, frames), strict=True))
 
@@ -125,10 +128,10 @@ class GuardedColumn:
 @functools.cache
 def _compile_kernels():
     """While their modules still have the real numpy, which numba must see."""
-    from gymreplay._store.compressed import CompressedColumn
-    from gymreplay._store.memory import Recycler
+    from gymreplay._store.compression import CompressedColumn
+    from gymreplay._store.memory import BatchAllocator
 
-    column = CompressedColumn((8, 64), np.dtype(np.uint8), Recycler(), use_zstd=False)
+    column = CompressedColumn((8, 64), np.dtype(np.uint8), BatchAllocator(), use_zstd=False)
     column.reserve(need_of(BLOCK))
     column.write(np.arange(BLOCK), np.zeros((BLOCK, 8, 64), np.uint8))
 
@@ -179,7 +182,7 @@ def seeds() -> list[bytes]:
 if __name__ == "__main__":
     import atheris
 
-    from gymreplay._store.compressed import CompressedColumn
+    from gymreplay._store.compression import CompressedColumn
 
     _compile_kernels()
     # Not the kernels: numba cannot compile instrumented functions.

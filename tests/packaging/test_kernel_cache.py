@@ -8,7 +8,7 @@ import numba
 import pytest
 
 MODULE = """
-from gymreplay._kernels.compiling import kernel
+from gymreplay._kernels.jit import kernel
 
 @kernel
 def double(number):
@@ -51,7 +51,7 @@ def test_a_read_only_install_uses_the_home_folder_or_no_cache(has_home, tmp_path
 
 
 INLINED = """
-from gymreplay._kernels.compiling import inlined
+from gymreplay._kernels.jit import inlined
 
 FACTOR = {factor}
 
@@ -60,7 +60,7 @@ def scaled(number):
     return FACTOR * number {operator} 1
 """
 CALLER = """
-from gymreplay._kernels.compiling import kernel
+from gymreplay._kernels.jit import kernel
 from scaling import scaled
 
 @kernel

@@ -7,7 +7,7 @@ import yaml
 from jsonschema import Draft7Validator
 
 import gymreplay as gr
-from gymreplay._authoring.schema import config_schema
+from gymreplay._runs.json_schema import config_schema
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 SCHEMA = config_schema()

@@ -15,7 +15,7 @@ from workers_kit import command, counts, descendants, notes, parts, record, seed
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
 from gymreplay._config.config import read_config
-from gymreplay._datasets import Dataset
+from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.build import make_buffer
 from gymreplay._runs.workers.owner import fill_for_a_batch
 from gymreplay._runs.workers.shipping import shipped

@@ -8,7 +8,7 @@ import pytest
 from verify_data import Counter, flip, play, stream_counters
 
 import gymreplay as gr
-from gymreplay._datasets import groups
+from gymreplay._datasets import row_groups
 from gymreplay.wrappers import FrameStack, Record
 
 
@@ -73,7 +73,7 @@ def test_a_merged_dataset_replays_each_env_with_its_own_arguments(command, tmp_p
 
 
 def test_memory_does_not_grow_with_what_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_BYTES", 1 << 18)
+    monkeypatch.setattr(row_groups, "GROUP_BYTES", 1 << 18)
     buffer = gr.ReplayBuffer(None, compress=False)
     frames = np.zeros((1001, 64, 64), np.uint8)
     buffer.add_episode(frames, np.zeros(1000, int), np.zeros(1000), terminated=True)

@@ -7,7 +7,7 @@ import pytest
 from verify_data import Counter, flip, play, segments, stream_counters
 
 import gymreplay as gr
-from gymreplay._datasets import groups, parts
+from gymreplay._datasets import parts, row_groups
 from gymreplay.wrappers import FrameStack, Record
 
 FILES = ["dataset.json", "*/index.json", "*/*.parquet", "*/state.npz"]
@@ -157,7 +157,7 @@ def test_a_stack_that_is_asked_for_later_is_true_or_refused(tmp_path):
 
 
 def test_nothing_reads_across_a_hole_in_a_save(tmp_path, monkeypatch):
-    monkeypatch.setattr(groups, "GROUP_ROWS", 24)
+    monkeypatch.setattr(row_groups, "GROUP_ROWS", 24)
     monkeypatch.setattr(parts, "SEGMENT_BYTES", 1)
     buffer = gr.ReplayBuffer(110, priority=gr.Prioritized())
     play(Record(FrameStack(Counter(13), 3), buffer, info_keys="note"), 130)

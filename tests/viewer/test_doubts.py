@@ -8,8 +8,10 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._datasets import Dataset, groups, outbox, segments
-from gymreplay._doubts.doubts import find_doubts
+from gymreplay._datasets import row_groups, writer
+from gymreplay._datasets.parquet import segments
+from gymreplay._datasets.reader import Dataset
+from gymreplay._datasets.sanity_checks import find_doubts
 from gymreplay._viewer.catalog import Catalog
 from gymreplay.wrappers import Record
 
@@ -163,7 +165,7 @@ def test_a_bandit_has_nothing_to_observe(findings):
 
 
 def test_a_frozen_lane_among_moving_ones(findings, tmp_path, monkeypatch):
-    for module in (groups, outbox):
+    for module in (row_groups, writer):
         monkeypatch.setattr(module, "GROUP_ROWS", 8)
     late = frames(30) * 0
     late[-1, -1, -1] = 1
@@ -180,7 +182,7 @@ def test_a_frozen_lane_among_moving_ones(findings, tmp_path, monkeypatch):
 
 
 def test_frames_are_read_only_until_each_lane_has_changed(findings, tmp_path, monkeypatch):
-    for module in (groups, outbox):
+    for module in (row_groups, writer):
         monkeypatch.setattr(module, "GROUP_ROWS", 8)
     with gr.ReplayBuffer(None, path=tmp_path) as buffer:
         for lane in range(2):

@@ -13,7 +13,7 @@ import pytest
 from viewer_serving import OPENER, ask, fetch, record, served
 
 import gymreplay as gr
-from gymreplay._pictures import as_panels, is_picture
+from gymreplay._images import as_panels, is_picture
 from gymreplay._viewer.catalog import Catalog
 from gymreplay._viewer.histogram import Histogram
 from gymreplay._viewer.server import listen

@@ -272,7 +272,7 @@ def test_mistakes_at_construction_are_named():
 
 def stored_resets(buffer):
     buffer._store.commit()
-    chunks = [rows.loose["resets"] for rows in buffer._store.export() if "resets" in rows.loose]
+    chunks = [rows.sparse["resets"] for rows in buffer._store.export() if "resets" in rows.sparse]
     return [calls for chunk in chunks for calls in chunk.values]
 
 

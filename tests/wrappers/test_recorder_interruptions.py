@@ -14,11 +14,11 @@ from gymnasium.vector import SyncVectorEnv
 from wrapper_envs import Counter
 
 import gymreplay as gr
-from gymreplay._datasets import Dataset
-from gymreplay._replaying.replay import Replay
+from gymreplay._datasets.reader import Dataset
+from gymreplay._runs.replay.verify import Replay
+from gymreplay._store.export import check_order
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import CUT
-from gymreplay._store.transfer import check_order
 from gymreplay.wrappers import FrameStack, Record, RecordVector
 
 pytestmark = pytest.mark.filterwarnings(
@@ -233,7 +233,7 @@ def test_ctrl_c_on_any_line_of_the_stable_baselines3_buffer(retries):
 @pytest.mark.parametrize("mode", [None, "SameStep"])
 @pytest.mark.parametrize("kind", ["extras", "stack"])
 def test_recording_goes_on_after_a_commit_has_failed(monkeypatch, kind, mode):
-    monkeypatch.setattr("gymreplay._buffer.feeds._MOST_STAGED", 1)
+    monkeypatch.setattr("gymreplay._buffer.writers.env_writer._MOST_STAGED", 1)
     buffer, rows = watched()
     env, action = recorder(kind, mode, buffer), 0 if mode is None else np.zeros(2, int)
     env.reset()

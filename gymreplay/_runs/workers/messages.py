@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
-from gymreplay._datasets.description import Description
+from gymreplay._datasets.manifest import Manifest
 from gymreplay._errors import GymReplayError
 from gymreplay._runs.loop import Tally
 
@@ -13,7 +13,7 @@ from gymreplay._runs.loop import Tally
 class Ready:
     """The env and the policy are made, and this is what they record."""
 
-    description: Description
+    manifest: Manifest
 
 
 @dataclass(frozen=True)

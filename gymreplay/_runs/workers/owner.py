@@ -11,12 +11,12 @@ from contextlib import ExitStack, contextmanager, suppress
 from gymreplay import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
-from gymreplay._datasets import Dataset
-from gymreplay._datasets.description import Description
-from gymreplay._datasets.folder import writing
-from gymreplay._datasets.sharing import SharedDataset
+from gymreplay._datasets.filesystem.files import writing
+from gymreplay._datasets.filesystem.locations import as_location
+from gymreplay._datasets.manifest import Manifest
+from gymreplay._datasets.multi_writer import SharedDataset
+from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import GymReplayError, InvalidInput
-from gymreplay._locations.locations import as_location
 from gymreplay._runs.build import blame_output, make_buffer
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.recording import Recording, check_run, in_use, tidy_output
@@ -60,7 +60,7 @@ def open_shared_recording(
             with blame_output(config), writing(dataset.folder):
                 dataset.ensure_parts(count)
         held = {part: held.get(part, Tally()) for part in dataset.parts}
-        shares = share_out(config, held, dataset.description)
+        shares = share_out(config, held, dataset.manifest)
         progress = _Owner(config, dataset, buffer, shares, tell).run(start, stop, earlier)
         stack.callback(progress.close)
         yield Recording(buffer, earlier, progress)
@@ -166,7 +166,7 @@ class _Owner:
             self._report(worker, message)
         elif isinstance(message, Ready):
             try:
-                self._describe(worker, message.description)
+                self._describe(worker, message.manifest)
             except GymReplayError as error:
                 self._mistake = error
             else:
@@ -174,12 +174,12 @@ class _Owner:
         else:
             self._mistake = message.error
 
-    def _describe(self, worker: int, given: Description) -> None:
+    def _describe(self, worker: int, given: Manifest) -> None:
         """The first worker that is ready says what the dataset holds. The others must agree."""
         layout, found = given.schema.layout, given.schema.found
         assert layout is not None
         self._dataset.require_own()
-        places, held, core = self._config.places, self._dataset.description, core_of(self._buffer)
+        places, held, core = self._config.places, self._dataset.manifest, core_of(self._buffer)
         if not self._is_described:
             # This is when the buffer's view and transforms first meet the env's spaces.
             with places.blame("buffer"):

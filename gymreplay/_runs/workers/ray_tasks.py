@@ -12,13 +12,13 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from gymreplay._config.config import Config
-from gymreplay._extras import require
+from gymreplay._optional import require
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.workers.messages import Failure, Message, Ready
 from gymreplay._runs.workers.shares import Share
 from gymreplay._runs.workers.shipping import Folders, shipped
 from gymreplay._runs.workers.worker import work
-from gymreplay.distributed._calls import on_this_node
+from gymreplay.distributed._ray import on_this_node
 
 ray: Any = require("ray", "ray")
 

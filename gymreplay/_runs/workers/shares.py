@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from gymreplay._config.config import Config
-from gymreplay._datasets.description import Description
-from gymreplay._locations.locations import Location
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.manifest import Manifest
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.resuming import derived_seed, rest_of, with_run
 
@@ -21,7 +21,7 @@ class Share:
     held: Tally  # by the part, before this run
     config: Config
     earlier: Tally  # in the whole dataset, before this run
-    description: Description  # of the dataset, before this run
+    manifest: Manifest  # of the dataset, before this run
 
     @property
     def run_seed(self) -> int:
@@ -49,14 +49,12 @@ def amounts(config: Config, earlier: Tally) -> list[int]:
     return [each + (worker < spare) for worker in range(min(run.workers, left))]
 
 
-def share_out(
-    config: Config, held: Mapping[Location, Tally], description: Description
-) -> list[Share]:
+def share_out(config: Config, held: Mapping[Location, Tally], manifest: Manifest) -> list[Share]:
     """Workers take the last parts, so that a lone one writes where a plain run would."""
     earlier = sum(held.values(), Tally())
     split = amounts(config, earlier)
     parts = list(held)[len(held) - len(split) :]
     return [
-        Share(worker, amount, part, held[part], config, earlier, description)
+        Share(worker, amount, part, held[part], config, earlier, manifest)
         for worker, (amount, part) in enumerate(zip(split, parts, strict=True))
     ]

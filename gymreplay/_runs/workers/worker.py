@@ -6,15 +6,15 @@ import traceback
 from contextlib import ExitStack
 
 from gymreplay import ReplayBuffer
+from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
-from gymreplay._buffer.persistence import stream_to_part
-from gymreplay._datasets.description import Description
-from gymreplay._datasets.folder import WriteFailed
-from gymreplay._datasets.lock import Busy
-from gymreplay._datasets.sharing import claim_part
+from gymreplay._datasets.filesystem.files import WriteFailed
+from gymreplay._datasets.filesystem.lock import Busy
+from gymreplay._datasets.filesystem.remote import Unreachable
+from gymreplay._datasets.manifest import Manifest
+from gymreplay._datasets.multi_writer import claim_part
 from gymreplay._datasets.spaces import space_from_data, space_to_data
 from gymreplay._errors import GymReplayError
-from gymreplay._locations.remote import Unreachable
 from gymreplay._runs.envs import make_env
 from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
@@ -56,12 +56,12 @@ def _record(share: Share, line: Line) -> Tally:
         inner.callback(env.close)
         buffer = outer.enter_context(ReplayBuffer(_CAPACITY, compress=False))
         core = core_of(buffer)
-        core.adopt_schema(share.description.schema)  # to refuse what the dataset would refuse
+        core.adopt_schema(share.manifest.schema)  # to refuse what the dataset would refuse
         policy = make_policy(rest, env)
         recorder = run_recorder(share.config, env, buffer, share.earlier, share.run_seed)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
-        if not line.admitted(Ready(_portable(core.description("stream")))):
+        if not line.admitted(Ready(_portable(core.manifest("stream")))):
             return done
 
         stream_to_part(core, share.part, lock, share.config.settings.buffer.flush_seconds)
@@ -76,12 +76,12 @@ def _record(share: Share, line: Line) -> Tally:
     return done
 
 
-def _portable(description: Description) -> Description:
+def _portable(manifest: Manifest) -> Manifest:
     """With the spaces as the dataset keeps them. An env's own may not pickle, or need its code."""
-    layout = description.schema.layout
+    layout = manifest.schema.layout
     assert layout is not None
     obs, action = (
         space_from_data(space_to_data(tree.space)) for tree in (layout.obs, layout.action)
     )
-    schema = dataclasses.replace(description.schema, layout=Layout(obs, action, layout.declared))
-    return dataclasses.replace(description, schema=schema)
+    schema = dataclasses.replace(manifest.schema, layout=Layout(obs, action, layout.declared))
+    return dataclasses.replace(manifest, schema=schema)

@@ -1,0 +1,148 @@
+"""Putting datasets in an empty buffer: one as it was written, several, or a damaged one's rest."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from gymreplay._buffer.core import BufferCore
+from gymreplay._datasets.filesystem.files import Damaged
+from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
+from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.manifest import Manifest
+from gymreplay._datasets.partial_load import Room
+from gymreplay._datasets.reader import Dataset
+from gymreplay._datasets.recovery import rescued_rows
+from gymreplay._errors import DatasetError, NotEnoughMemory
+from gymreplay._store.memory_budget import FIXES
+from gymreplay._store.rows import Rows
+from gymreplay._store.store import Store
+
+
+@dataclass(frozen=True)
+class Input:
+    """A dataset's rows. `read` takes the store that they are for."""
+
+    path: Location
+    manifest: Manifest
+    read: Callable[[Store], Iterator[Rows]]
+    damage: tuple[str, ...] = ()
+    sound_steps: int = 0
+    rows: int = 0  # If they are known beforehand.
+
+
+def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
+    folder = as_location(path)
+    if skip_damage and (found := survey(folder)).damage:
+        manifest = found.manifest
+        if manifest is None or manifest.schema.layout is None:
+            raise Damaged(
+                f"{found.damage[0]}, and no step can be read without it; restore it from a copy "
+                "of the dataset"
+            )
+        layout = manifest.schema.layout
+
+        def read(store: Store) -> Iterator[Rows]:
+            return rescued_rows(found.stretches, layout, int(store.pool.counts["history"]))
+
+        return Input(folder, manifest, read, found.damage, found.steps)
+    return _whole(Dataset(folder))
+
+
+def _whole(dataset: Dataset) -> Input:
+    def read(store: Store) -> Iterator[Rows]:
+        return dataset.read_for_buffer(Room.of(store))
+
+    return Input(dataset.path, dataset.manifest, read, rows=dataset.rows)
+
+
+def check_alike(inputs: Sequence[Input]) -> None:
+    """Refuses datasets that cannot share a buffer, before any is read."""
+    known = [(each, each.manifest.schema.layout) for each in inputs if each.manifest.schema.layout]
+    for other, layout in known[1:]:
+        first, first_layout = known[0]
+        difference = first_layout.difference(layout)
+        ours, theirs = list(first.manifest.schema.found), list(other.manifest.schema.found)
+        if difference is None and ours != theirs:
+            difference = (
+                f"the buffer replays {ours or 'no wrappers'}, but this has {theirs or 'none'}"
+            )
+        if difference is not None:
+            raise DatasetError(
+                f"{other.path} cannot join the buffer of {first.path}: {difference}; "
+                "load them one by one"
+            )
+
+
+def fill_as_written(core: BufferCore, dataset: Dataset, *, keep_random: bool) -> None:
+    """A save comes back with its keys, priorities and running episodes."""
+    core.note(dataset.provenance)
+    whole = _whole(dataset)
+    _make_ready(core, whole)
+    if dataset.kind != "save":
+        _append(core, whole, first_lane=0)
+        return
+    with _blamed_on(dataset.path):
+        state = dataset.state()
+        if not keep_random:
+            state = {key: state[key] for key in state if not key.startswith("random")}
+        core.restore(state, dataset.read())
+
+
+def fill(core: BufferCore, inputs: Sequence[Input]) -> None:
+    """Puts each dataset in lanes of its own."""
+    provenances = [each.manifest.schema.provenance for each in inputs]
+    sources = [source for each in provenances for source in each.get("sources", [])]
+    core.note({**(provenances[0] if len(inputs) == 1 else {}), "sources": sources})
+    lanes_used = 0
+    for each in inputs:
+        steps_before = core.store.stats().total_steps
+        with _blamed_on(each.path):
+            _make_ready(core, each)
+        lanes_used = _append(core, each, lanes_used)
+        if each.damage:
+            warnings.warn(
+                _losses(each, core.store.stats().total_steps - steps_before), stacklevel=3
+            )
+
+
+def _make_ready(core: BufferCore, given: Input) -> None:
+    if given.manifest.schema.layout is not None:
+        core.adopt(given.manifest.schema.layout, given.manifest.schema.found)
+    budget, rows = core.store.budget, min(given.rows, core.store.capacity or given.rows)
+    if budget and not core.settings["max_episodes"] and (shortfall := budget.shortfall(rows)):
+        raise NotEnoughMemory(f"{given.path} cannot be loaded: {shortfall}; {FIXES}")
+
+
+def _append(core: BufferCore, given: Input, first_lane: int) -> int:
+    """A group at a time, and cuts what was running. Gives the first lane that is still free."""
+    store, lanes_used = core.store, first_lane
+    with _blamed_on(given.path):
+        for rows in given.read(store):
+            if len(rows):
+                rows.records["lane"] += first_lane
+                lanes_used = max(lanes_used, int(rows.records["lane"].max()) + 1)
+                store.append(rows, copy=False)
+        store.cut_all()
+    return lanes_used
+
+
+@contextmanager
+def _blamed_on(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError:
+        raise
+    except (ArithmeticError, LookupError, ValueError) as error:
+        raise DatasetError(f"{path} cannot be loaded: {error}") from error
+
+
+def _losses(damaged: Input, rescued: int) -> str:
+    lines = [f"{damaged.path} is damaged; {rescued:,} steps were rescued.", *damaged.damage]
+    if beside := damaged.sound_steps - rescued:
+        lines.append(f"{beside:,} steps of episodes that touch the damage were left out too")
+    if damaged.manifest.kind == "save":
+        lines.append("the save's keys, priorities and random state were not restored")
+    return "\n  ".join(lines)

@@ -1,0 +1,44 @@
+"""A view's items as a torch Dataset."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from gymreplay._buffer.core import LocalBuffer, core_of
+from gymreplay._buffer.indexing import pick
+from gymreplay._sampling import View
+from gymreplay._sampling.batch import PER_ITEM_FIELDS
+
+
+class Items:
+    """The items of a view, transformed, each as a dict of tensors. It follows the buffer."""
+
+    def __init__(self, buffer: LocalBuffer, view: View) -> None:
+        self._buffer, self._view = buffer, view
+
+    def __len__(self) -> int:
+        return core_of(self._buffer).sampler.count(self._view)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([operator.index(index)])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
+        view = self._view
+        sampler = core_of(self._buffer).sampler
+        fields = sampler.store.read(sampler.at_ranks, indices, view).as_dict()
+        if getattr(view, "time_major", False):
+            fields |= {
+                name: _batch_first(v) for name, v in fields.items() if name not in PER_ITEM_FIELDS
+            }
+        return [pick(fields, place) for place in range(len(indices))]
+
+
+def _batch_first(values: Any) -> Any:
+    if isinstance(values, dict):
+        return {name: _batch_first(member) for name, member in values.items()}
+    if isinstance(values, tuple):
+        return tuple(map(_batch_first, values))
+    if isinstance(values, list):
+        return [list(item) for item in zip(*values, strict=True)]
+    return values.transpose(0, 1)

@@ -1,0 +1,199 @@
+"""Steps that come without a wrapper: one at a time, or an episode at a time."""
+
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.writers.env_writer import EnvWriter, Named, Packed, named_values
+from gymreplay._buffer.writers.lanes import Lanes
+from gymreplay._buffer.writers.row_builder import Steps
+from gymreplay._errors import InvalidInput
+from gymreplay._store.addressing import rows_of
+from gymreplay._store.backends import Storage
+from gymreplay._store.layout import Layout
+from gymreplay._store.locking import BufferBusy
+from gymreplay._store.ragged import is_same
+from gymreplay._store.rows import (
+    EXTRAS,
+    GAP,
+    Rows,
+    Sparse,
+)
+from gymreplay._store.store import Store
+from gymreplay._store.values import as_array, extra_values, fit_leaves, guess_space
+
+Outcome = tuple[Any, bool, bool]  # A step's reward, `terminated` and `truncated`.
+
+_SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
+
+
+class AddWriter:
+    """Writes the steps of one of `add`'s lanes, and notices where they do not follow on."""
+
+    def __init__(self, store: Store, lane: int) -> None:
+        self.writer = EnvWriter(store, lane, on_close=lambda: None)
+        self._store = store
+        self._last_obs: Packed = b""
+        self._step = 0
+        # The obs, action, end flag and step of an `add` that was interrupted, staged or not.
+        self._unfinished: tuple[Packed, Packed, bool, int] | None = None
+
+    def catch_up(self) -> None:
+        """Learn what the lane holds, after something else has written to it."""
+        store, layout = self._store, self._store.layout
+        assert layout is not None
+        lane = store.pool.grid.lanes[self.writer.lane]
+        if lane["head"] == lane["tail"]:
+            return
+        if is_open := lane["episode"] >= 0:
+            rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1], np.int64))
+            leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
+            self._last_obs = self.writer.pack_obs(layout.obs.unflatten(leaves))
+            self._step = int(store.pool.grid.headers["step"][rows[0]])
+        self.writer.take_over(is_open)
+        self._unfinished = None
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        outcome: Outcome,
+        extras: Named | None,
+        step: int | None,
+    ) -> None:
+        writer, unfinished, ends = self.writer, self._unfinished, outcome[1] or outcome[2]
+        packed, action = writer.pack_obs(obs), writer.pack_action(action)
+        if unfinished is None:
+            expected = self._step if writer.running else 0
+            follows = writer.running and _same(packed, self._last_obs)
+        else:
+            expected, follows = self._step_after_interruption(packed, action, ends), False
+        if step is None:
+            step = expected
+        self._unfinished = packed, action, ends, step
+        if not follows or step != expected:
+            writer.start(packed, {}, step)
+        try:
+            writer.append(action, next_obs, *outcome, extras)
+        except InvalidInput:
+            writer.withdraw_start()
+            self._unfinished = unfinished
+            raise
+        self._last_obs, self._step, self._unfinished = writer.last_obs, step + 1, None
+
+    def _step_after_interruption(self, obs: Packed, action: Packed, ends: bool) -> int:
+        """The caller either tries the interrupted step again, or has gone on to the next."""
+        assert self._unfinished is not None
+        last_obs, last_action, ended, step = self._unfinished
+        if ends == ended and _same(obs, last_obs) and _same(action, last_action):
+            return step
+        if ended:
+            self.writer.cut()
+        return 0 if ended else step + 1
+
+
+def _same(one: Packed, other: Packed) -> bool:
+    if isinstance(one, bytes) or isinstance(other, bytes):
+        return one == other
+    return one[0] == other[0] and all(
+        is_same(values[0], other[1][name].values[0]) for name, (_, values) in one[1].items()
+    )
+
+
+class AddWriters:
+    """An `AddWriter` for each `lane` that `add` and `add_episode` have been given."""
+
+    def __init__(self, store: Store, lanes: Lanes) -> None:
+        self._store, self._lanes = store, lanes
+        self._by_lane: dict[int, AddWriter] = {}
+        self._adding: set[int] = set()  # Lanes with an `add` under way.
+        self._breaks = store.breaks
+
+    def add(
+        self,
+        obs: Any,
+        action: Any,
+        next_obs: Any,
+        outcome: Outcome,
+        extras: Named | None,
+        step: int | None,
+        lane: int,
+    ) -> None:
+        add_writer = self._by_lane.get(lane)
+        if add_writer is None or self._breaks != self._store.breaks:
+            add_writer = self._store.change(self._add_writer, lane)
+        if lane in self._adding:
+            raise BufferBusy
+        try:
+            self._adding.add(lane)
+            add_writer.add(obs, action, next_obs, outcome, extras, step)
+            self._adding.discard(lane)  # Here too, since a debugger can raise at the line below.
+        finally:
+            self._adding.discard(lane)
+
+    def add_episode(self, rows: Rows, lane: int) -> None:
+        """Call it through the store's `change`. An episode that is running in `lane` goes on."""
+        add_writer = self._add_writer(lane)
+        if add_writer.writer.running or lane in self._adding:
+            add_writer = self._add_writer(_SPARE_LANE)
+        rows.records["lane"] = add_writer.writer.lane
+        if not add_writer.writer.has_written:
+            rows.records["flags"][0] |= GAP
+        self._store.append(rows, copy=False)
+        add_writer.catch_up()
+
+    def _add_writer(self, lane: int) -> AddWriter:
+        if self._breaks != self._store.breaks:  # The next step in each lane starts an episode.
+            for add_writer in self._by_lane.values():
+                add_writer.writer.cut()
+            self._breaks = self._store.breaks
+        if lane not in self._by_lane:
+            add_writer = AddWriter(self._store, self._lanes.take_preferred(lane))
+            if add_writer.writer.lane == lane and lane not in self._lanes.released:
+                add_writer.catch_up()  # A loaded buffer carries on where it was saved.
+            self._by_lane[lane] = add_writer
+        return self._by_lane[lane]
+
+
+def guess_layout(obs: Any, action: Any, *, batched: bool) -> Layout:
+    """For a buffer that was given no spaces."""
+    spaces = guess_space("obs", obs, batched), guess_space("action", action, batched)
+    return Layout(*spaces, declared=False)
+
+
+def trial_writer(layout: Layout) -> AddWriter:
+    """To try a first `add` on, so that a bad one does not fix the buffer's spaces."""
+    store = Store(None, None, Storage(compress=False))
+    store.set_layout(layout)
+    return AddWriter(store, 0)
+
+
+def episode_steps(
+    layout: Layout, obs: Any, action: Any, reward: Any, terminated: bool, extras: Named | None
+) -> Steps:
+    """The arguments of `add_episode`, checked."""
+    rewards = as_array("reward", reward)
+    if rewards.ndim != 1 or not len(rewards):
+        raise InvalidInput(f"reward must have the shape (T,), T at least 1, not {rewards.shape}")
+    length = len(rewards)
+    observations = list(fit_leaves(layout.obs, obs, length + 1).values())
+    actions = list(fit_leaves(layout.action, action, length).values())
+    sparse = {}
+    for name, rows in named_values({} if extras is None else extras):
+        present, values = extra_values(EXTRAS + name, rows, length)
+        sparse[EXTRAS + name] = Sparse(np.flatnonzero(present), values)
+    step = np.arange(length, dtype=np.int64)
+    is_first, is_last, never = step == 0, step == length - 1, np.zeros(length, bool)
+    return Steps(
+        obs=[values[:-1] for values in observations],
+        action=actions,
+        reward=rewards,
+        next_obs=[values[1:] for values in observations],
+        terminated=is_last if terminated else never,
+        truncated=never if terminated else is_last,
+        step=step,
+        first=is_first,
+        follows=~is_first,
+        extras=sparse,
+    )

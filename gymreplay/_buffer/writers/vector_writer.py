@@ -1,0 +1,204 @@
+"""The way into a store for a whole batch of envs at once."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.writers.env_writer import checked_name, staging_limit
+from gymreplay._buffer.writers.row_builder import (
+    Leaves,
+    RowBuilder,
+    SparseValues,
+    join_extra,
+    object_leaves,
+)
+from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import (
+    EXTRAS,
+    FIRST,
+    GAP,
+    OBS_EXTRAS,
+    RESETS,
+    Array,
+    Bools,
+    Ints,
+    Sparse,
+    objects,
+)
+from gymreplay._store.store import Store, cut_markers
+from gymreplay._store.values import as_array, extra_parts, fit_leaves
+
+# Each name has one row for each env, and which of those are present (None: all).
+Extras = Mapping[str, tuple[Any, Bools | None]]
+
+
+class VectorWriter:
+    """A `EnvWriter` for each of several envs, without a Python loop over them.
+
+    With few envs a step costs what its NumPy calls cost, so the usual step makes few of them, and
+    masks are tested with `count_nonzero`, which is several times quicker than `any` and `all`.
+
+    Ctrl-C may stop any method at any line. The caller must then `cut` the envs that it was for.
+    """
+
+    def __init__(self, store: Store, lanes: Sequence[int], on_close: Callable[[], None]) -> None:
+        assert store.layout is not None
+        self._store, self._layout, self._on_close = store, store.layout, on_close
+        self._count = count = len(lanes)
+        self.lanes = np.array(lanes, np.int64)
+        self.running = np.zeros(count, bool)
+        self._limit = staging_limit(self._layout.record.itemsize, count)
+        # A start row waits in its slot for its step, so no empty episode is ever stored.
+        self._builder = RowBuilder(self._layout, self.lanes)
+        self._builder.starts["flags"][:] = FIRST | GAP
+        self._start_sparse: dict[int, SparseValues] = {}
+        self._is_waiting = np.zeros(count, bool)
+        self._has_objects = not all(leaf.fixed for leaf in self._layout.leaves)
+        self._is_closed = False
+
+    def begin(
+        self, mask: Bools, obs: Any, obs_extras: Extras | None = None, resets: Any = None
+    ) -> None:
+        """Start an episode in the chosen envs, and cut those that were running there.
+
+        `resets` has an entry for each env, as in `EnvWriter.begin`.
+        """
+        self.cut(mask)
+        leaves = fit_leaves(self._layout.obs, obs, self._count)
+        self._builder.set_starts(mask, leaves)
+        if obs_extras or self._has_objects or resets is not None or self._start_sparse:
+            self._hold_sparse(mask, leaves, obs_extras or {}, resets)
+        self.running, self._is_waiting = self.running | mask, self._is_waiting | mask
+
+    def _hold_sparse(self, mask: Bools, leaves: Leaves, obs_extras: Extras, resets: Any) -> None:
+        """Keep each first row's loose values apart, until its env's first step."""
+        held: dict[int, Leaves] = {env: {} for env in np.flatnonzero(mask).tolist()}
+        objects_of_obs = [
+            (name, envs, [values]) for name, (envs, values) in object_leaves(leaves, mask).items()
+        ]
+        for name, envs, parts in (*self._parts(OBS_EXTRAS, obs_extras, mask), *objects_of_obs):
+            rows = [part[place : place + 1] for part in parts for place in range(len(part))]
+            for env, row in zip(envs.tolist(), rows, strict=True):
+                held[env][name] = row
+        for env, own in held.items():
+            if resets is not None and resets[env] is not None:
+                own[RESETS] = objects([resets[env]])
+            self._start_sparse.pop(env, None)
+            if own:
+                slot = np.array([env], np.int64)
+                self._start_sparse[env] = {name: Sparse(slot, row) for name, row in own.items()}
+
+    def pack_action(self, actions: Any) -> Leaves:
+        leaves = fit_leaves(self._layout.action, actions, self._count)
+        return {name: values.copy() for name, values in leaves.items()}
+
+    def append(
+        self,
+        mask: Bools,
+        actions: Leaves,
+        obs: Any,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        extras: Extras | None = None,
+        obs_extras: Extras | None = None,
+    ) -> None:
+        """Stage one step of each chosen env, or raise and stage nothing."""
+        mask, leaves = mask & self.running, actions | fit_leaves(self._layout.obs, obs, self._count)
+        ended = self._builder.set_steps(
+            leaves,
+            self._per_env("rewards", rewards),
+            self._per_env("terminated", terminated).astype(bool, copy=False),
+            self._per_env("truncated", truncated).astype(bool, copy=False),
+        )
+        sparse = object_leaves(leaves, mask) if self._has_objects else {}
+        if extras:
+            sparse |= self._sparse(EXTRAS, extras, mask)
+        if obs_extras:
+            sparse |= self._sparse(OBS_EXTRAS, obs_extras, mask)
+        if np.count_nonzero(self._is_waiting) or np.count_nonzero(mask) < self._count:
+            self._stage_some(mask, sparse)
+        else:
+            self._store.stage(self._builder.every_step(), sparse)
+        if ended is not None:
+            self.running = self.running & ~(mask & ended)
+        if len(self._store.staged) >= self._limit or self._store.commit_every_step:
+            self._store.commit()
+
+    def _stage_some(self, mask: Bools, sparse: SparseValues) -> None:
+        """The chosen envs' steps, each directly after its episode's start row if that waits."""
+        starting, builder = mask & self._is_waiting, self._builder
+        records = builder.select(starting, mask)
+        if sparse or self._start_sparse:
+            envs = [env for env in self._start_sparse if starting[env]]
+            sparse = builder.place(
+                self._store, [self._start_sparse.pop(env) for env in envs], sparse
+            )
+        if len(records):
+            self._store.stage(records.tobytes(), sparse)
+        if np.count_nonzero(starting):
+            builder.starts["flags"][starting] = FIRST
+            self._is_waiting = self._is_waiting ^ starting
+
+    def check_extras(self, extras: Mapping[str, Any]) -> Extras:
+        """Copies of values with one row for each env, in the form that `append` accepts."""
+        everyone = np.ones(self._count, bool)
+        sparse = self._sparse(
+            EXTRAS, {name: (rows, None) for name, rows in extras.items()}, everyone
+        )
+        self._store.check(sparse)
+        checked = {}
+        for name, (envs, values) in sparse.items():
+            rows, present = np.zeros((self._count, *values.shape[1:]), values.dtype), ~everyone
+            rows[envs], present[envs] = values, True
+            checked[name.removeprefix(EXTRAS)] = rows, present
+        return checked
+
+    def cut(self, mask: Bools | None = None) -> None:
+        mask = np.ones(self._count, bool) if mask is None else mask
+        running = mask & self.running
+        if not np.count_nonzero(running):
+            return
+        self._mark_cuts(running)
+        for env in [env for env in self._start_sparse if mask[env]]:
+            del self._start_sparse[env]
+        self._is_waiting = self._is_waiting & ~mask
+
+    def _mark_cuts(self, running: Bools) -> None:
+        is_open = running & ~self._is_waiting
+        self.running = self.running & ~running
+        if is_open.any():
+            self._store.stage(cut_markers(self._layout, self.lanes[is_open]).tobytes(), {})
+
+    def close(self) -> None:
+        """Leaves waiting first rows alone, since a signal handler may call it during `append`."""
+        if not self._is_closed:
+            self._is_closed = True
+            self._mark_cuts(self.running)
+            self._on_close()
+
+    def _per_env(self, name: str, values: Any) -> Array:
+        array = as_array(name, values)
+        if array.shape != (self._count,):
+            raise InvalidInput(f"{name} has the shape {array.shape}; give it ({self._count},)")
+        return array
+
+    def _sparse(self, prefix: str, extras: Extras, mask: Bools) -> SparseValues:
+        """Indexed by env. The first env's value decides a new column's kind, as with `EnvWriter`."""
+        return {
+            name: Sparse(envs, join_extra(self._store, name, parts, parts[0].dtype.hasobject))
+            for name, envs, parts in self._parts(prefix, extras, mask)
+        }
+
+    def _parts(
+        self, prefix: str, extras: Extras, mask: Bools
+    ) -> Iterator[tuple[str, Ints, list[Array]]]:
+        """Each extra that a chosen env has: its full name, those envs, and their values."""
+        for name, (rows, present) in extras.items():
+            wanted = mask if present is None else mask & present
+            if rows is None or not wanted.any():
+                continue
+            given, parts = extra_parts(prefix + checked_name(name), rows, self._count, wanted)
+            if parts:
+                yield prefix + name, np.flatnonzero(given), parts

@@ -1,0 +1,56 @@
+"""New datasets that appear whole or not at all: written under a hidden name, then renamed."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gymreplay._datasets.filesystem.files import UNFINISHED, writing
+from gymreplay._datasets.filesystem.lock import Lock
+from gymreplay._datasets.filesystem.retry import retried
+from gymreplay._errors import DatasetError
+
+
+def check_targets(targets: Sequence[Path]) -> None:
+    """Raises unless each is a new or empty folder, apart from the others."""
+    for at, target in enumerate(targets):
+        with writing(target):
+            if target.exists() and (not target.is_dir() or any(target.iterdir())):
+                raise DatasetError(
+                    f"{target} already exists, and is never overwritten; give a new or empty folder"
+                )
+            if os.path.ismount(target) or target == Path.cwd():
+                raise DatasetError(f"{target} is in use as a folder; give a new one inside it")
+        for other in targets[:at]:
+            if target.is_relative_to(other) or other.is_relative_to(target):
+                raise DatasetError(
+                    f"the targets {other} and {target} overlap; give each a folder of its own"
+                )
+
+
+@contextlib.contextmanager
+def drafted(targets: Sequence[Path]) -> Iterator[list[Path]]:
+    """A folder to fill for each target. They become the targets if the block succeeds."""
+    drafts: list[Path] = []
+    try:
+        with contextlib.ExitStack() as locks:
+            for target in targets:
+                draft = target.with_name(f".{target.name}{UNFINISHED}")
+                with writing(target):
+                    draft.mkdir(parents=True, exist_ok=True)
+                    locks.callback(Lock(draft).release)
+                    drafts.append(draft)
+                    for part in draft.glob("part-*"):  # The remains of a run that was killed.
+                        shutil.rmtree(part)
+            yield list(drafts)
+        check_targets(targets)
+        for draft, target in zip(drafts, targets, strict=True):
+            with writing(target):
+                if target.exists():
+                    retried(target.rmdir)
+                retried(draft.rename, target)
+    except BaseException:
+        for draft in drafts:
+            shutil.rmtree(draft, ignore_errors=True)
+        raise

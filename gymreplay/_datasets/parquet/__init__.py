@@ -1,0 +1,1 @@
+"""Rows as Parquet files, and size checks that run before Arrow reads one."""

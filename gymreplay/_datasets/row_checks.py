@@ -1,0 +1,105 @@
+"""Whether each row follows from the one before it in its lane, across groups and segments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from gymreplay._datasets.filesystem.files import reading
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.pool import padded
+from gymreplay._store.rows import (
+    DONE,
+    EXTRAS,
+    FIRST,
+    OBS_EXTRAS,
+    RESETS,
+    SPENT,
+    START,
+    Array,
+    Rows,
+    Sparse,
+)
+from gymreplay._store.values import fit
+
+
+def check_group(rows: Rows, layout: Layout) -> None:
+    """Raises ValueError for a group that no writer of ours makes."""
+    if rows.records["flags"][-1] & START:
+        raise ValueError("it has an episode that opens without a step")
+    texts = {leaf.name for leaf in layout.leaves if not leaf.fixed}
+    for name in rows.sparse:
+        if name not in texts and name != RESETS and not name.startswith((EXTRAS, OBS_EXTRAS)):
+            raise ValueError(f"column {name!r} is not in the dataset's spaces")
+    check_values(rows, layout.leaves)
+
+
+def check_values(rows: Rows, leaves: Iterable[Leaf]) -> None:
+    """As `check_group`, for rows that were read with only these leaves."""
+    if rows.records["step"].min() < 0:
+        raise ValueError("it has a negative step")
+    opens = (rows.records["flags"] & START) != 0
+    for name, leaf in {leaf.name: leaf for leaf in leaves if not leaf.fixed}.items():
+        # No action led to an opening row.
+        covered = opens.copy() if name.startswith("action") else np.zeros(len(rows), bool)
+        if name in rows.sparse:
+            index, values = rows.sparse[name]
+            # Also gives graphs their class back, which plain data lacks.
+            rows.sparse[name] = Sparse(index, fit(leaf, values, len(values)))
+            covered[index] = True
+        if not covered.all():
+            raise ValueError(f"column {name!r} has a row without a value")
+    if RESETS in rows.sparse:
+        for calls in rows.sparse[RESETS].values:
+            if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+                raise ValueError(f"column {RESETS!r} has a row that is no list of calls")
+
+
+_LANE = np.dtype([("seen", bool), ("running", bool), ("may_spend", bool), ("step", "i8")])
+
+
+class LaneOrder:
+    """Takes a part's groups in order. After a hole, a lane's first row may be anything."""
+
+    def __init__(self, *, after_hole: bool = False) -> None:
+        self._lanes = np.zeros(0, _LANE)
+        self._after_hole = after_hole
+
+    def check(self, records: Array, file: Location) -> None:
+        """Raises `Damaged` for rows that no buffer could have held."""
+        order = np.argsort(records["lane"], kind="stable")
+        lanes, flags, steps = (records[name][order] for name in ("lane", "flags", "step"))
+        opens, spent, done = (flags & each != 0 for each in (START, SPENT, DONE))
+        is_last = np.append(lanes[1:] != lanes[:-1], True)
+        is_first = np.roll(is_last, 1)
+        if lanes[-1] >= len(self._lanes):
+            self._lanes = padded(self._lanes, 2 * int(lanes[-1]) + 1)
+        earlier = self._lanes[lanes[is_first]]
+
+        def before(values: Array, name: str) -> Array:
+            shifted = np.roll(values, 1)
+            shifted[is_first] = earlier[name]
+            return shifted
+
+        # Spent rows come straight after the row that opens their episode.
+        may_spend = (flags & FIRST != 0) | spent
+
+        follows = opens | (steps == before(steps.astype(np.int64), "step") + 1)
+        follows = (flags & FIRST != 0) | (before(~done, "running") & follows)
+        is_placed = ~spent | before(may_spend, "may_spend")
+        if self._after_hole:
+            is_placed[is_first] |= ~earlier["seen"]
+            follows[is_first] |= ~earlier["seen"]
+        # An opening row stands just before its step.
+        has_its_step = ~is_last & (np.roll(order, -1) == order + 1) & ~np.roll(opens, -1)
+        is_sound = follows & np.where(opens, has_its_step & ~done & ~spent, is_placed)
+        if not is_sound.all():
+            lane = lanes[np.argmin(is_sound)]
+            with reading(file):
+                raise ValueError(f"a row does not follow from the row before it in lane {lane}")
+
+        ends, own = self._lanes, lanes[is_last]
+        ends["seen"][own], ends["running"][own] = True, ~done[is_last]
+        ends["may_spend"][own], ends["step"][own] = may_spend[is_last], steps[is_last]

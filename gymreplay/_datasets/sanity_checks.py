@@ -1,0 +1,255 @@
+"""Signs that a dataset's contents are wrong, though its files are sound."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._datasets.episodes import episode_table, finished, finishing_order, is_step
+from gymreplay._datasets.frozen_observations import frozen_leaves
+from gymreplay._datasets.reader import Dataset
+from gymreplay._errors import counted
+from gymreplay._images import is_picture
+from gymreplay._store.layout import Layout, Leaf, Space, is_text
+from gymreplay._store.rows import (
+    EXTRAS,
+    OBS_EXTRAS,
+    TERMINATED,
+    TRUNCATED,
+    Array,
+    Bools,
+    Rows,
+)
+
+# While other lanes move, a shorter stillness is as likely an agent that walks into a wall.
+_FEWEST_FROZEN_STEPS = 20
+_MOST_LANES_NAMED = 5
+
+_NOT_FINITE = "is NaN or infinite"
+_SIMULATOR = "the simulator may have diverged, or a wrapper divided by zero"
+_NETWORK = "the network that gave it may have diverged"
+_UNSCALED = "the policy's output may not have been clipped or rescaled"
+
+
+class _Fault(NamedTuple):
+    column: str
+    symptom: str
+    cause: str
+    of_steps: bool  # Or else of observations.
+
+
+@dataclass
+class _Sightings:
+    """How many rows have a fault, and which is the first."""
+
+    row: int
+    lane: int
+    step: int
+    count: int = 0
+
+
+def find_doubts(dataset: Dataset) -> list[str]:
+    """A sentence for each sign of wrong data. It keeps no state, so any thread may call it."""
+    layout = dataset.layout
+    if layout is None:
+        return []
+    scan = _Scan(dataset, layout)
+    episodes = episode_table(scan.headers())
+    steps = int(episodes["length"].sum())
+    if steps == 0:
+        return []
+
+    doubts = [_sighted(fault, seen, episodes) for fault, seen in scan.faults.items()]
+    doubts += _frozen(dataset, layout, episodes)
+    if not scan.any_reward:
+        doubts.append(
+            f"Every reward is 0, in {counted(steps, 'step')}; the task may be too sparse for "
+            "this policy, or the rewards were lost before they were recorded."
+        )
+    if not _any_finished(dataset, episodes):
+        doubts.append(
+            f"No episode is known to have finished, in {counted(steps, 'step')}; the run may be "
+            "shorter than an episode, or the env lacks a time limit."
+        )
+    return doubts
+
+
+class _Scan:
+    """One pass over the actions and all that can hold a NaN. Integer observations stay on disk."""
+
+    def __init__(self, dataset: Dataset, layout: Layout) -> None:
+        self.faults: dict[_Fault, _Sightings] = {}
+        self.any_reward = False
+        self._dataset, self._declared = dataset, layout.declared
+        self._observed = [leaf for leaf in layout.obs.leaves if _may_hold_floats(leaf)]
+        self._actions = [leaf for leaf in layout.action.leaves if not is_text(leaf.space)]
+        self._extras = _float_extras(dataset)
+
+    def headers(self) -> Iterator[Array]:
+        start = 0
+        for rows in self._dataset.read_columns([*self._observed, *self._actions], self._extras):
+            records, steps = rows.records, is_step(rows.records)
+            self.any_reward |= bool(records["reward"][steps].any())
+            for fault, faulty in self._check(rows):
+                places = np.flatnonzero(faulty & steps if fault.of_steps else faulty)
+                if len(places):
+                    # A row holds the step that led to it, which left the observation before.
+                    lane, step = records[["lane", "step"]][places[0]].tolist()
+                    first = _Sightings(start + int(places[0]), lane, step - fault.of_steps)
+                    self.faults.setdefault(fault, first).count += len(places)
+            start += len(rows)
+            yield records
+
+    def _check(self, rows: Rows) -> Iterator[tuple[_Fault, Bools]]:
+        for leaf in self._observed:
+            yield _Fault(leaf.name, _NOT_FINITE, _SIMULATOR, False), _not_finite(rows, leaf)
+        for leaf in self._actions:
+            yield _Fault(leaf.name, _NOT_FINITE, _NETWORK, True), _not_finite(rows, leaf)
+            if leaf.fixed and self._declared:
+                outside = _outside(rows.records[leaf.name], leaf.space)
+                yield _Fault(leaf.name, "is outside its space", _UNSCALED, True), outside
+        yield _Fault("reward", _NOT_FINITE, _SIMULATOR, True), ~np.isfinite(rows.records["reward"])
+        for name in self._extras:
+            if name in rows.sparse and rows.sparse[name].values.dtype.kind == "f":
+                # Infinities are at home here, as in the logits of masked actions.
+                index, values = rows.sparse[name]
+                faulty = np.zeros(len(rows), bool)
+                faulty[index] = _any_in_row(np.isnan(values))
+                cause = "whatever computed it may have diverged, or divided zero by zero"
+                yield _Fault(name, "is NaN", cause, name.startswith(EXTRAS)), faulty
+
+
+def _may_hold_floats(leaf: Leaf) -> bool:
+    return leaf.dtype.kind == "f" or not (leaf.fixed or is_text(leaf.space))
+
+
+def _float_extras(dataset: Dataset) -> list[str]:
+    columns = [column for part in dataset.parts for column in dataset.sparse_columns(part)]
+    names = {column.name for column in columns if column.dtype.kind == "f"}
+    return sorted(name for name in names if name.startswith((EXTRAS, OBS_EXTRAS)))
+
+
+def _not_finite(rows: Rows, leaf: Leaf) -> Bools:
+    if leaf.fixed:
+        return _any_in_row(~np.isfinite(rows.records[leaf.name]))
+    faulty = np.zeros(len(rows), bool)
+    if leaf.name in rows.sparse:
+        index, values = rows.sparse[leaf.name]
+        faulty[index] = [not _is_finite(value) for value in values]
+    return faulty
+
+
+def _is_finite(value: Any) -> bool:
+    """Of the plain data that a Sequence, Graph or OneOf is kept as."""
+    if isinstance(value, Mapping):
+        return all(map(_is_finite, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_is_finite, value))
+    is_number = isinstance(value, float | np.floating | np.ndarray)
+    return not is_number or bool(np.isfinite(value).all())
+
+
+def _outside(values: Array, space: Space) -> Bools:
+    """NaN and infinity have a warning of their own."""
+    low: Any
+    high: Any
+    if isinstance(space, spaces.Box):
+        low, high = space.low, space.high
+    elif isinstance(space, spaces.Discrete):
+        low, high = space.start, space.start + (space.n - 1)
+    elif isinstance(space, spaces.MultiDiscrete):
+        low, high = space.start, space.start + (space.nvec - 1)
+    else:
+        low, high = 0, 1
+    return _any_in_row(((values < low) | (values > high)) & np.isfinite(values))
+
+
+def _any_in_row(flags: Array) -> Bools:
+    return np.asarray(flags.any(axis=tuple(range(1, flags.ndim))))
+
+
+def _sighted(fault: _Fault, seen: _Sightings, episodes: Array) -> str:
+    count = counted(seen.count, "step" if fault.of_steps else "observation")
+    return (
+        f"`{fault.column}` {fault.symptom} in {count}, first at step {seen.step:,} of episode "
+        f"{_episode_number(episodes, seen.lane, seen.row)}; {fault.cause}."
+    )
+
+
+def _episode_number(episodes: Array, lane: int, row: int) -> int:
+    ordered = episodes[finishing_order(episodes)]
+    spans = (ordered["first_row"] <= row) & (row <= ordered["last_row"])
+    return int(np.argmax(spans & (ordered["lane"] == lane)))
+
+
+def _frozen(dataset: Dataset, layout: Layout, episodes: Array) -> Iterator[str]:
+    leaves = layout.obs.leaves
+    if all(map(_has_one_value, leaves)):  # As for a bandit.
+        return
+    frozen = frozen_leaves(dataset, episodes)
+    numbers, own = np.unique(episodes["lane"], return_inverse=True)
+    lengths = np.bincount(own, episodes["length"]).astype(np.int64)
+    steps = dict(zip(numbers.tolist(), lengths.tolist(), strict=True))
+    wholly = [lane for lane, still in frozen.items() if len(still) == len(leaves)]
+    cause = "the env may be stuck, or its observation may not show its state"
+    yield from _stillness("The observation", wholly, steps, cause)
+    for leaf in leaves:
+        if is_picture(leaf.shape, leaf.dtype):
+            lanes = [
+                lane for lane, still in frozen.items() if leaf in still and len(still) < len(leaves)
+            ]
+            cause = "rendering may have failed, or the camera sees nothing that moves"
+            yield from _stillness(f"The image `{leaf.name}`", lanes, steps, cause)
+
+
+def _has_one_value(leaf: Leaf) -> bool:
+    if isinstance(leaf.space, spaces.Box):
+        return bool((leaf.space.low == leaf.space.high).all())
+    return isinstance(leaf.space, spaces.Discrete) and bool(leaf.space.n == 1)
+
+
+def _stillness(subject: str, lanes: list[int], steps: dict[int, int], cause: str) -> Iterator[str]:
+    """`steps` has a count for each lane of the dataset."""
+    where = ""
+    if sum(steps[lane] for lane in lanes) < sum(steps.values()):
+        lanes = [lane for lane in lanes if steps[lane] >= _FEWEST_FROZEN_STEPS]
+        named = ", ".join(map(str, lanes[:_MOST_LANES_NAMED]))
+        if len(lanes) > _MOST_LANES_NAMED:
+            named += f" and {len(lanes) - _MOST_LANES_NAMED:,} more"
+        in_use = sum(map(bool, steps.values()))
+        where = f" of lane{'s' * (len(lanes) > 1)} {named} (there are {in_use:,})"
+    if (count := sum(steps[lane] for lane in lanes)) > 1:
+        yield f"{subject} never changes in the {count:,} steps{where}; {cause}."
+
+
+def _any_finished(dataset: Dataset, episodes: Array) -> bool:
+    """Closing a recorder marks its last step truncated, so that flag alone shows nothing."""
+    held = finished(episodes, cut_at_end=False).sum()
+    if dataset.manifest.totals.get("total_episodes", 0) > held:
+        return True  # They have been evicted.
+    truncated = episodes["flags"] & TRUNCATED != 0
+    is_followed = np.append(episodes["lane"][:-1] == episodes["lane"][1:], False)
+    timed_out = np.isin(episodes["length"], _time_limits(dataset.provenance))
+    is_real = is_followed | timed_out | _ran_to_its_end(dataset, int(episodes["length"].sum()))
+    return bool((episodes["flags"] & TERMINATED).any() or (truncated & is_real).any())
+
+
+def _time_limits(provenance: Mapping[str, Any]) -> list[int]:
+    limits = [
+        (wrapper.get("kwargs") or {}).get("max_episode_steps")
+        for source in provenance.get("sources", [])
+        for wrapper in source.get("wrappers") or ()
+    ]
+    return [limit for limit in limits if isinstance(limit, int)]
+
+
+def _ran_to_its_end(dataset: Dataset, steps: int) -> bool:
+    """Whether `gymreplay record` finished it. That command never marks a cut as truncated."""
+    match dataset.provenance:
+        case {"config": {"run": {"episodes": int()}}}:
+            return True
+        case {"config": {"run": {"steps": int(wanted)}}}:
+            return wanted == steps
+    return False

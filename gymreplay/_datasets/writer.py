@@ -1,0 +1,168 @@
+"""Writes a part on a thread of its own, so that the env's thread only copies rows."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+
+from gymreplay._datasets.filesystem.files import WriteFailed
+from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.parts import PartWriter
+from gymreplay._datasets.row_groups import (
+    GROUP_BYTES,
+    GROUP_ROWS,
+    GroupBuilder,
+    grouped,
+    without_cuts,
+)
+from gymreplay._store.layout import Layout
+from gymreplay._store.rows import Rows
+from gymreplay._threads import Task
+
+# With this many groups waiting, recording waits for the disk. That is what bounds memory.
+_BACKLOG = 2
+
+
+class BackgroundWriter:
+    """Takes rows in order, and gets them to disk in that order.
+
+    Its thread takes no lock but the outbox's own, so callers may wait for it while they hold
+    theirs. After a failure nothing more is written: the part stays an exact prefix.
+
+    Only that thread takes groups off the list. So `flush` changes nothing on the caller's thread,
+    and a signal handler may call it in the middle of another `flush`.
+    """
+
+    def __init__(
+        self, folder: Location, writer: PartWriter, on_failure: Callable[[], None]
+    ) -> None:
+        self._folder = folder
+        self._writer = writer
+        self._on_failure = on_failure
+        self._layout: Layout | None = None
+        self._failure: BaseException | None = None
+        self._lock = threading.RLock()
+        self._groups: list[GroupBuilder | Rows] = []  # The last may still be filling.
+        self._offer: tuple[Rows, GroupBuilder, int] | None = (
+            None  # With the pile's count before them.
+        )
+        self._taken: Rows | None = None
+        self._tasks = queue.SimpleQueue[Task[None] | None]()
+        self._is_stopped, self._may_compact = False, True
+        threading.Thread(target=self._run, name="gymreplay-writer", daemon=True).start()
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def add(self, layout: Layout, rows: Rows) -> None:
+        self.check()
+        self._layout = layout
+        with self._lock:
+            self._take(rows)
+            groups = len(self._groups)
+            has_filled = groups and not _has_room(self._groups[-1])
+        if has_filled:
+            task = self._ask(self._write_full)
+            if groups >= _BACKLOG:
+                task.wait()
+
+    def flush(self) -> None:
+        """Returns when all that was added is on disk."""
+        self.check()
+        self._ask(self._write_all).wait()
+        self.check()
+
+    def stop(self) -> None:
+        """Ends the thread, once it has done what it was asked."""
+        self._ask(self._stop).wait()
+        self._is_stopped = True
+        self._tasks.put(None)
+
+    def fail(self, error: BaseException) -> None:
+        """Takes no more rows from now on."""
+        self._failure = error
+        self._on_failure()
+
+    def check(self) -> None:
+        """Raises if a write has failed."""
+        if self._failure is not None:
+            raise WriteFailed(
+                f"could not write the dataset {self._folder} ({self._failure}). It is sound up to "
+                "its last flush, and the buffer still holds its steps: close() it to go on "
+                "without the dataset, and save() it elsewhere"
+            ) from self._failure
+
+    def _take(self, rows: Rows) -> None:
+        """After a Ctrl-C in here the store offers the same rows again. They are taken once."""
+        last = self._groups[-1] if self._groups else None
+        if self._offer is not None and self._offer[0] is rows:
+            _, pile, count_before = self._offer
+            if pile.count > count_before:
+                return
+            last = None  # Nothing may follow a half-made addition.
+        if rows.records.nbytes >= GROUP_BYTES or len(rows) >= GROUP_ROWS:
+            if rows is not self._taken:
+                self._taken, self._groups = rows, [*self._groups, rows]
+            return
+        if not isinstance(last, GroupBuilder) or last.full:
+            self._groups.append(last := GroupBuilder())
+        self._offer = rows, last, last.count
+        last.add(rows)
+
+    def _ask(self, work: Callable[[], None]) -> Task[None]:
+        task = Task(lambda: self._attempt(work))
+        self._tasks.put(task)
+        if self._is_stopped:  # Everything was written before the stop.
+            task.cancel()
+            task.run()
+        return task
+
+    def _run(self) -> None:
+        while task := self._tasks.get():
+            task.run()
+            del task
+            self._attempt(self._compact)
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            if not self.failed:
+                work()
+        except BaseException as error:
+            self.fail(error)
+            with self._lock:
+                self._groups = []
+
+    def _compact(self) -> None:
+        """At least one group's worth, so that merging keeps up however often there is a flush."""
+        while self._may_compact and self._layout and self._writer.compact(self._layout):
+            if not self._tasks.empty():
+                return
+
+    def _stop(self) -> None:
+        """The folder is about to be unlocked, so nothing may be written after this."""
+        self._may_compact = False
+
+    def _write_all(self) -> None:
+        self._write(len(self._groups))
+        self._writer.seal()
+
+    def _write_full(self) -> None:
+        with self._lock:
+            count = len(self._groups) - bool(self._groups and _has_room(self._groups[-1]))
+        self._write(count)
+
+    def _write(self, count: int) -> None:
+        for _ in range(count):
+            with self._lock:
+                taken = self._groups.pop(0)
+            assert self._layout is not None
+            if isinstance(taken, GroupBuilder) and not taken.count:
+                continue
+            for group in [taken.rows()] if isinstance(taken, GroupBuilder) else grouped([taken]):
+                self._writer.write(self._layout, without_cuts(group))
+
+
+def _has_room(group: GroupBuilder | Rows) -> bool:
+    return isinstance(group, GroupBuilder) and not group.full

@@ -1,1 +1,0 @@
-"""Signs that the contents of a sound dataset are wrong."""

@@ -1,0 +1,36 @@
+"""Module paths that have moved, but that stored pickles, datasets and env specs still name."""
+
+import functools
+import importlib
+import sys
+from types import ModuleType
+
+# For each old module: the module that now has its classes, and their names.
+_MOVED: dict[str, tuple[str, tuple[str, ...]]] = {
+    "_buffer.items": ("._buffer.torch_dataset", ("Items",)),
+    "_transforms.levels": ("._transforms", ("Dequantize", "Levels", "Scale")),
+    "_transforms.shift": ("", ("RandomShift",)),
+    "_views": ("", ()),
+    "_views.batch": ("", ("Batch",)),
+    "_views.episodes": ("", ("Episodes",)),
+    "_views.hindsight": ("", ("Hindsight",)),
+    "_views.priorities": ("", ("Prioritized",)),
+    "_views.sequences": ("", ("Sequences",)),
+    "_views.transitions": ("", ("Transitions",)),
+    "_views.unrolls": ("", ("Unrolls",)),
+    "wrappers._frame_stack": (".wrappers", ("FrameStack",)),
+    "wrappers._pointwise": (".wrappers", ("AbsorbingState", "BitDepth", "Quantize")),
+}
+
+
+def install_old_modules() -> None:
+    """Each stand-in imports nothing until one of its names is asked for."""
+    for old, (new, names) in _MOVED.items():
+        module = sys.modules[f"gymreplay.{old}"] = ModuleType(f"gymreplay.{old}")
+        vars(module)["__getattr__"] = functools.partial(_moved, f"gymreplay{new}", names)
+
+
+def _moved(module: str, names: tuple[str, ...], name: str) -> object:
+    if name not in names:
+        raise AttributeError(name)
+    return getattr(importlib.import_module(module), name)

@@ -1,0 +1,253 @@
+"""The JSON Schema of a config, made from the settings and from the signatures that they call.
+
+It is draft 7, which every YAML editor reads.
+"""
+
+import inspect
+import json
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import TypeAdapter
+from pydantic.fields import FieldInfo
+
+from gymreplay import Prioritized
+from gymreplay._config.buffer_settings import VIEWS, BufferSettings
+from gymreplay._config.descriptions import meaning
+from gymreplay._config.scalars import FLAGS, GROUPED, INFINITY, NUMBER, SUFFIXES
+from gymreplay._config.sections import Section
+from gymreplay._config.settings import SECTIONS, Settings
+from gymreplay._runs.build import TRANSFORMS
+from gymreplay._runs.callables import parameters_of, type_hints_of
+from gymreplay._runs.envs import PRESETS, WRAPPERS
+
+Schema = dict[str, Any]
+
+NOTHING: Schema = {"type": ["null", "string"], "pattern": "^None$"}
+
+_NUMBER_TEXT = rf"^\s*(?:{NUMBER.pattern}|{GROUPED.pattern})\s*[{''.join(SUFFIXES)}]?\s*$"
+_FLOAT_TEXT = rf"{_NUMBER_TEXT}|^{INFINITY.pattern}$"
+
+
+def value_schema(annotation: Any) -> Schema:
+    return _as_written(TypeAdapter(annotation).json_schema())
+
+
+def any_case(*words: str) -> str:
+    """A pattern for these words. JSON Schema has no flag that ignores case."""
+    spelled = (
+        "".join(f"[{char}{char.upper()}]" if char.isalpha() else f"[{char}]" for char in word)
+        for word in words
+    )
+    return rf"^\s*(?:{'|'.join(spelled)})\s*$"
+
+
+def one_of_words(words: Mapping[str, str]) -> Schema:
+    """A choice. The words are offered as they are, with their meanings, and taken in any case."""
+    offered: Schema = {"enum": list(words)}
+    if any(words.values()):
+        offered["enumDescriptions"] = list(words.values())
+    return {"anyOf": [offered, _or_text([], any_case(*words), f"one of {', '.join(words)}")]}
+
+
+def _as_written(schema: Schema) -> Schema:
+    """Pydantic's schema, widened."""
+    kind = schema.get("type")
+    if "anyOf" in schema:
+        return {"anyOf": [_as_written(option) for option in schema["anyOf"]]}
+    if kind == "string" and ("enum" in schema or "const" in schema):
+        return one_of_words(dict.fromkeys(schema.get("enum") or [schema["const"]], ""))
+    if kind in ("integer", "number"):
+        pattern = _FLOAT_TEXT if kind == "number" else _NUMBER_TEXT
+        return {**schema, **_or_text([kind], pattern, "a number, such as 20000, 2e4 or 20k")}
+    if kind == "boolean":
+        return _or_text([kind], any_case(*FLAGS), "true or false")
+    if kind == "null":
+        return NOTHING
+    if kind == "array" and "prefixItems" in schema:  # draft 7 has a tuple's types under `items`
+        rest = {key: value for key, value in schema.items() if key != "prefixItems"}
+        return {**rest, "items": [_as_written(item) for item in schema["prefixItems"]]}
+    return schema
+
+
+def _or_text(types: list[str], pattern: str, wanted: str) -> Schema:
+    return {
+        "type": [*types, "string"],
+        "pattern": pattern,
+        "patternErrorMessage": f"Expected {wanted}.",
+    }
+
+
+_ANYONES = r"^.+:.+$"  # module:Class or file.py:Class
+_VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "autoreset_mode")
+
+
+def schema_text() -> str:
+    return json.dumps(config_schema(), indent=2) + "\n"
+
+
+def config_schema() -> Schema:
+    definitions: dict[str, Schema] = {}
+    shapes = {name: _section(section) for name, section in SECTIONS.items() if name != "buffer"}
+    shapes["env"]["allOf"] = [_preset(name, make) for name, make in PRESETS.items() if name]
+    shapes["policy"]["properties"]["function"]["examples"] = ["random"]
+    shapes["policy"]["examples"] = ["random"]
+    shapes["buffer"] = _buffer(definitions)
+    shapes["wrappers"] = _calls("wrapper", WRAPPERS, definitions, skip=1, others=_ANYONES)
+    shapes["output"] = {"type": ["string", "number", "null"], "minLength": 1}  # a folder named 007
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        **_mapping(_fields(Settings.model_fields, shapes), _required(Settings)),
+        "patternProperties": {"^x-": {"description": "Ignored: a home for your anchors."}},
+        "definitions": definitions,
+    }
+
+
+def _mapping(properties: Mapping[str, Schema], required: list[str]) -> Schema:
+    schema = {"type": "object", "properties": dict(properties), "additionalProperties": False}
+    return {**schema, "required": required} if required else schema
+
+
+def _required(section: type[Section]) -> list[str]:
+    return [name for name, field in section.model_fields.items() if field.is_required()]
+
+
+def _fields(fields: Mapping[str, FieldInfo], shapes: Mapping[str, Schema]) -> dict[str, Schema]:
+    """Each field's schema. `shapes` has those that a type alone does not tell."""
+    return {
+        name: _described(shapes.get(name) or _field(field), field.description, field.default)
+        for name, field in fields.items()
+    }
+
+
+def _field(field: FieldInfo) -> Schema:
+    annotation: Any = field.annotation
+    if field.metadata:
+        annotation = Annotated[(annotation, *field.metadata)]
+    schema = value_schema(annotation)
+    if field.default_factory is list:
+        return {"anyOf": [schema, schema["items"], NOTHING]}
+    return {"anyOf": [schema, NOTHING]} if field.default_factory is dict else schema
+
+
+def _described(schema: Schema, description: str | None, default: Any = None) -> Schema:
+    notes: Schema = {"description": description} if description else {}
+    if isinstance(default, str | int | float | tuple):
+        notes["default"] = list(default) if isinstance(default, tuple) else default
+    return {**notes, **schema}
+
+
+def _section(section: type[Section]) -> Schema:
+    """A mapping, or its shorthand, or nothing if it needs nothing."""
+    required = _required(section)
+    schema = _mapping(_fields(section.model_fields, {}), required)
+    schema["type"] = ["object", "string"] if required else ["object", "string", "null"]
+    if section.shorthand is None:
+        schema["pattern"] = "^None$"
+        schema["patternErrorMessage"] = "Expected a mapping of key: value."
+    return {**schema, **typing.cast(Schema, section.model_config.get("json_schema_extra", {}))}
+
+
+def _buffer(definitions: dict[str, Schema]) -> Schema:
+    """Which keys a buffer takes depends on its kind."""
+    union = typing.get_args(Settings.model_fields["buffer"].annotation)
+    kinds = {kind: typing.get_args(each)[0] for kind, each in zip(VIEWS, union, strict=True)}
+    summaries = {kind: _summary(view) for kind, view in VIEWS.items()}
+    priority = _mapping(*_arguments(Prioritized))
+    shapes = {
+        "kind": one_of_words(summaries),
+        "transforms": _calls("transform", TRANSFORMS, definitions),
+        "priority": {"anyOf": [priority, value_schema(bool | None)]},
+    }
+    shared = {
+        name: _define(f"buffer.{name}", schema, definitions)
+        for name, schema in _fields(BufferSettings.model_fields, shapes).items()
+    }
+    branches = []
+    for kind, model in kinds.items():
+        own = {name: field for name, field in model.model_fields.items() if name not in shared}
+        chosen: Schema = {"properties": {"kind": {"pattern": any_case(kind)}}}
+        if kind != BufferSettings.model_fields["kind"].default:
+            chosen["required"] = ["kind"]
+        keys = _mapping({**shared, **_fields(own, {})}, _required(model))
+        branches.append({"if": chosen, "then": keys})
+    mapping = {"type": "object", "properties": {"kind": shared["kind"]}, "allOf": branches}
+    lone = {kind: summaries[kind] for kind, model in kinds.items() if not _required(model)}
+    short = {"anyOf": [one_of_words(lone), NOTHING]}
+    return {"if": {"type": "object"}, "then": mapping, "else": short}
+
+
+def _preset(name: str, make: Callable[..., Any]) -> Schema:
+    """Other keys than a preset's own go on to gymnasium.make, so none is unknown."""
+    arguments, _ = _arguments(make, skip=1, without=_VECTOR_ARGUMENTS)
+    chosen = {"preset": {"type": "string", "pattern": any_case(name)}}
+    return {
+        "if": {"properties": chosen, "required": ["preset"]},
+        "then": {"properties": {"kwargs": {"properties": arguments}}},
+    }
+
+
+def _calls(
+    noun: str,
+    ours: Mapping[str, Callable[..., Any]],
+    definitions: dict[str, Schema],
+    skip: int = 0,
+    others: str | None = None,
+) -> Schema:
+    """A list of `name`, `name: {arguments}` and `name: first argument`, or one of them alone."""
+    named: dict[str, Schema] = {}
+    by_pattern: dict[str, Schema] = {}
+    for name, target in ours.items():
+        arguments, required = _arguments(target, skip)
+        # Undescribed, so that hovering over the name tells of the name.
+        first = dict(next(iter(arguments.values()), NOTHING))
+        first.pop("description", None)
+        forms = [_mapping(arguments, required), first, NOTHING]
+        call = {"description": _summary(target), "anyOf": forms}
+        named[name] = by_pattern[_respelled(name)] = _define(f"{noun}.{name}", call, definitions)
+    if others:
+        by_pattern[others] = {"description": f"Anyone's {noun}, with its arguments."}
+    lone_names: list[Schema] = [
+        {"enum": list(ours), "enumDescriptions": [_summary(each) for each in ours.values()]},
+        {"type": "string", "pattern": "|".join(by_pattern)},
+    ]
+    one_key = {"patternProperties": by_pattern, "minProperties": 1, "maxProperties": 1}
+    forms = [*lone_names, {**_mapping(named, []), **one_key}]
+    entry = _define(noun, {"anyOf": forms}, definitions)
+    # As an anyOf, this would put stray separators in yaml-language-server's hover.
+    return {"items": entry, "if": {"anyOf": [{"type": "array"}, NOTHING]}, "else": entry}
+
+
+def _respelled(name: str) -> str:
+    """Matches FrameStack and frame-stack, but not frame_stack itself."""
+    words = ("".join(f"[{char}{char.upper()}]" for char in word) for word in name.split("_"))
+    return f"^(?!{name}$){'(?:[-_]|(?=[A-Z]))'.join(words)}$"
+
+
+def _arguments(
+    target: Callable[..., Any], skip: int = 0, without: tuple[str, ...] = ()
+) -> tuple[dict[str, Schema], list[str]]:
+    """The schema of each named parameter after the first `skip`, and which are required."""
+    hints = type_hints_of(target)
+    parameters = [
+        parameter
+        for parameter in parameters_of(target)[skip:]
+        if parameter.kind is not parameter.VAR_KEYWORD and parameter.name not in without
+    ]
+    schemas = {
+        each.name: _described(
+            value_schema(hints[each.name]), meaning(target, each.name), each.default
+        )
+        for each in parameters
+    }
+    return schemas, [each.name for each in parameters if each.default is each.empty]
+
+
+def _summary(target: Callable[..., Any]) -> str:
+    return " ".join((inspect.getdoc(target) or "").partition("\n\n")[0].split())
+
+
+def _define(name: str, schema: Schema, definitions: dict[str, Schema]) -> Schema:
+    definitions[name] = schema
+    return {"$ref": f"#/definitions/{name}"}

@@ -1,0 +1,213 @@
+"""Making an env again from a dataset's provenance. Only `Recipe.make` imports or runs anything."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from gymreplay._runs.callables import import_file
+from gymreplay.wrappers._exact import from_exact
+from gymreplay.wrappers._gl import choose_backend
+from gymreplay.wrappers._provenance import env_names, unwrap
+
+ATARI_VECTOR_ENV = "ale_py.vector_env:AtariVectorEnv"
+
+_OF_THE_BATCH = (
+    *("num_envs", "batch_size", "vectorization_mode", "autoreset_mode"),
+    *("num_threads", "thread_affinity_offset"),
+)
+
+
+def describe_one_game(description: Mapping[str, Any]) -> dict[str, Any]:
+    """The provenance of such a vector env, as that of a `LoneAtari`."""
+    kwargs = description.get("exact_kwargs", description["kwargs"])
+    own = {name: value for name, value in kwargs.items() if name not in _OF_THE_BATCH}
+    return {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
+
+
+class LoneAtari(gym.Env[Any, Any]):
+    """Over a vector env of one game. A reset by hand does there what an autoreset does."""
+
+    def __init__(self, envs: gym.vector.VectorEnv) -> None:
+        self._envs = envs
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        obs, _ = self._envs.reset(seed=seed)
+        return obs[0], {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        obs, rewards, terminated, truncated, _ = self._envs.step(np.array([action]))
+        return obs[0], rewards[0], terminated[0], truncated[0], {}
+
+    def close(self) -> None:
+        self._envs.close()
+
+
+# Gymnasium's and ours that change no step. Some would open a window or write files.
+_ONLOOKERS = frozenset(
+    {
+        *("HumanRendering", "RecordVideo", "RenderCollection", "PassiveEnvChecker"),
+        *("OrderEnforcing", "RecordEpisodeStatistics", "DictInfoToList", "Record", "RecordVector"),
+    }
+)
+
+
+class CannotRebuild(Exception):
+    """The provenance does not lead back to the env. The message says why."""
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    entry_point: str
+    kwargs: dict[str, Any] | None  # None if the wrapper did not keep them
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to make one wrapped env."""
+
+    env_id: str
+    entry_point: str | None  # None if only Gymnasium's registry knows it
+    env_module: str
+    kwargs: dict[str, Any]
+    wrappers: tuple[_Wrapper, ...]
+
+    @property
+    def modules(self) -> list[str]:
+        """What `make` imports."""
+        named = [self.entry_point or self.env_module, *(each.entry_point for each in self.wrappers)]
+        return [name.rsplit(":", 1)[0] for name in named]
+
+    def make(self) -> gym.Env[Any, Any]:
+        try:
+            env = self._make_core()
+            try:
+                return self._wrap(env)
+            except BaseException:
+                env.close()
+                raise
+        except CannotRebuild:
+            raise
+        except ModuleNotFoundError as error:
+            fix = "install it, or run this in the folder that has it"
+            raise CannotRebuild(f"{self.env_id} needs the module {error.name}; {fix}") from error
+        except Exception as error:  # the env's own code may raise anything
+            raise CannotRebuild(f"making {self.env_id} failed with {error!r}") from error
+
+    def _make_core(self) -> gym.Env[Any, Any]:
+        kwargs = dict(self.kwargs)
+        if self.entry_point == ATARI_VECTOR_ENV:
+            return LoneAtari(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
+        if kwargs.get("render_mode") == "human":
+            kwargs["render_mode"] = None
+        if self.env_id.startswith("dm_control/") and importlib.util.find_spec("dm_control"):
+            choose_backend(needed=kwargs.get("render_mode") is not None)
+        if self.entry_point is not None:
+            spec = EnvSpec(self.env_id, _load(self.entry_point))
+        else:
+            importlib.import_module(self.env_module)
+            if self.env_id not in gym.registry:
+                raise CannotRebuild(f"importing {self.env_module} does not register {self.env_id}")
+            spec = gym.registry[self.env_id]
+        bare = dataclasses.replace(
+            spec,
+            kwargs=kwargs,
+            max_episode_steps=None,
+            order_enforce=False,
+            disable_env_checker=True,
+            additional_wrappers=(),
+        )
+        return gym.make(bare)
+
+    def _wrap(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
+        # An entry point may put on wrappers of its own, and those are in the list too.
+        present = [type(each) for each in unwrap(env)[0]]
+        skipped = sum(not _looks_on(f"{kind.__module__}:{kind.__qualname__}") for kind in present)
+        for wrapper in self.wrappers[skipped:]:
+            kind = _load(wrapper.entry_point)
+            if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper)):
+                raise CannotRebuild(f"{wrapper.entry_point} is not a Gymnasium wrapper")
+            if wrapper.kwargs is None and len(inspect.signature(kind.__init__).parameters) > 2:
+                raise CannotRebuild(
+                    f"{wrapper.entry_point} did not keep its arguments, as a wrapper does through "
+                    "gymnasium.utils.RecordConstructorArgs"
+                )
+            env = kind(env, **(wrapper.kwargs or {}))
+        return env
+
+
+def read_recipes(sources: Sequence[Mapping[str, Any]]) -> dict[str | None, Recipe | str]:
+    """For each env's name, its recipe or why it has none. Under None, that of an only env."""
+    recipes: dict[str | None, Recipe | str] = {}
+    everyone: list[Recipe | str] = []
+    for source in sources:
+        try:
+            descriptions = source.get("sub_envs") or [source]
+            own = [_read_recipe(source, description) for description in descriptions]
+            if "id" in source:
+                recipes.update(zip(env_names(source), own, strict=False))
+        except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError):
+            own = ["the provenance does not describe an env"]
+        everyone += own
+    if everyone and all(repr(each) == repr(everyone[0]) for each in everyone):
+        recipes[None] = everyone[0]
+    return recipes
+
+
+def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> Recipe | str:
+    vector_class = source.get("vector_class")
+    if description["env_class"] == ATARI_VECTOR_ENV:
+        description = describe_one_game(description)
+    elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
+        return (
+            f"{vector_class} steps its envs as one, and a replay needs them one by one; record "
+            'with vectorization_mode="sync" or "async"'
+        )
+    for wrapper in source.get("vector_wrappers", ()):
+        if not _looks_on(wrapper["entry_point"]):
+            return f"the vector wrapper {wrapper['name']} cannot be applied to one env alone"
+    env_id, env_class = description["env_id"], description["env_class"]
+    if env_id is None:
+        return f"{env_class} was made by hand, not from an id, so its arguments are unknown"
+    listed = [each for each in description["wrappers"] if not _looks_on(each["entry_point"])]
+    if any(each["name"] == "Autoreset" for each in listed[:-1]):
+        return "the wrappers above Autoreset took resets for steps"
+
+    entry_point, arguments = description.get("entry_point"), []
+    names = [entry_point or env_class, *(each["entry_point"] for each in listed)]
+    for name, entry in zip(names, [description, *listed], strict=True):
+        is_only_a_module = entry is description and entry_point is None
+        if name.startswith("__main__:") or ("<" in name and not is_only_a_module):
+            return f"{name} was defined in a script or a function, so it cannot be imported"
+        try:
+            arguments.append(from_exact(entry.get("exact_kwargs", entry["kwargs"])))
+        except ValueError as error:
+            return f"{name} cannot be made again: {error}"
+    wrappers = tuple(map(_Wrapper, names[1:], arguments[1:]))
+    return Recipe(str(env_id), entry_point, env_class.partition(":")[0], arguments[0], wrappers)
+
+
+def _looks_on(entry_point: str) -> bool:
+    module, _, name = entry_point.partition(":")
+    return module.startswith(("gymnasium.", "gymreplay.")) and name in _ONLOOKERS
+
+
+def _load(entry_point: str) -> Any:
+    source, _, name = entry_point.rpartition(":")
+    if not source.endswith(".py"):
+        found: Any = importlib.import_module(source)
+    elif (found := import_file(source, [Path.cwd()])) is None:
+        raise CannotRebuild(f"{source} is not in {Path.cwd()}; run this in the config's folder")
+    for part in name.split("."):
+        found = getattr(found, part)
+    return found

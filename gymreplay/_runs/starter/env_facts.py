@@ -1,0 +1,178 @@
+"""What an env is like, found by making it the way a config would."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.error import NameNotFound, NamespaceNotFound
+
+from gymreplay._config.config import Config, read_config
+from gymreplay._config.settings import Settings
+from gymreplay._config.source_locations import Places
+from gymreplay._errors import ConfigError
+from gymreplay._runs.build import make_buffer, make_recorder
+from gymreplay._runs.callables import parameter_names
+from gymreplay._runs.envs import EnvMaker
+from gymreplay._runs.policies import make_policy
+from gymreplay._runs.registry import package_of, register_id, versions_of
+from gymreplay.wrappers import make_atari
+
+_KWARGS = "env.kwargs."
+_MISSING_ARGUMENTS = re.compile(
+    r"\S+ missing \d+ required [\w-]+ arguments?: ((?:'\w+',? ?(?:and )?)+)"
+)
+
+
+@dataclass(frozen=True)
+class EnvFacts:
+    """`id`, `preset` and `kwargs` make the env; the rest is what it then showed."""
+
+    id: str
+    preset: str | None
+    kwargs: dict[str, Any]
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    time_limit: int | None
+    is_minigrid: bool
+    reset_info: frozenset[str]
+    step_info: frozenset[str]
+    added: frozenset[str] = frozenset()  # the `kwargs` that the user did not give
+
+
+def inspect_env(env_id: str, arguments: Sequence[str] = (), folder: Path | None = None) -> EnvFacts:
+    """Make the env with these `key=value` arguments, and take a step.
+
+    `folder` is the config's, where its module may be.
+    """
+    if not env_id.strip():
+        raise ConfigError("the env's id is empty; give one such as CartPole-v1")
+    places, given = Places(env_id, folder), _read_arguments(arguments)
+    try:
+        if env_id.rpartition(":")[2].startswith("dm_control/"):
+            return _control_task(env_id.rpartition(":")[2], given, places)
+        return _registered_env(env_id, given, places)
+    except ImportError as error:
+        raise ConfigError(f"{env_id} cannot be made: {error}") from error
+    except ConfigError as error:
+        if isinstance(error.__cause__, NameNotFound | NamespaceNotFound):
+            raise ConfigError(f"{env_id} is not a registered env; {_hint(env_id)}") from error
+        if missing := _MISSING_ARGUMENTS.search(str(error)):
+            names = re.findall(r"'(\w+)'", missing[1])
+            words = shlex.join([env_id, *arguments, *(f"{name}=VALUE" for name in names)])
+            complaint = f"{env_id} needs arguments ({missing[0].strip()})"
+            raise ConfigError(f"{complaint}; run: gymreplay init {words}") from error
+        raise
+
+
+def _read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read as `record` reads env.kwargs.KEY=VALUE, which is accepted too."""
+    overrides = []
+    for argument in (each.removeprefix(_KWARGS) for each in arguments):
+        key, equals, _ = argument.partition("=")
+        if not (key and equals):
+            raise ConfigError(f"{argument!r} is not an argument for the env; write key=value")
+        if "." in key and key.partition(".")[0] in Settings.model_fields:
+            fix = "set it in the config that init writes, or pass it to record"
+            raise ConfigError(f"{key} is a setting, not an argument for the env; {fix}")
+        overrides.append(_KWARGS + argument)
+    return read_config({"env": "any"}, overrides).settings.env.kwargs
+
+
+def _control_task(env_id: str, given: dict[str, Any], places: Places) -> EnvFacts:
+    env_id = f"{env_id.removesuffix('-v0')}-v0"
+    try:
+        return _facts_with_preset(places, id=env_id, preset="dmc", kwargs=given)
+    except ConfigError:  # This machine may be unable to render. Any other fault comes up again.
+        facts = _facts_with_preset(
+            places, id=env_id, preset="dmc", kwargs={"pixels": False} | given
+        )
+        return replace(facts, added=frozenset(facts.kwargs.keys() - given.keys()))
+
+
+def _registered_env(env_id: str, given: dict[str, Any], places: Places) -> EnvFacts:
+    with places.blame("env", "id"):
+        specs = versions_of(register_id(env_id, places))
+    is_atari = any(package_of(spec.entry_point) == "ale_py" for spec in specs)
+    of_preset = parameter_names(make_atari) if is_atari else []
+    of_env = {key: value for key, value in given.items() if key not in of_preset}
+    with closing(_make(_config(places, id=env_id, kwargs=of_env))) as env:
+        module, colon, name = env_id.rpartition(":")
+        spec = env.unwrapped.spec
+        env_id = module + colon + (spec.id if spec else name)  # with its version, if it had none
+        if not _comes_from(env, "ale_py"):
+            return _facts(env, _config(places, id=env_id, kwargs=given))
+        has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
+    kwargs = given if has_noop else {"noop_max": 0} | given
+    facts = _facts_with_preset(places, id=env_id, preset="atari", kwargs=kwargs)
+    return replace(facts, added=frozenset(kwargs.keys() - given.keys()))
+
+
+def _config(places: Places, **env: Any) -> Config:
+    return Config(read_config({"env": env, "buffer": {"capacity": 100}}).settings, places)
+
+
+def _make(config: Config) -> gym.Env[Any, Any]:
+    return EnvMaker(config.settings.env, (), config.places)()
+
+
+def _facts_with_preset(places: Places, **env_settings: Any) -> EnvFacts:
+    config = _config(places, **env_settings)
+    with closing(_make(config)) as env:
+        return _facts(env, config)
+
+
+def _facts(env: gym.Env[Any, Any], config: Config) -> EnvFacts:
+    with make_buffer(config) as buffer:
+        make_recorder(config, env, buffer)  # refuses spaces that cannot be stored
+    policy = make_policy(config, env)
+    with config.places.blame("env"):
+        obs, reset_info = env.reset(seed=0)
+        reset_keys = frozenset(reset_info)
+        step_info = env.step(policy(obs)[0])[-1]
+    settings = config.settings.env
+    is_minigrid = _comes_from(env, "minigrid")
+    time_limit = env.spec.max_episode_steps if env.spec else None
+    if is_minigrid and time_limit is None:
+        time_limit = int(env.get_wrapper_attr("max_steps"))
+    return EnvFacts(
+        id=settings.id,
+        preset=settings.preset,
+        kwargs=settings.kwargs,
+        observation_space=env.observation_space,
+        action_space=env.action_space,
+        time_limit=time_limit,
+        is_minigrid=is_minigrid,
+        reset_info=reset_keys,
+        step_info=frozenset(step_info),
+    )
+
+
+def _comes_from(env: gym.Env[Any, Any], package: str) -> bool:
+    ancestors = type(env.unwrapped).__mro__
+    return any(each.__module__.partition(".")[0] == package for each in ancestors)
+
+
+def _hint(env_id: str) -> str:
+    """The newest env of the nearest name, whatever its case and namespace."""
+    typed = env_id.rpartition(":")[2]
+    newest = {spec.name.lower(): spec.id for spec in sorted(gym.registry.values(), key=_version)}
+    name = re.sub(r"-v\d+$", "", typed.rpartition("/")[2].lower())
+    nearest = get_close_matches(name, newest, n=1, cutoff=0.75)
+    if nearest:
+        return f"did you mean {newest[nearest[0]]}?"
+    return (
+        "ids look like CartPole-v1, ALE/Pong-v5 or dm_control/walker-walk-v0, and "
+        "module:Name-v0 imports the module that registers one"
+    )
+
+
+def _version(spec: EnvSpec) -> tuple[bool, int]:
+    """Newer sorts later. Gymnasium's namespaces of JAX envs repeat plain names, and give way."""
+    return spec.namespace in (None, "ALE"), spec.version or 0

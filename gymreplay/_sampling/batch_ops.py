@@ -1,0 +1,141 @@
+"""Several batches of one kind of view, as one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._sampling.batch import PER_ITEM_FIELDS, Batch
+from gymreplay._store.rows import Ints
+from gymreplay._transforms.transform import as_signed
+
+_PADDING = {"done": True, "keys": -1}
+_PRESENCE = {"extras": "present", "next_extras": "next_present", "start_extras": "start_present"}
+
+
+def join_batches(batches: Sequence[Batch], time_major: bool) -> Batch:
+    """An extra that only some batches have is absent from the others' items."""
+    parts = [batch.as_dict() for batch in batches]
+    if any(part.keys() != parts[0].keys() for part in parts):
+        raise InvalidInput("the buffers' batches have different fields; give them all one view")
+    joined = {}
+    for name in parts[0]:
+        axis = int(time_major and name not in PER_ITEM_FIELDS)
+        values = [part[name] for part in parts]
+        if name in _PRESENCE or name in _PRESENCE.values():
+            values = _with_every_extra(values, [len(batch) for batch in batches], axis)
+        joined[name] = _join(name, values, axis)
+    return Batch(**joined)
+
+
+def reordered(batch: Batch, order: Ints, time_major: bool) -> Batch:
+    """The items at these places."""
+    places = batch.key.new_tensor(order)
+
+    def take(name: str, values: Any) -> Any:
+        axis = int(time_major and name not in PER_ITEM_FIELDS)
+        if isinstance(values, list):
+            return _along(axis, values, lambda items: [items[place] for place in order])
+        return as_signed(values).index_select(axis, places).view(values.dtype)
+
+    return _changed(batch, take)
+
+
+def lengthened(batch: Batch, steps: int, time_major: bool) -> Batch:
+    """A batch of episodes with a time axis of `steps`, padded as the view pads."""
+    axis = int(not time_major)
+    more = steps - batch.mask.shape[axis]
+
+    def pad(name: str, values: Any) -> Any:
+        if name in PER_ITEM_FIELDS:
+            return values
+        if isinstance(values, list):
+            blank = None if axis else [None] * len(batch)
+            return _along(axis, values, lambda row: (row + [blank] * more)[: len(row) + more])
+        shape = list(values.shape)
+        kept = shape[axis] + min(more, 0)
+        shape[axis] += more
+        longer = values.new_full(shape, _PADDING.get(name, 0))
+        longer.narrow(axis, 0, kept).copy_(values.narrow(axis, 0, kept))
+        return longer
+
+    return _changed(batch, pad) if more else batch
+
+
+def _changed(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
+    """With each tensor and list changed, given the name of the field that it is in."""
+
+    def visit(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: visit(name, member) for key, member in value.items()}
+        if isinstance(value, tuple):
+            return tuple(visit(name, member) for member in value)
+        return change(name, value)
+
+    return Batch(**{name: visit(name, value) for name, value in batch.as_dict().items()})
+
+
+def _along(axis: int, nested: list[Any], change: Callable[[list[Any]], list[Any]]) -> list[Any]:
+    return [change(inner) for inner in nested] if axis else change(nested)
+
+
+def _with_every_extra(parts: list[dict[str, Any]], sizes: list[int], axis: int) -> list[Any]:
+    examples = {name: values for part in parts for name, values in part.items()}
+    return [
+        {
+            name: part[name] if name in part else _absent(e, size, axis)
+            for name, e in examples.items()
+        }
+        for part, size in zip(parts, sizes, strict=True)
+    ]
+
+
+def _absent(example: Any, size: int, axis: int) -> Any:
+    if not isinstance(example, list):
+        return example.new_zeros((*example.shape[:axis], size, *example.shape[axis + 1 :]))
+    if axis:
+        return [[None] * size for _ in example]
+    return [[None] * len(example[0]) if isinstance(example[0], list) else None for _ in range(size)]
+
+
+def _join(name: str, parts: Sequence[Any], axis: int) -> Any:
+    import torch
+
+    first = parts[0]
+    if any(_outline(part, axis) != _outline(first, axis) for part in parts):
+        outlines = " and ".join(str(_outline(part, axis)) for part in parts)
+        raise InvalidInput(
+            f"the buffers' batches differ in {name}: {outlines}; give them the same spaces, "
+            "transforms and device, and a view of fixed length"
+        )
+    if isinstance(first, dict):
+        return {key: _join(f"{name}/{key}", [part[key] for part in parts], axis) for key in first}
+    if isinstance(first, tuple) or (isinstance(first, list) and axis):
+        inner_axis = axis if isinstance(first, tuple) else 0
+        return type(first)(_join(name, members, inner_axis) for members in zip(*parts, strict=True))
+    if isinstance(first, list):
+        return [value for part in parts for value in part]
+    return torch.cat(_promotable(parts), axis)
+
+
+def _promotable(tensors: Sequence[Any]) -> list[Any]:
+    """torch promotes no unsigned dtype but uint8, so those follow NumPy's rule."""
+    import torch
+
+    names = {str(tensor.dtype).removeprefix("torch.") for tensor in tensors}
+    if len(names) == 1 or not names & {"uint16", "uint32", "uint64"}:
+        return list(tensors)
+    floats = [name for name in names if "float" in name]  # These are in the buffers' own dtype.
+    common = floats[0] if floats else np.result_type(*names).name
+    return [t if t.is_floating_point() else t.to(getattr(torch, common)) for t in tensors]
+
+
+def _outline(value: Any, axis: int) -> Any:
+    """What must agree for two fields to be joined."""
+    if isinstance(value, dict):
+        return sorted(map(str, value))
+    if isinstance(value, tuple | list):
+        return f"a tuple of {len(value)}" if isinstance(value, tuple) else "a list"
+    shape = ["B" if place == axis else size for place, size in enumerate(value.shape)]
+    return f"{shape} on {value.device}"

@@ -1,0 +1,95 @@
+"""Reading extras, with those that `update` gave to observations that no step leaves.
+
+A step's extras lie in the row that it led to. A final observation has no such row, nor has an env's
+newest, yet both have keys. So their values lie in their own row, as a dict in one reserved extra of
+observations. Such rows are few, and a second dense column would double the memory of latents.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gymreplay._store.addressing import step_rows
+from gymreplay._store.extras import WEIGHT, SparseColumns
+from gymreplay._store.rows import OBS_EXTRAS, Array, Bools, Ints, objects
+from gymreplay._store.store import Store
+
+STEPLESS_NAME = "_step_extras"
+STEPLESS = OBS_EXTRAS + STEPLESS_NAME
+
+Extra = tuple[str, Array, Bools]  # Its name, its values, and where there is one.
+
+
+def observation_extras(sparse: SparseColumns, rows: Ints) -> Iterator[Extra]:
+    for name, column in sparse.of_observations.items():
+        if name != STEPLESS_NAME:
+            yield name, column.gather(rows), column.present(rows)
+
+
+def step_extras(sparse: SparseColumns, rows: Ints, led_to: Ints) -> Iterator[Extra]:
+    """Of the steps from `rows` to `led_to`. A step's own value wins over its observation's."""
+    stepless = _stepless_values(sparse, rows) if STEPLESS in sparse.columns else {}
+    for name, column in sparse.of_steps.items():
+        values, present = column.gather(led_to), column.present(led_to)
+        if name in stepless:
+            values = _filled(values, present, stepless.pop(name))
+        yield name, values, present
+    for name, by_place in stepless.items():  # A loaded buffer lacks a column that no step used.
+        example = next(iter(by_place.values()))
+        if isinstance(example, np.ndarray | np.generic):
+            values = np.zeros((*rows.shape, *example.shape), example.dtype)
+        else:
+            values = np.full(rows.shape, None)
+        present = np.zeros(rows.shape, bool)
+        yield name, _filled(values, present, by_place), present
+
+
+def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
+    """Each step's `weight` extra, else 1. A final observation has the weight of the last step,
+    unless `update` gave it its own."""
+    weights = np.empty(keys.shape, dtype)
+    weights.fill(1)
+    if column := store.sparse.columns.get(WEIGHT):
+        own_rows, led_to = step_rows(store.pool.grid, keys)
+        rows = np.where(led_to >= 0, led_to, own_rows)
+        present = column.present(rows)
+        weights[present] = column.gather(rows[present])
+        if STEPLESS in store.sparse.columns:
+            own = _stepless_values(store.sparse, own_rows).get("weight", {})
+            weights = _filled(weights, present & (led_to >= 0), own).astype(dtype)
+    return weights
+
+
+def write_stepless(sparse: SparseColumns, name: str, rows: Ints, values: Array) -> None:
+    """Give these observations a value of a step extra. The reserved column must exist."""
+    column = sparse.columns[STEPLESS]
+    # Copies, since a view would keep its whole batch in memory.
+    own = values if values.dtype.hasobject else [value.copy() for value in values]
+    pairs = zip(column.gather(rows), own, strict=True)
+    column.write(rows, objects([{**(held or {}), name: value} for held, value in pairs]))
+
+
+def _stepless_values(sparse: SparseColumns, rows: Ints) -> dict[str, dict[tuple[int, ...], Any]]:
+    """By name, and then by place in `rows`."""
+    column = sparse.columns[STEPLESS]
+    present = column.present(rows)
+    found: dict[str, dict[tuple[int, ...], Any]] = {}
+    for place, held in zip(np.argwhere(present), column.gather(rows[present]), strict=True):
+        for name, value in held.items() if isinstance(held, dict) else ():
+            found.setdefault(name, {})[tuple(place)] = value
+    return found
+
+
+def _filled(values: Array, present: Bools, by_place: dict[tuple[int, ...], Any]) -> Array:
+    """`values`, with these where none is present. Marks them in `present`."""
+    for place, value in by_place.items():
+        if present[place]:
+            continue
+        if not values.dtype.hasobject:
+            # The column may have been made anew since, in a buffer that was loaded without it.
+            if getattr(value, "shape", None) != values.shape[present.ndim :]:
+                continue
+            values = values.astype(np.promote_types(values.dtype, value.dtype), copy=False)
+        values[place], present[place] = value, True
+    return values

@@ -1,0 +1,339 @@
+"""Which rows start an item, and how to get from an item's rank to its key and back.
+
+An index keeps one bit for each row, and for each block a running count of the items before it in
+its lane. Ranks run lane by lane, oldest first, whatever slots the blocks happen to lie in.
+"""
+
+import random
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gymreplay._kernels import hot_kernel, inlined, kernel
+from gymreplay._kernels.intrinsics import count_bits, prefetch
+from gymreplay._kernels.random import Seeds, random_below
+from gymreplay._store.addressing import (
+    BLOCK_BITS,
+    IN_BLOCK,
+    POSITION_BITS,
+    BlockTable,
+    header_of,
+    is_held,
+    slot_of,
+)
+from gymreplay._store.pool import padded
+from gymreplay._store.rows import FIRST, GAP, STEPPED, TERMINATED, WHOLE, Array, Ints
+from gymreplay._store.store import Store
+
+# Which rows may start an item.
+STEPS, STEPS_AND_TERMINALS, OBSERVATIONS, FIRST_ROWS, WHOLE_EPISODES = range(5)
+# What a window does at an episode's end.
+CROSS, WITHIN, PAD = range(3)
+_NO, _YES, _NOT_YET = range(3)
+
+# Indexes may take this many bytes together, or as many as the pool's rows if that is more.
+_INDEX_BYTES = 64 << 20
+_OBJECT_BYTES = 1024  # Of an index beside its arrays, roughly.
+_FEWEST_INDEXES = 16
+_GUESSES = 4
+
+_BLOCK = np.dtype([("bits", "i8"), ("before", "i8")])
+_LANE = np.dtype([(name, "i8") for name in ("scanned", "found", "evicted", "end", "rows_end")])
+
+NO_SLOTS = np.zeros(0, np.int64)
+
+
+class ItemRule(NamedTuple):
+    """Views with equal rules share one index."""
+
+    starts: int
+    reach: int = 0  # How many steps (or rows, for OBSERVATIONS) must follow the start.
+    boundary: int = WITHIN
+    stride: int = 1
+
+
+class IndexArrays(NamedTuple):
+    blocks: Array  # _BLOCK, by slot.
+    lanes: Array  # _LANE, by lane. The ends are running counts, of items and of judged rows.
+
+
+class Index:
+    def __init__(self, store: Store, rule: ItemRule) -> None:
+        self.rule = rule
+        self.count = 0
+        self.marks = IndexArrays(np.zeros(0, _BLOCK), np.zeros(0, _LANE))
+        self._pool = store.pool
+        self.follow(NO_SLOTS)
+
+    def reserve(self) -> None:
+        """Allocate for the pool's present room, so that `follow` need not."""
+        grid, (blocks, lanes) = self._pool.grid, self.marks
+        if len(blocks) < len(grid.block_keys):
+            self.marks = self.marks._replace(blocks=padded(blocks, len(grid.block_keys)))
+        if len(lanes) < len(grid.lanes):
+            self.marks = self.marks._replace(lanes=padded(lanes, len(grid.lanes)))
+
+    def follow(self, freed: Ints) -> None:
+        """Catch up with any number of commits. Safe to interrupt and run again."""
+        self.reserve()
+        self.count = _scan(self._pool.grid, self.marks, *self.rule)
+
+    def nbytes(self) -> int:
+        return _index_bytes(len(self.marks.lanes), self._pool.used_rows)
+
+    def draw(self, count: int, replace: bool, seeds: Seeds) -> Ints:
+        """The keys of `count` items, exactly uniform."""
+        if not replace:
+            return self.keys_at(seeds.generator().choice(self.count, count, replace=False))
+        keys = np.empty(count, np.int64)
+        _draw(self._pool.grid, self.marks, seeds.next(), keys)
+        return keys
+
+    def keys_at(self, ranks: Ints) -> Ints:
+        """For ranks from 0 to `count` - 1."""
+        keys = np.array(ranks, np.int64)
+        _select(self._pool.grid, self.marks, keys)
+        return keys
+
+    def ranks_of(self, keys: Ints) -> Ints:
+        """How many items come before each key, which must be in a lane that exists."""
+        ranks = np.array(keys, np.int64)
+        _rank(self._pool.grid, self.marks, ranks)
+        return ranks
+
+    def has(self, keys: Ints) -> Array:
+        """Whether an item starts at each key. Safe for any keys."""
+        found = np.empty(len(keys), bool)
+        _look_up(self._pool.grid, self.marks, np.array(keys, np.int64), found)
+        return found
+
+
+class Indexes:
+    """A store's indexes. Each is made, and later catches up, only when it is asked for.
+
+    So recording costs the same however many views have been used.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._commits = 0
+        self._by_rule: dict[
+            ItemRule, tuple[Index, int]
+        ] = {}  # With the commits that each has seen.
+        self._random = random.Random(0)
+        store.listeners.append(self)
+
+    def reserve(self) -> None:
+        """Nothing is allocated during a commit."""
+
+    def follow(self, freed: Ints) -> None:
+        self._commits += 1
+
+    def nbytes(self) -> int:
+        pool = self.store.pool
+        return len(self._by_rule) * _index_bytes(len(pool.grid.lanes), pool.used_rows)
+
+    def get(self, rule: ItemRule) -> Index:
+        """The rule's index, which is good until the next commit. Safe to interrupt."""
+        index, seen = self._by_rule.get(rule, (None, -1))
+        if index is None:
+            self._make_room()
+            index = Index(self.store, rule)
+        elif seen == self._commits:
+            return index
+        else:
+            index.follow(NO_SLOTS)
+        self._by_rule[rule] = index, self._commits
+        return index
+
+    def _make_room(self) -> None:
+        """Evict at random: evicting the oldest would miss every time on rules that take turns."""
+        pool = self.store.pool
+        each = _index_bytes(len(pool.grid.lanes), pool.used_rows) + _OBJECT_BYTES
+        most = max(max(_INDEX_BYTES, pool.nbytes) // each, _FEWEST_INDEXES)
+        while len(self._by_rule) >= most:
+            del self._by_rule[self._random.choice(list(self._by_rule))]
+
+
+def _index_bytes(lanes: int, rows: int) -> int:
+    return lanes * _LANE.itemsize + (rows >> BLOCK_BITS) * _BLOCK.itemsize
+
+
+def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
+    """`count` different keys, each drawn from those that are left, with non-uniform chances."""
+    keys, size = np.zeros(0, np.int64), count
+    while len(keys) < count:
+        keys = np.concatenate([keys, draw(size)])
+        keys = keys[np.sort(np.unique(keys, return_index=True)[1])]
+        size = min(2 * size, max(count, 1 << 20))
+    return keys[:count]
+
+
+@hot_kernel
+def _scan(
+    grid: BlockTable, marks: IndexArrays, starts: int, reach: int, boundary: int, stride: int
+) -> int:
+    """Judge the rows that are new, and give the number of items. A verdict is never revised."""
+    count = rows = 0
+    for number in range(len(grid.lanes)):
+        lane, own = grid.lanes[number], marks.lanes[number]
+        key = own.scanned = max(own.scanned, lane.head)
+        while key < lane.tail:
+            verdict = _judge(grid, lane, key, starts, reach, boundary, stride)
+            if verdict == _NOT_YET:
+                break
+            block = marks.blocks[slot_of(grid, key)]
+            if key & IN_BLOCK == 0 or key == lane.head:
+                block.bits, block.before = 0, own.found
+            block.bits |= verdict << (key & IN_BLOCK)
+            own.found += verdict
+            key += 1
+        own.scanned = key
+        own.evicted = _found_before(grid, marks, lane.head)
+        count += own.found - own.evicted
+        rows += key - lane.head
+        own.end, own.rows_end = count, rows
+    return count
+
+
+@inlined
+def _judge(
+    grid: BlockTable, lane: Any, key: int, starts: int, reach: int, boundary: int, stride: int
+) -> int:
+    header = header_of(grid, key)
+    if starts == FIRST_ROWS:
+        return _YES if header.flags & FIRST else _NO
+    if starts == WHOLE_EPISODES:
+        return _NOT_YET if key == lane.episode else _YES if header.flags & WHOLE else _NO
+    if starts != OBSERVATIONS and not header.flags & STEPPED:
+        if lane.run >= 0 and key == lane.tail - 1:
+            return _NOT_YET
+        return _YES if starts == STEPS_AND_TERMINALS and header.flags & TERMINATED else _NO
+    if stride > 1 and header.step % stride:
+        return _NO
+    if key + reach >= lane.tail:
+        has_ended = lane.run < 0 or key < lane.run
+        return _YES if boundary == PAD and has_ended else _NOT_YET
+    if boundary == PAD or header_of(grid, key + reach).age >= reach:
+        return _YES
+    return _NO if boundary == WITHIN else _judge_crossing(grid, lane, key, starts, reach)
+
+
+@inlined
+def _judge_crossing(grid: BlockTable, lane: Any, key: int, starts: int, reach: int) -> int:
+    while reach:
+        key += 1
+        if key == lane.tail:
+            return _NOT_YET
+        flags = header_of(grid, key).flags
+        if flags & GAP:
+            return _NO
+        if starts == OBSERVATIONS or not flags & FIRST:
+            reach -= 1
+    return _YES
+
+
+@inlined
+def _found_before(grid: BlockTable, marks: IndexArrays, key: int) -> Any:
+    """The items ever found in the key's lane before it. The key is at the head or past it."""
+    own = marks.lanes[key >> POSITION_BITS]
+    if key >= own.scanned:
+        return own.found
+    block = marks.blocks[slot_of(grid, key)]
+    return block.before + count_bits(block.bits & ~(-1 << (key & IN_BLOCK)))
+
+
+@inlined
+def is_item(grid: BlockTable, marks: IndexArrays, key: int) -> Any:
+    """For a key that is held."""
+    if key >= marks.lanes[key >> POSITION_BITS].scanned:
+        return False
+    return (marks.blocks[slot_of(grid, key)].bits >> (key & IN_BLOCK)) & 1 == 1
+
+
+@inlined
+def _lane_at(ends: Ints, rank: int) -> int:
+    """There is a power of two of lanes, which makes this search free of branches."""
+    number, half = 0, len(ends) >> 1
+    while half:
+        number += half * (ends[number + half - 1] <= rank)
+        half >>= 1
+    return number
+
+
+@inlined
+def _key_at(grid: BlockTable, marks: IndexArrays, rank: int) -> int:
+    number = _lane_at(marks.lanes["end"], rank)
+    own = marks.lanes[number]
+    target = own.found - (own.end - rank)
+    low, high = grid.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
+    below, above, tries = own.evicted, own.found, 0
+    while True:
+        # Items are spread almost evenly, so a guess or two beats halving; halving bounds the worst.
+        share = (target - below + 0.5) / (above - below) if tries < _GUESSES else 0.5
+        middle = min(low + int(share * (high - low + 1)), high)
+        block = marks.blocks[slot_of(grid, middle << BLOCK_BITS)]
+        after = block.before + count_bits(block.bits)
+        if target < block.before:
+            high, above = middle - 1, block.before
+        elif target >= after:
+            low, below = middle + 1, after
+        else:
+            return int((middle << BLOCK_BITS) + _nth_bit(block.bits, target - block.before))
+        tries += 1
+
+
+@inlined
+def _nth_bit(bits: int, n: int) -> int:
+    place = 0
+    for width in (32, 16, 8, 4, 2, 1):
+        lower = count_bits((bits >> place) & ((1 << width) - 1))
+        is_above = n >= lower
+        n -= lower * is_above
+        place += width * is_above
+    return place
+
+
+@hot_kernel
+def _draw(grid: BlockTable, marks: IndexArrays, seed: int, keys: Ints) -> None:
+    last = marks.lanes[len(marks.lanes) - 1]
+    if 2 * last.end < last.rows_end:
+        for place in range(len(keys)):
+            keys[place] = _key_at(grid, marks, random_below(seed, place, last.end))
+        return
+    # Most rows are items, so trying rows takes at most two tries on average and beats searching.
+    ends, place, tries = marks.lanes["rows_end"], 0, 0
+    blocks = np.int64(marks.blocks.ctypes.data)
+    while place < len(keys):
+        # In loops this short, a large buffer's cache misses overlap.
+        tried = keys[place:]
+        for at in range(len(tried)):
+            rank = random_below(seed, tries + at, last.rows_end)
+            own = marks.lanes[_lane_at(ends, rank)]
+            tried[at] = own.scanned - (own.rows_end - rank)
+        for key in tried:
+            prefetch(blocks + slot_of(grid, key) * marks.blocks.itemsize)
+        for key in tried:
+            keys[place] = key
+            place += is_item(grid, marks, key)
+        tries += len(tried)
+
+
+@kernel
+def _select(grid: BlockTable, marks: IndexArrays, ranks: Ints) -> None:
+    for place in range(len(ranks)):
+        ranks[place] = _key_at(grid, marks, ranks[place])
+
+
+@kernel
+def _rank(grid: BlockTable, marks: IndexArrays, keys: Ints) -> None:
+    for place, key in enumerate(keys):
+        own, head = marks.lanes[key >> POSITION_BITS], grid.lanes[key >> POSITION_BITS].head
+        keys[place] = own.end - own.found + _found_before(grid, marks, max(key, head))
+
+
+@kernel
+def _look_up(grid: BlockTable, marks: IndexArrays, keys: Ints, found: Array) -> None:
+    for place, key in enumerate(keys):
+        found[place] = is_held(grid, key) and is_item(grid, marks, key)

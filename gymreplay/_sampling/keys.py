@@ -1,0 +1,143 @@
+"""Checks of the keys that users pass back, and why a key starts no item."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gymreplay._checks import check_float
+from gymreplay._errors import InvalidInput
+from gymreplay._sampling import Batch, View
+from gymreplay._sampling.index import OBSERVATIONS, WHOLE_EPISODES, WITHIN, Index
+from gymreplay._sampling.priorities import HIGHEST_PRIORITY
+from gymreplay._store.addressing import POSITION_BITS, BlockTable, rows_of
+from gymreplay._store.rows import FIRST, STEPPED, Array, Bools, Ints
+from gymreplay._store.store import Store
+from gymreplay._store.values import as_array
+
+_KEEP_INT64 = (
+    "keep `batch.key` as int64, and out of JAX, which narrows it unless jax_enable_x64 is set"
+)
+
+
+def key_bound(store: Store) -> int:
+    """No key of this store is higher."""
+    return int(store.pool.grid.lanes["tail"][-1])
+
+
+def as_keys(key: Any, bound: Callable[[], int]) -> Ints:
+    """A copy as int64. Refuses a dtype too narrow for the highest key, which `bound` gives.
+
+    A key's upper bits name its lane, so a narrowed key would be a valid key of the first env.
+    """
+    keys = as_array("key", key)
+    if keys.dtype.kind not in "iu" and keys.size:
+        raise InvalidInput(
+            f"key must be the integers of a batch's `key`, not {keys.dtype}; {_KEEP_INT64}"
+        )
+    is_narrow = keys.itemsize < 8 and keys.size and not _is_python_ints(key)
+    if is_narrow and bound() > np.iinfo(keys.dtype).max:
+        raise InvalidInput(
+            f"key is {keys.dtype}, which is too narrow for this buffer's keys: it has lost the "
+            f"bits that tell envs and steps apart; {_KEEP_INT64}"
+        )
+    return keys.astype(np.int64)
+
+
+def checked_keys(store: Store, key: Any) -> Ints:
+    """Keys as int64. They may be stale, or -1, but not from the future."""
+    keys = as_keys(key, lambda: key_bound(store))
+    tails = store.pool.grid.lanes["tail"]
+    unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
+    if unknown.any():
+        raise InvalidInput(f"the key {keys[unknown][0]} is not from this buffer")
+    return keys
+
+
+def keyed_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tuple[Ints, Array]:
+    """Flat keys, and a float64 for each."""
+    keys, values = as_keys(key, bound), as_array("priority", priority)
+    if values.size != keys.size and values.ndim:
+        raise InvalidInput(
+            f"priority has the shape {values.shape}; give one number for each key, {keys.shape}"
+        )
+    values = values if values.size == keys.size else np.full(keys.size, values)
+    return keys.ravel(), values.astype(np.float64).ravel()
+
+
+def require_items(store: Store, index: Index, view: View, keys: Ints) -> None:
+    """Raise unless an item of the view starts at each of these checked keys."""
+    if len(missing := keys[~index.has(keys)]):
+        cause = _why_no_item(store.pool.grid, index, view, int(missing[0]))
+        raise InvalidInput(f"no item of {view} starts at the key {missing[0]}: {cause}")
+
+
+def _why_no_item(grid: BlockTable, index: Index, view: View, key: int) -> str:
+    if key < 0:
+        return "it marks padding; choose keys with the batch's `mask`"
+    lane, rule = grid.lanes[key >> POSITION_BITS], index.rule
+    if key < lane["head"]:
+        return "it was evicted; use keys sooner, or raise the capacity"
+    header = grid.headers[rows_of(grid, np.array([key], np.int64))[0]]
+    is_undecided = key >= index.marks.lanes["scanned"][key >> POSITION_BITS]
+    if rule.starts == WHOLE_EPISODES:
+        if key == lane["episode"]:
+            cause = "its episode is still running"
+        elif header["flags"] & FIRST:
+            cause = "its episode has a gap, or was not recorded from its first step"
+        else:
+            cause = f"is step {header['step']} of its episode, whose key is that of step 0"
+    elif rule.starts != OBSERVATIONS and not header["flags"] & STEPPED:
+        is_newest = lane["run"] >= 0 and key == lane["tail"] - 1
+        which = "its env's newest" if is_newest else "the last before an episode's end or a gap"
+        cause = f"no step starts at its observation, which is {which}"
+    elif header["step"] % rule.stride:
+        cause = f"is step {header['step']} of its episode, which the stride does not divide"
+    elif is_undecided:
+        cause = f"too few steps follow it so far: an item needs {view._needs()}"
+    else:
+        obstacle = "its episode's end or a gap" if rule.boundary == WITHIN else "a gap"
+        cause = f"{obstacle} comes too soon after it: an item needs {view._needs()}"
+    return f"it is held, but {cause}"
+
+
+def _is_python_ints(key: Any) -> bool:
+    """These are exact, whatever dtype NumPy picks for them."""
+    if isinstance(key, list | tuple | range):
+        return all(map(_is_python_ints, key))
+    return isinstance(key, int)
+
+
+_POSITION = (1 << POSITION_BITS) - 1
+
+
+def pool_keys(batch: Batch, source: int, sources: int) -> None:
+    """Rewrites the keys of one source's batch."""
+    for name in ("key", "keys"):
+        if (keys := getattr(batch, name, None)) is not None:
+            lanes = (keys >> POSITION_BITS) * sources + source
+            setattr(batch, name, (lanes << POSITION_BITS | keys & _POSITION).where(keys >= 0, keys))
+
+
+def pooled_bound(sources: int, of_first: Callable[[], int]) -> int:
+    """A bound on pooled keys that is good for telling whether they fit a narrow dtype."""
+    return of_first() if sources == 1 else sources << POSITION_BITS
+
+
+def by_source(keys: Ints, sources: int) -> Iterator[tuple[int, Bools, Ints]]:
+    """Each source, which of the pooled keys are its own, and those keys as it knows them."""
+    if keys.min(initial=0) < -1:
+        raise InvalidInput(f"the key {keys.min()} is not from this buffer")
+    lanes, owners = np.divmod(keys >> POSITION_BITS, sources)
+    own_keys = np.asarray(lanes << POSITION_BITS | keys & _POSITION)
+    for source in range(sources):
+        is_own = (owners == source) & (keys >= 0)
+        yield source, is_own, own_keys[is_own]
+
+
+def checked_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tuple[Ints, Array]:
+    """As `keyed_priorities`, with the values checked before any source changes."""
+    keys, values = keyed_priorities(key, priority, bound)
+    for extreme in (values.min(initial=0), values.max(initial=0)):
+        check_float("a priority", float(extreme), 0, HIGHEST_PRIORITY)
+    return keys, values

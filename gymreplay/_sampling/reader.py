@@ -1,0 +1,148 @@
+"""Turns the rows that a view names into the fields of a batch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._kernels.random import Seeds
+from gymreplay._sampling.batch import Batch
+from gymreplay._sampling.device_transfer import DeviceTransfer
+from gymreplay._sampling.extras import observation_extras, step_extras, stored_weights
+from gymreplay._sampling.index import Indexes
+from gymreplay._store.gather import gather_steps
+from gymreplay._store.layout import Leaf
+from gymreplay._store.rows import Array, Ints
+from gymreplay._transforms import (
+    ObservationTransform,
+    RandomShift,
+    Read,
+    ReadContext,
+    Transform,
+)
+from gymreplay._transforms.chain import changes, has_absorbing, history_needed
+from gymreplay._transforms.reward import reward_bounds
+
+Fields = dict[str, Any]
+
+
+class Reader:
+    """Reads one store through one series of transforms. Use it under the store's lock."""
+
+    def __init__(
+        self,
+        indexes: Indexes,
+        transforms: Sequence[Transform],
+        transfer: DeviceTransfer,
+        seeds: Seeds,
+    ) -> None:
+        store = indexes.store
+        assert store.layout is not None
+        self.store, self.pool, self.layout = store, store.pool, store.layout
+        self.sparse = store.sparse
+        self.indexes, self.seeds, self.transfer = indexes, seeds, transfer
+        self.tensor, self.cast, self.real = transfer.exact, transfer.cast, transfer.real
+        self.low, self.high = reward_bounds(transforms)
+        self.absorbing = has_absorbing(transforms)
+        store.keep_history(history_needed(transforms))
+        self.transformed: set[str] = set()
+        self._obs_reads = self._chain(transforms)
+        self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
+        self._packed = self._packed_pair(transforms)
+        # One gather for obs and next_obs finds their shared frames in the cache. But the two
+        # need shifts of their own, and halves of one tensor would share autograd's version count.
+        is_shifted = any(isinstance(transform, RandomShift) for transform in transforms)
+        self._reads_pairs = transfer.on_host and store.storage.kind != "device" and not is_shifted
+        is_ready = all(transfer.leaves_alone(leaf.dtype) for leaf in self.layout.leaves)
+        self._deliver_packed = self.tensor if is_ready else self.cast
+
+    def _packed_pair(self, transforms: Sequence[Transform]) -> tuple[Any, Any] | None:
+        """The observation's and the action's column, if both are plain arrays inside the rows."""
+        layout = self.layout
+        if any(isinstance(transform, ObservationTransform) for transform in transforms):
+            return None
+        if not (layout.obs.is_leaf and layout.action.is_leaf):
+            return None
+        pair = self.store.columns["obs"], self.store.columns["action"]
+        return (
+            pair if all(getattr(one, "region", None) is self.pool.region for one in pair) else None
+        )
+
+    def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
+        tree, replay = self.layout.obs, ReadContext(self.store, self.seeds)
+        reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
+        for transform, leaf, _ in changes(tree, transforms):
+            reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
+            self.transformed.add(leaf.name)
+        return list(reads.values())
+
+    def _stored(self, leaf: Leaf) -> Read:
+        gather, tensor = self.store.columns[leaf.name].gather, self.tensor
+        if self.transfer.on_host or leaf.dtype != np.uint8:
+            return gather
+
+        def read_on_device(rows: Ints, batch_axis: int) -> Any:
+            """Bytes cross as they are, and the transforms expand them there."""
+            pixels = gather(rows)
+            return tensor(pixels) if isinstance(pixels, np.ndarray) else pixels
+
+        return read_on_device
+
+    def obs(self, rows: Ints, batch_axis: int = 0) -> Any:
+        tree, cast = self.layout.obs, self.cast
+        if tree.is_leaf:
+            return cast(self._obs_reads[0](rows, batch_axis))
+        return tree.unflatten([cast(read(rows, batch_axis)) for read in self._obs_reads])
+
+    def action(self, rows: Ints) -> Any:
+        """The actions that led to these rows."""
+        tree, cast = self.layout.action, self.cast
+        if tree.is_leaf:
+            return cast(self._action_columns[0].gather(rows))
+        return tree.unflatten([cast(column.gather(rows)) for column in self._action_columns])
+
+    def extras(
+        self, obs_rows: Ints, led_to: Ints | None = None, key_rows: Ints | None = None
+    ) -> tuple[Fields, Fields]:
+        """The extras of these observations, and of the steps that led to `led_to`; and presence.
+
+        `key_rows` are the rows that the steps' keys name, where those are not `obs_rows`.
+        """
+        values: Fields = {}
+        present: Fields = {}
+        sparse = self.sparse
+        if sparse.of_steps or sparse.of_observations:
+            rows = obs_rows if key_rows is None else key_rows
+            of_steps = () if led_to is None else step_extras(sparse, rows, led_to)
+            for name, found, is_there in (*of_steps, *observation_extras(sparse, obs_rows)):
+                values[name], present[name] = self.cast(found), self.tensor(is_there)
+        return values, present
+
+    def weights(self, keys: Ints) -> Array:
+        return stored_weights(self.store, keys, self.real)
+
+    def transition(self, rows: Ints) -> Fields:
+        """What is stored of the steps whose obs, action and next_obs are at rows[0] to rows[2]."""
+        if self._packed is not None:
+            obs, action, next_obs = map(self._deliver_packed, gather_steps(*self._packed, rows))
+        elif self._reads_pairs:
+            pairs, tree = [read(rows[0:3:2], 1) for read in self._obs_reads], self.layout.obs
+            obs = tree.unflatten([self.cast(pair[0]) for pair in pairs])
+            next_obs = tree.unflatten([self.cast(pair[1]) for pair in pairs])
+            action = self.action(rows[1])
+        else:
+            obs, action, next_obs = self.obs(rows[0]), self.action(rows[1]), self.obs(rows[2])
+        fields = {"obs": obs, "action": action, "next_obs": next_obs}
+        if self.sparse.of_steps or self.sparse.of_observations:
+            fields["extras"], fields["present"] = self.extras(rows[0], rows[1])
+            fields["next_extras"], fields["next_present"] = self.extras(rows[2])
+        else:
+            fields["extras"], fields["present"] = {}, {}
+            fields["next_extras"], fields["next_present"] = {}, {}
+        return fields
+
+    def batch(self, fields: Fields, arrays: dict[str, Array]) -> Batch:
+        """A batch of `fields` that are ready, and of `arrays` that need no cast."""
+        if self.transfer.on_host:
+            return Batch._with_arrays(fields, arrays)
+        return Batch(**fields, **{name: self.tensor(array) for name, array in arrays.items()})

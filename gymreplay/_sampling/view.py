@@ -1,0 +1,43 @@
+"""What every view provides."""
+
+from abc import ABC, abstractmethod
+
+from gymreplay._errors import InvalidInput
+from gymreplay._sampling.batch import Batch
+from gymreplay._sampling.index import Index, ItemRule
+from gymreplay._sampling.reader import Reader
+from gymreplay._store.rows import Ints
+
+
+class View(ABC):
+    """The type of every view, for annotations and `isinstance`. It is not for subclassing."""
+
+    @abstractmethod
+    def _rule(self, absorbing: bool) -> ItemRule:
+        """Which rows start an item."""
+
+    @abstractmethod
+    def _read(self, reader: Reader, keys: Ints) -> Batch:
+        """The batch of the items that start at these keys."""
+
+    @abstractmethod
+    def _needs(self) -> str:
+        """What must be held for there to be an item, in words."""
+
+    def _for_datasets(self) -> "View":
+        """What a dataset notes as its view. It never holds code."""
+        return self
+
+    def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
+        """The keys of `count` items, chosen uniformly unless the view knows better."""
+        return index.draw(count, replace, reader.seeds)
+
+    def _choices(self, reader: Reader, index: Index) -> int | None:
+        """If `_draw` is not uniform over the items: among how many things it first chooses."""
+        return None
+
+
+def checked_view(view: object) -> View:
+    if not isinstance(view, View):
+        raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
+    return view

@@ -1,0 +1,126 @@
+"""Runs of consecutive steps, laid along a time axis. Sequences and Episodes are both made here."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gymreplay._kernels import inlined, kernel
+from gymreplay._sampling.reader import Reader
+from gymreplay._store.addressing import (
+    IN_BLOCK,
+    PADDING,
+    BlockTable,
+    clipped,
+    header_of,
+    lane_of,
+    prefetch_row,
+    row_of,
+)
+from gymreplay._store.rows import FIRST, START, STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
+
+_ROWS_AHEAD = 12
+
+
+class Window(NamedTuple):
+    """All of shape (B, T) or (T, B). Rows and keys are PADDING, and the rest zero, off the mask."""
+
+    keys: Ints
+    rows: Ints  # The observations.
+    led_to: Ints  # Where the steps that leave them arrive.
+    shown: Ints  # Whose action, reward and flags are shown: `led_to`, or `rows` for arrivals.
+    reward: Array
+    terminated: Bools
+    truncated: Bools
+    first: Bools
+    mask: Bools
+
+
+def lay_out(
+    reader: Reader,
+    keys: Ints,
+    length: int,
+    *,
+    time_major: bool,
+    burn_in: int = 0,
+    cross: bool = False,
+    arrivals: bool = False,
+) -> Window:
+    """The `length` steps from each key on, after `burn_in` earlier ones."""
+    count, steps = len(keys), burn_in + length
+    shape = (steps, count) if time_major else (count, steps)
+    places = (
+        reader.store.allocator.take(3 * count * steps * 8).view(np.int64).reshape(3, count * steps)
+    )
+    places.fill(PADDING)
+    reward = np.zeros(count * steps, reader.real)
+    flags = np.zeros((4, count * steps), bool)
+    strides = (1, count) if time_major else (steps, 1)
+    settings = length, burn_in, cross, arrivals, reader.low, reader.high
+    _walk(reader.pool.grid, keys, strides[0], strides[1], *settings, places, reward, flags)
+    step_keys, rows, led_to = places.reshape(3, *shape)
+    shown = led_to
+    if arrivals:
+        shown = np.where(reader.pool.grid.headers["flags"][rows] & START, PADDING, rows)
+    return Window(step_keys, rows, led_to, shown, reward.reshape(shape), *flags.reshape(4, *shape))
+
+
+def step_fields(reader: Reader, window: Window) -> dict[str, Any]:
+    """The fields that every view with a time axis has."""
+    extras, present = reader.extras(window.rows, window.led_to)
+    return {
+        "action": reader.action(window.shown),
+        "reward": reader.tensor(window.reward),
+        "terminated": reader.tensor(window.terminated),
+        "truncated": reader.tensor(window.truncated),
+        "mask": reader.tensor(window.mask),
+        "keys": reader.tensor(window.keys),
+        "extras": extras,
+        "present": present,
+    }
+
+
+@kernel
+def _walk(
+    grid: BlockTable,
+    keys: Ints,
+    item_stride: int,
+    time_stride: int,
+    length: int,
+    burn_in: int,
+    cross: bool,
+    arrivals: bool,
+    low: float,
+    high: float,
+    places: Ints,
+    reward: Array,
+    flags: Bools,
+) -> None:
+    step_keys, rows, led_tos = places[0], places[1], places[2]
+    terminated, truncated, first, mask = flags[0], flags[1], flags[2], flags[3]
+    for item, start in enumerate(keys):
+        earlier = min(burn_in, header_of(grid, start).age, start - lane_of(grid, start).head)
+        key = start - earlier
+        row = row_of(grid, key)
+        for time in range(burn_in - earlier, burn_in + length):
+            place, own = np.uint64(item * item_stride + time * time_stride), grid.headers[row]
+            prefetch_row(grid, row + _ROWS_AHEAD)
+            led_to = _row_after(grid, key, row) if own.flags & STEPPED else PADDING
+            step_keys[place], rows[place], led_tos[place], mask[place] = key, row, led_to, True
+            first[place] = own.flags & FIRST != 0 and own.step == 0
+            shown = own if arrivals else grid.headers[led_to]
+            if not shown.flags & START:
+                reward[place] = clipped(shown.reward, low, high)
+                terminated[place] = shown.flags & TERMINATED != 0
+                truncated[place] = shown.flags & TRUNCATED != 0
+            if led_to >= 0 and (arrivals or shown.flags & STEPPED):
+                key, row = key + 1, led_to
+            elif cross and time + 1 < burn_in + length:  # The index has seen that it fits.
+                key += 1 if arrivals else 2
+                row = row_of(grid, key)
+            else:
+                break
+
+
+@inlined
+def _row_after(grid: BlockTable, key: int, row: int) -> Any:
+    return row + 1 if (row + 1) & IN_BLOCK else row_of(grid, key + 1)

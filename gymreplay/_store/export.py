@@ -1,0 +1,149 @@
+"""Rows on their way out of a pool in bulk, and the check of those on their way in."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels import kernel
+from gymreplay._store.addressing import MOST_LANES, POSITION_BITS, BlockTable, header_of, rows_of
+from gymreplay._store.extras import SparseColumn
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.pool import Pool
+from gymreplay._store.rows import (
+    CUT,
+    DONE,
+    FIRST,
+    GAP,
+    SPENT,
+    START,
+    STEPPED,
+    WHOLE,
+    Array,
+    Ints,
+    Rows,
+    Sparse,
+)
+
+CHUNK_BYTES = 8 << 20
+_MOST_CHUNK_ROWS = 1 << 16
+
+
+def chunk_rows(layout: Layout, extra_bytes: int = 0) -> int:
+    """How many rows to handle at once, if each also has so many bytes of extras."""
+    return max(2, min(CHUNK_BYTES // (layout.record.itemsize + extra_bytes), _MOST_CHUNK_ROWS))
+
+
+def export_starts(pool: Pool) -> Ints:
+    """For each lane, the key of the first row that `export_rows` gives, or else the tail."""
+    lanes = pool.grid.lanes
+    starts = lanes["tail"].copy()
+    is_held = lanes["head"] < lanes["tail"]
+    heads = lanes["head"][is_held]
+    ages = pool.grid.headers["age"][rows_of(pool.grid, heads)]
+    earliest = heads - np.minimum(ages, pool.counts["history"])
+    starts[is_held] = np.maximum(earliest, lanes["floor"][is_held])
+    return starts
+
+
+def export_rows(
+    pool: Pool,
+    layout: Layout,
+    gather: Callable[[Leaf, Ints], Array],
+    sparse: Mapping[str, SparseColumn],
+) -> Iterator[Rows]:
+    """The held rows in the order in which they came, after the spent ones that stacks need."""
+    starts = export_starts(pool)
+    most = chunk_rows(layout, sum(column.width for column in sparse.values()))
+    for keys in _keys_in_order(pool.grid, starts, most):
+        rows, lanes = rows_of(pool.grid, keys), keys >> POSITION_BITS
+        headers = pool.grid.headers[rows]
+        records = np.zeros(len(keys), layout.record)
+        flags = headers["flags"] & (255 ^ (STEPPED | WHOLE))
+        flags[(keys <= pool.grid.lanes["head"][lanes]) & (flags & START == 0)] |= SPENT
+        opens_midway = (keys == starts[lanes]) & (flags & FIRST == 0)
+        flags[opens_midway] = FIRST | GAP
+        records["reward"] = np.where(flags & START, 0.0, headers["reward"])
+        records["lane"], records["step"], records["flags"] = lanes, headers["step"], flags
+        for leaf in (*layout.small, *layout.large):
+            records[leaf.name] = gather(leaf, rows)
+        values = {}
+        for name, column in sparse.items():
+            if len(index := np.flatnonzero(column.present(rows))):
+                values[name] = Sparse(index, column.gather(rows[index]))
+        yield Rows(records, values)
+
+
+def _keys_in_order(grid: BlockTable, starts: Ints, most: int) -> Iterator[Ints]:
+    """Merge the lanes by serial, a range of serials at a time."""
+    cursors, tails = starts.copy(), grid.lanes["tail"]
+    while len(open_lanes := np.flatnonzero(cursors < tails)):
+        oldest = grid.headers["serial"][rows_of(grid, cursors[open_lanes])].min()
+        keys = np.empty(most + 2 * len(open_lanes), np.int64)
+        serials = np.empty_like(keys)
+        count = _take_before(grid, cursors, starts, int(oldest) + most, keys, serials)
+        yield keys[np.argsort(serials[:count], kind="stable")]
+
+
+@kernel
+def _take_before(
+    grid: BlockTable, cursors: Ints, starts: Ints, bound: int, keys: Ints, serials: Ints
+) -> int:
+    count = 0
+    for number in range(len(cursors)):
+        key, tail = cursors[number], grid.lanes[number].tail
+        while key < tail:
+            # A row that no step leads to travels with the one after it.
+            is_start = key == starts[number] or header_of(grid, key).flags & START
+            last = min(key + 1, tail - 1) if is_start else key
+            serial = header_of(grid, last).serial
+            if header_of(grid, key).serial >= bound:
+                break
+            while key <= last:
+                keys[count], serials[count] = key, serial
+                count += 1
+                key += 1
+        cursors[number] = key
+    return count
+
+
+def lanes_named(records: Array) -> int:
+    """How many lanes a pool needs for these records."""
+    if records["lane"].min() < 0 or records["lane"].max() >= MOST_LANES:
+        raise InvalidInput(f"a lane must be from 0 to {MOST_LANES - 1:,}")
+    return int(records["lane"].max()) + 1
+
+
+def check_order(pool: Pool, records: Array) -> None:
+    """Refuse records that the ledger could not follow."""
+    lanes, flags = records["lane"].astype(np.int64), records["flags"].astype(np.int64)
+    if records["step"].min() < 0:
+        raise InvalidInput("a step's place in its episode must be at least 0")
+    state = pool.grid.lanes
+    running = (state["episode"] >= 0).astype(np.int64)
+    has_steps = (state["head"] + 1 < state["tail"]).astype(np.int64)
+    wrong = _first_out_of_order(lanes, flags, running, has_steps)
+    if wrong >= 0:
+        raise InvalidInput(
+            f"row {wrong} does not follow from the row before it in lane {lanes[wrong]}"
+        )
+
+
+@kernel
+def _first_out_of_order(lanes: Ints, flags: Ints, running: Ints, has_steps: Ints) -> int:
+    for place, lane in enumerate(lanes):
+        own = flags[place]
+        if own & (STEPPED | WHOLE) or (own & CUT and own != CUT):
+            return place
+        if own & START:
+            is_last = place + 1 == len(lanes)
+            if is_last or lanes[place + 1] != lane or flags[place + 1] & (START | CUT):
+                return place
+            if own & (DONE | SPENT) or not (own & FIRST or running[lane]):
+                return place
+        elif own != CUT:
+            if not running[lane] or (own & SPENT and has_steps[lane]):
+                return place
+            has_steps[lane] |= not own & SPENT
+        running[lane] = not own & (DONE | CUT)
+    return -1

@@ -1,0 +1,26 @@
+"""A store that keeps nothing, for rows that are held somewhere else."""
+
+from collections.abc import Callable
+
+from gymreplay._store.backends import Storage
+from gymreplay._store.layout import Layout
+from gymreplay._store.rows import Rows
+from gymreplay._store.store import Commit, Store
+
+
+class ForwardingStore(Store):
+    """Checks and stages rows as any store does, and commits them only to its sink.
+
+    It runs no kernel, so a process that only records this way never loads numba.
+    """
+
+    def __init__(self, layout: Layout, sink: Callable[[Rows], None]) -> None:
+        super().__init__(None, None, Storage(compress=False))
+        self.set_layout(layout)
+        self.sink = sink
+
+    def _finish(self, commit: Commit) -> None:
+        self.unfinished, self._unsent = None, [*self._unsent, commit.source]
+
+    def _reserve(self, rows: Rows) -> None:
+        """Nothing is kept."""

@@ -1,0 +1,217 @@
+"""Transforms from stored bytes to floats."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from gymreplay._checks import check_choice, check_float, check_int, set_fields
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels import kernel
+from gymreplay._kernels.intrinsics import finish_streams, mix_32, stream_16
+from gymreplay._kernels.parallel import share_out
+from gymreplay._kernels.random import random_word
+from gymreplay._store.layout import Leaf, Space
+from gymreplay._store.memory import BatchAllocator
+from gymreplay._store.rows import Array, Ints
+from gymreplay._transforms.transform import (
+    Keys,
+    ObservationTransform,
+    Read,
+    ReadContext,
+    as_tensor_like,
+    checked_keys,
+    fill_where,
+    torch_generator,
+)
+
+# A level and its noise then fit float32's 24 bits, so a pixel never rounds up to the next level.
+_NOISE_BITS = 16
+_NOISE_RUN = 4096  # Pixels that share one pair of hash keys.
+_PAST_THE_CACHE = 4 << 20  # Pixels; more floats than this would only push each other out.
+
+
+class _FromBytes(ObservationTransform):
+    _needs = "a uint8 Box"
+
+    def _suits(self, leaf: Leaf) -> bool:
+        return leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box)
+
+
+@dataclass(frozen=True)
+class Dequantize(_FromBytes):
+    """uint8 x becomes float32 (floor(x / 2^(8 - bits)) + u) / 2^bits - 1/2, u uniform in [0, 1).
+
+    Args:
+        bits: The bit depth, from 1 to 8.
+        keys: Which keys of a Dict observation; by default every uint8 Box.
+    """
+
+    bits: int = 5
+    _: KW_ONLY
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        set_fields(self, bits=check_int("bits", self.bits, most=8), keys=checked_keys(self.keys))
+
+    def _apply(self, pixels: Any, seed: int, allocator: BatchAllocator | None = None) -> Any:
+        """The formula, with the noise that `seed` gives."""
+        if not isinstance(pixels, np.ndarray | np.generic):
+            return self._apply_to_tensor(pixels, seed)
+        out = _floats(pixels.size, allocator)
+        flat = np.require(np.asarray(pixels), requirements=["C", "W"]).ravel()
+
+        def expand(first_run: int, last_run: int) -> None:
+            hashes = np.empty(_NOISE_RUN // 2, np.uint32)
+            scratch = hashes, hashes.view(np.uint16), np.empty(_NOISE_RUN, np.float32)
+            _dequantize(flat, first_run, last_run, self.bits, seed, *scratch, out)
+
+        share_out(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
+        return out.reshape(pixels.shape)
+
+    def _apply_to_tensor(self, pixels: Any, seed: int) -> Any:
+        levels = (pixels >> (8 - self.bits)).float()
+        noise = levels.new_empty(levels.shape)
+        noise.random_(0, 2**_NOISE_BITS, generator=torch_generator(seed, pixels))
+        return levels.add_(noise, alpha=2.0**-_NOISE_BITS).mul_(2.0**-self.bits).sub_(0.5)
+
+    def _undo(self, floats: Array) -> Array:
+        """The bytes that gave these floats, with their low bits cleared. Exact."""
+        scaled = (floats + np.float32(0.5)) * np.float32(256)
+        return np.asarray(scaled.astype(np.uint8) & np.uint8(256 - 2 ** (8 - self.bits)))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        return spaces.Box(-0.5, 0.5, leaf.shape, np.float32)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            floats = self._apply(
+                inner(rows, batch_axis), replay.seeds.next(), replay.store.allocator
+            )
+            fill_where(floats, rows < 0, 0.0)
+            return floats
+
+        return read
+
+
+@dataclass(frozen=True)
+class Scale(_FromBytes):
+    """uint8 x becomes float32 x / 255.
+
+    Args:
+        keys: Which keys of a Dict observation; by default every uint8 Box.
+    """
+
+    _: KW_ONLY
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        set_fields(self, keys=checked_keys(self.keys))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        return spaces.Box(0.0, 1.0, leaf.shape, np.float32)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            pixels = inner(rows, batch_axis)
+            if not isinstance(pixels, np.ndarray):
+                # CUDA divides by a number through its reciprocal, which rounds differently.
+                return pixels.float().div_(as_tensor_like(np.array([255], np.float32), pixels))
+            out = _floats(pixels.size, replay.store.allocator)
+            flat = pixels.ravel()
+            share_out(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
+            return out.reshape(pixels.shape)
+
+        return read
+
+
+@dataclass(frozen=True)
+class Levels(_FromBytes):
+    """A byte becomes one of 256 evenly spaced floats from `low` to `high`, as `Quantize` shows."""
+
+    low: float = 0.0
+    high: float = 1.0
+    dtype: str = "float32"
+    keys: Keys = None
+
+    def __post_init__(self) -> None:
+        low, high = check_float("low", self.low), check_float("high", self.high)
+        check_choice("dtype", self.dtype, ("float16", "float32", "float64"))
+        set_fields(self, low=low, high=high, keys=checked_keys(self.keys))
+        if not 0 < high - low < np.inf or len(np.unique(self._table())) < 256:
+            raise InvalidInput(f"{self.dtype} has no 256 levels from low={low} up to high={high}")
+
+    def _table(self) -> Array:
+        return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
+
+    def _apply(self, pixels: Any) -> Any:
+        if isinstance(pixels, np.ndarray | np.generic):
+            return np.asarray(self._table()[np.asarray(pixels)])
+        return as_tensor_like(self._table(), pixels)[pixels.long()]
+
+    def _undo(self, floats: Array) -> Array:
+        """The nearest level."""
+        levels = (np.asarray(floats, np.float64) - self.low) * (255 / (self.high - self.low))
+        return np.asarray(np.clip(np.rint(levels), 0, 255).astype(np.uint8))
+
+    def _leaf_space(self, leaf: Leaf) -> Space:
+        table = self._table()
+        return spaces.Box(table[0], table[-1], leaf.shape, table.dtype.type)
+
+    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Any:
+            floats = self._apply(inner(rows, batch_axis))
+            fill_where(floats, rows < 0, 0.0)
+            return floats
+
+        return read
+
+
+def _floats(count: int, allocator: BatchAllocator | None) -> Array:
+    return allocator.take(4 * count).view(np.float32) if allocator else np.empty(count, np.float32)
+
+
+@kernel
+def _scale(pixels: Array, out: Array) -> None:
+    for i in range(len(pixels)):
+        out[i] = np.float32(pixels[i]) / np.float32(255)
+
+
+@kernel
+def _dequantize(
+    pixels: Array,
+    first_run: int,
+    last_run: int,
+    bits: int,
+    seed: int,
+    hashes: Array,
+    noise: Array,
+    staging: Array,
+    out: Array,
+) -> None:
+    """`hashes` and `noise` are one piece of scratch memory, so that a hash serves two pixels.
+
+    A run's noise depends on its place alone, so any number of threads gives the same.
+    """
+    high_bits, noise_unit = (
+        np.uint8(256 - (256 >> bits)),
+        np.float32(1 / (1 << (_NOISE_BITS + bits))),
+    )
+    address, staged = np.int64(out.ctypes.data), np.int64(staging.ctypes.data)
+    is_huge = len(out) >= _PAST_THE_CACHE and address % 16 == 0
+    for start in range(first_run * _NOISE_RUN, last_run * _NOISE_RUN, _NOISE_RUN):
+        run = pixels[start : start + _NOISE_RUN]
+        streams = is_huge and len(run) == _NOISE_RUN
+        floats = staging if streams else out[start : start + _NOISE_RUN]
+        keys = np.int64(random_word(seed, start))
+        for i in range((len(run) + 1) // 2):
+            word = mix_32(mix_32(i, 0x9E3779B9, keys, 16), 0x7FEB352D, keys >> 32, 15)
+            hashes[i] = mix_32(word, 0x846CA68B, 0, 16)
+        for i in range(len(run)):
+            level = np.float32(np.int32(run[i] & high_bits)) * np.float32(1 / 256) - np.float32(0.5)
+            floats[i] = level + np.float32(np.int32(noise[i])) * noise_unit
+        if streams:
+            for byte in range(0, 4 * _NOISE_RUN, 16):
+                stream_16(address + 4 * start + byte, staged + byte)
+    finish_streams()

@@ -1,0 +1,146 @@
+"""The way out of a buffer: its steps, lane by lane and oldest first, as the agent saw them."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import core_of
+from gymreplay._errors import InvalidInput, NotEnoughData
+from gymreplay._kernels.random import Seeds
+from gymreplay._store.addressing import POSITION_BITS, rows_of
+from gymreplay._store.export import chunk_rows
+from gymreplay._store.layout import Layout, Leaf, Tree
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse
+from gymreplay._transforms import Dequantize, Read, ReadContext, Transform
+from gymreplay._transforms.chain import changes, transformed_space
+from gymreplay.formats._infos import can_write
+from gymreplay.formats._notes import note, note_count, note_dropped
+from gymreplay.formats._npz import Chunked
+
+
+class Exporter:
+    """A buffer's steps, with observations read through `chain`. Each array has a row a step."""
+
+    def __init__(self, buffer: ReplayBuffer, chain: Sequence[Transform]) -> None:
+        self.store = store = core_of(buffer).store
+        assert store.layout is not None
+        keys = buffer["key"]
+        self.rows, self.led_to = rows_of(store.pool.grid, keys), rows_of(store.pool.grid, keys + 1)
+        self.reward, self.step = buffer["reward"], buffer["step"]
+        self.terminated: Bools = buffer["terminated"]
+        self.truncated: Bools = buffer["truncated"]
+        self.done = self.terminated | self.truncated
+        self.ends_episode: Bools = self.done | (np.diff(keys >> POSITION_BITS, append=-1) != 0)
+        self.keys: Ints = keys
+        # A run is steps that follow on. Its last observation has a key, so the next run's jump.
+        self.ends_run: Bools = np.diff(keys, append=-1) != 1
+        self.first: Bools = np.roll(self.ends_episode, 1)
+        tree, replay = store.layout.obs, ReadContext(store, Seeds(0))
+        self._reads = {leaf.name: self._stored(leaf) for leaf in store.layout.leaves}
+        for transform, leaf, _ in changes(tree, chain):
+            self._reads[leaf.name] = transform._reader(self._reads[leaf.name], leaf, replay)
+        seen = transformed_space(tree.space, chain)
+        self.layout = Layout(seen, store.layout.action.space, store.layout.declared)
+        self.extras = {
+            name: column
+            for name, column in store.sparse.columns.items()
+            if name.startswith((EXTRAS, OBS_EXTRAS))
+        }
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def _stored(self, leaf: Leaf) -> Read:
+        return lambda rows, batch_axis: self.store.gather_on_host(leaf, rows)
+
+    def leaves(self, tree: Tree, rows: Ints) -> list[Array]:
+        """Observations at these rows, or the actions that led to them."""
+        return [self._reads[leaf.name](rows, 0) for leaf in tree.leaves]
+
+    def in_chunks(self, values: Array) -> Iterator[Array]:
+        size = chunk_rows(self.layout)
+        return (values[start : start + size] for start in range(0, len(values), size))
+
+    def columns(self, name: str, tree: Tree, rows: Ints) -> dict[str, Chunked]:
+        """`leaves` as a file's arrays: `name` alone, or `name/key` for each key."""
+        return {
+            name + leaf.name.removeprefix(tree.root): self._column(leaf, rows)
+            for leaf in tree.leaves
+        }
+
+    def _column(self, leaf: Leaf, rows: Ints) -> Chunked:
+        if not leaf.fixed:
+            raise InvalidInput(
+                f"{leaf.name} is {leaf.space}, but this format holds only arrays of a fixed "
+                "shape; write minari if it is text, or else keep it as a gymreplay dataset"
+            )
+        chunks = (self._reads[leaf.name](part, 0) for part in self.in_chunks(rows))
+        return Chunked((len(rows), *leaf.shape), leaf.dtype, chunks)
+
+    def sparse(self, name: str, rows: Ints) -> Sparse:
+        """The values that a column of extras, or the resets, has at these rows."""
+        column = self.store.sparse.columns[name]
+        index = np.flatnonzero(column.present(rows))
+        return Sparse(index, column.gather(rows[index]))
+
+    def writable_extras(self) -> list[str]:
+        """The columns that HDF5 can hold. Says which it cannot."""
+        rows, writable = np.concatenate([self.rows, self.led_to[self.ends_run]]), []
+        short = {name: name.partition("/")[2] for name in self.extras}
+        for name, column in self.extras.items():
+            values = self.sparse(name, rows if column.dtype.hasobject else rows[:0]).values
+            is_group = any(other.startswith(f"{short[name]}/") for other in short.values())
+            if can_write(short[name], values) and not is_group:
+                writable.append(name)
+        unwritable = (short[name] for name in self.extras if name not in writable)
+        note_dropped(unwritable, "infos hold only arrays of one shape and text, under plain names")
+        return writable
+
+    def note_lost(self, kept: Sequence[str], form: str) -> None:
+        """Say which extras are not among the `kept`, and that seeds have no place."""
+        lost = [name.partition("/")[2] for name in self.extras if name not in kept]
+        seeds = ["the resets' seeds"] if RESETS in self.store.sparse.columns else []
+        note_dropped(lost + seeds, f"{form} has no place for them")
+
+    def note_late_starts(self) -> None:
+        note_count(
+            (self.step[self.first] > 0).sum(),
+            "episode",
+            "the first steps of {} are not held, which the target cannot tell",
+        )
+
+
+@contextlib.contextmanager
+def locked(buffer: Any) -> Iterator[None]:
+    """Keep recorders from evicting what is being read."""
+    if not isinstance(buffer, ReplayBuffer):
+        raise InvalidInput(
+            f"give a ReplayBuffer, not a {type(buffer).__name__}; gr.load opens a dataset as one"
+        )
+    with core_of(buffer).store.lock:
+        if not len(buffer):
+            raise NotEnoughData("there are no steps to convert; record some first")
+        yield
+
+
+def as_seen(buffer: ReplayBuffer, also: Sequence[Transform] = ()) -> Exporter:
+    """Through the recorder's transforms, and those of the buffer's own that are in `also`."""
+    chain = []
+    for transform in core_of(buffer).schema.found:
+        if isinstance(transform, Dequantize):
+            note(
+                f"dequantised observations are written as bytes, since their noise is not stored; "
+                f"gr.Dequantize({transform.bits}) makes the floats again"
+            )
+        else:
+            chain.append(transform)
+    note_unapplied([transform for transform in core_of(buffer).transforms if transform not in also])
+    return Exporter(buffer, [*chain, *also])
+
+
+def note_unapplied(transforms: Sequence[Transform]) -> None:
+    names = (type(transform).__name__ for transform in transforms)
+    note_dropped(names, "the buffer's own transforms belong to sampling, and are not applied")

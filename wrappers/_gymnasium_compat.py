@@ -1,0 +1,164 @@
+"""What a recorder must know about a vector env, and where each kind breaks the contract."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy.typing import NDArray
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.rows import Bools
+from gymreplay._transforms import Stack
+from gymreplay.wrappers import _sub_envs
+from gymreplay.wrappers._detection import (
+    Layer,
+    find_layers,
+    shared_layers,
+    unstacked_space,
+)
+from gymreplay.wrappers._infos import column
+from gymreplay.wrappers._pass_through import passes_through
+from gymreplay.wrappers._provenance import describe, describe_wrappers, unwrap
+
+_NO_LIFE_LOSS_INFO = (
+    "ale-py's life_loss_info=True ends episodes without a reset, and cannot be recorded; use "
+    "make_atari(..., terminal_on_life_loss=True, num_envs=n)"
+)
+
+
+class VectorSource:
+    """The facts about one vector env, read once."""
+
+    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+        wrappers, core = unwrap(envs)
+        self._core = core
+        self._num_envs = envs.num_envs
+        ale = sys.modules.get("ale_py.vector_env")
+        self.is_ale = ale is not None and isinstance(core, ale.AtariVectorEnv)
+        if self.is_ale:
+            _refuse_ale_options(core)
+        self.mode = _autoreset_mode(envs, core)
+        has_sub_envs = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
+        self.honours_reset_mask = has_sub_envs or self.is_ale
+        self.keeps_observations = all(passes_through(wrapper) for wrapper in wrappers)
+        self.outer_info_keys = [
+            wrapper._stats_key
+            for wrapper in wrappers
+            if isinstance(wrapper, gym.wrappers.vector.RecordEpisodeStatistics)
+        ]
+        # Without shared memory, Async's reset() leaves a pending autoreset in place.
+        self.may_reset_twice = isinstance(core, AsyncVectorEnv) and not core.shared_memory
+
+        surveys = _sub_envs.visit(core, _survey) or []
+        self.layers = shared_layers([layers for layers, _ in surveys])
+        if self.is_ale:
+            space = core.single_observation_space
+            stack = Stack(space.shape[0], padding="zero")
+            self.layers = [Layer(stack, unstacked_space(stack, space))]
+        if not self.keeps_observations:
+            self.layers = []
+        descriptions = [description for _, description in surveys] or [describe(core)]
+        self.provenance = {
+            **descriptions[0],
+            "num_envs": envs.num_envs,
+            "autoreset_mode": self.mode.value,
+            "vector_class": type(core).__name__,
+            "vector_wrappers": describe_wrappers(wrappers),
+        }
+        if any(description != descriptions[0] for description in descriptions):
+            self.provenance["sub_envs"] = descriptions
+        self._game_starts: NDArray[Any] | None = None
+
+    def guard_final_observations(self) -> None:
+        """Makes `final_obs` true even if a sub-environment reuses its array."""
+        if self.mode is AutoresetMode.SAME_STEP:
+            _sub_envs.visit(self._core, _sub_envs.tap)
+
+    def pending_autoresets(self) -> Bools | None:
+        """The envs that the next step will reset, where Gymnasium's native envs show it.
+
+        Those written in JAX do not forget an episode's end when they are reset by hand.
+        """
+        core = self._core
+        return np.array(core.prev_done, np.bool_) if _is_gymnasiums_native(core) else None
+
+    def steps_taken(self) -> NDArray[np.int64]:
+        """How often each sub-environment has stepped since it was first asked."""
+        counts = _sub_envs.steps_taken(self._core)
+        if counts is None:
+            raise InvalidInput(
+                "AsyncVectorEnv with shared_memory=False may reset an env twice when reset() "
+                "follows an episode's end; use shared_memory=True or its default worker"
+            )
+        return counts
+
+    def seeds(self, seed: Any, mask: Bools) -> list[Any]:
+        """The seed that a reset gives to each env."""
+        seeds: list[Any] = [None] * self._num_envs
+        if seed is None:
+            return seeds
+        # ale-py numbers the envs that are reset; Sync and Async number them all.
+        places = np.flatnonzero(mask) if self.is_ale else np.arange(self._num_envs)
+        if np.ndim(seed) == 0:
+            stride = 1 if self.honours_reset_mask else 0  # a native env has one generator
+            seed = [int(seed) + stride * rank for rank in range(len(places))]
+        if len(seed) != len(places):
+            raise InvalidInput(f"reset got {len(seed)} seeds for {len(places)} envs")
+        for place, one in zip(places, seed, strict=True):
+            seeds[place] = one
+        return seeds
+
+    def confirm_restarts(self, infos: Any, restarted: Bools, *, by_hand: bool = False) -> None:
+        """Catches life_loss_info, which an AtariVectorEnv does not show, at its first lost life."""
+        if not self.is_ale:
+            return
+        total = column(infos, "frame_number", self._num_envs)
+        in_game = column(infos, "episode_frame_number", self._num_envs)
+        if total is None or in_game is None:
+            return
+        starts = np.subtract(total[0], in_game[0])
+        known = self._game_starts
+        if not by_hand and known is not None and (starts == known)[restarted].any():
+            raise InvalidInput(_NO_LIFE_LOSS_INFO)
+        self._game_starts = starts if known is None else np.where(restarted, starts, known)
+
+
+def _survey(env: gym.Env[Any, Any]) -> tuple[list[Layer], dict[str, Any]]:
+    return find_layers(env), describe(env)
+
+
+def _is_gymnasiums_native(core: Any) -> bool:
+    """These keep the envs that have just ended in `prev_done`, and reset them at the next step."""
+    modules = (kind.__module__ for kind in type(core).__mro__)
+    return hasattr(core, "prev_done") and any(one.startswith("gymnasium.envs.") for one in modules)
+
+
+def _refuse_ale_options(core: Any) -> None:
+    if core.batch_size != core.num_envs:
+        raise InvalidInput(
+            f"ale-py's batch_size={core.batch_size} returns a changing subset of the "
+            f"{core.num_envs} envs, and cannot be recorded; leave batch_size out"
+        )
+    if core.spec is not None and core.spec.kwargs.get("life_loss_info"):
+        raise InvalidInput(_NO_LIFE_LOSS_INFO)
+
+
+def _autoreset_mode(envs: VectorEnv[Any, Any, Any], core: Any) -> AutoresetMode:
+    """ale-py writes its mode into the metadata that all vector envs share, so that is no guide."""
+    mode = getattr(core, "autoreset_mode", None)
+    if mode is None and envs.metadata is not VectorEnv.metadata:
+        mode = envs.metadata.get("autoreset_mode")
+    if mode is None and _is_gymnasiums_native(core):  # phys2d/Pendulum-v0 does not say
+        return AutoresetMode.NEXT_STEP
+    try:
+        return AutoresetMode(mode)
+    except ValueError:
+        raise InvalidInput(
+            f"{type(core).__name__} does not say how it resets (its autoreset_mode is {mode!r}); "
+            'give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}, or '
+            "the mode that it follows"
+        ) from None

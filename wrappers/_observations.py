@@ -1,0 +1,201 @@
+"""Wrappers that change each observation on its own, through the transform that replay uses."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import gymnasium as gym
+import numpy as np
+
+from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Leaf, Tree
+from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
+from gymreplay._transforms.transform import Keys, checked_keys, is_under
+from gymreplay.wrappers._arguments import one_env
+from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
+from gymreplay.wrappers._space_check import DeclaredSpaces
+
+# Keeps BitDepth's noise apart from the env's own random numbers under the same seed.
+_NOISE_STREAM = 0xB17
+
+
+class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Keeps the top `bits` of each uint8 pixel x, as PlaNet and Glow do.
+
+    With `dequantize`, x becomes float32 (floor(x / 2^(8-b)) + u) / 2^b - 1/2, with u uniform in
+    [0, 1) and seeded by `reset(seed=...)`. A recorder stores the bytes, and the buffer draws
+    fresh noise. Without it, x stays uint8 with its low bits cleared. `keys` chooses entries of a
+    Dict observation.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], bits: int = 5, *, dequantize: bool = True, keys: Keys = None
+    ) -> None:
+        keys = checked_keys(keys)
+        gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
+        transform = Dequantize(bits, keys=keys)
+        self._leaves = transform._chosen(Tree("obs", env.observation_space), self)
+        self._transform = transform if dequantize else None
+        self._kept_bits = np.uint8(256 - (1 << (8 - transform.bits)))
+        self._noise = np.random.default_rng()
+        if dequantize:
+            self.observation_space = transform._space(env.observation_space)
+            return
+        for leaf in self._leaves:
+            assert isinstance(leaf.space, gym.spaces.Box)
+            low = leaf.space.low & self._kept_bits
+            cleared = gym.spaces.Box(low, leaf.space.high, dtype=np.uint8)
+            self.observation_space = with_space(self.observation_space, leaf.path, cleared)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Resets the env; a seed also seeds the noise."""
+        obs, info = self.env.reset(seed=seed, options=options)
+        if seed is not None:
+            self._noise = np.random.default_rng([_NOISE_STREAM, seed])
+        return self.observation(obs), info
+
+    def observation(self, observation: Any) -> Any:
+        """The observation at this bit depth."""
+        for leaf in self._leaves:
+            pixels = np.asarray(value_at(observation, leaf.path), np.uint8)
+            if self._transform is None:
+                shown = pixels & self._kept_bits
+            else:
+                shown = self._transform._apply(pixels, int(self._noise.integers(1 << 63)))
+            observation = with_value(observation, leaf.path, shown)
+        return observation
+
+
+class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Rounds float images to 256 even levels from `low` to `high`; values outside are clipped.
+
+    The agent still sees floats, and a recorder stores them exactly in one byte a pixel. `keys`
+    chooses entries of a Dict observation; by default, every float array of two or more axes.
+    """
+
+    def __init__(
+        self, env: gym.Env[Any, Any], low: float = 0.0, high: float = 1.0, *, keys: Keys = None
+    ) -> None:
+        keys = checked_keys(keys)
+        gym.utils.RecordConstructorArgs.__init__(self, low=low, high=high, keys=keys)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
+        self._leaves = _float_images(env.observation_space, keys)
+        paths = [leaf.path for leaf in self._leaves]
+        # Named outright: among the stored bytes, these leaves look like any uint8 image.
+        named = None if paths == [()] else tuple(key_of(path) for path in paths)
+        dtype = np.result_type(*(leaf.dtype for leaf in self._leaves))
+        self._transform = Levels(low, high, dtype=dtype.name, keys=named)
+        self.observation_space = self._transform._space(as_bytes(env.observation_space, paths))
+
+    def observation(self, observation: Any) -> Any:
+        """The observation with each pixel at its nearest level."""
+        for leaf in self._leaves:
+            image = np.asarray(value_at(observation, leaf.path))
+            if np.isnan(image).any():
+                raise InvalidInput(f"Quantize has no level for the NaN in {leaf.name}")
+            rounded = self._transform._apply(self._transform._undo(image))
+            observation = with_value(observation, leaf.path, rounded)
+        return observation
+
+
+def _float_images(space: gym.Space[Any], keys: tuple[str, ...] | None) -> list[Leaf]:
+    floats = [leaf for leaf in Tree("obs", space).leaves if leaf.fixed and leaf.dtype.kind == "f"]
+    if keys is None:
+        images = [leaf for leaf in floats if len(leaf.shape) >= 2]
+        if not images:
+            raise InvalidInput(
+                f"Quantize needs a float image, but the observation is {space}; "
+                "a uint8 image is stored in one byte a pixel as it is"
+            )
+        return images
+    for key in keys:
+        if not any(is_under(leaf, key) for leaf in floats):
+            raise InvalidInput(f"Quantize: key {key!r} names no float array in {space}")
+    return [leaf for leaf in floats if any(is_under(leaf, key) for key in keys)]
+
+
+class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Appends an indicator, 0, to a vector observation, as DAC does.
+
+    The absorbing state [0, ..., 0, 1] never shows in the env: the buffer's `Transitions` lead a
+    terminated episode into it. `keys` chooses entries of a Dict observation.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any], *, keys: Keys = None) -> None:
+        keys = checked_keys(keys)
+        gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
+        self._transform = Absorbing(keys=keys)
+        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
+        self.observation_space = self._transform._space(env.observation_space)
+
+    def observation(self, observation: Any) -> Any:
+        """The observation with its indicator."""
+        for leaf in self._leaves:
+            state = np.asarray(value_at(observation, leaf.path), leaf.dtype)
+            observation = with_value(observation, leaf.path, self._transform._apply(state))
+        return observation
+
+
+class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+    """Shows the last `size` observations, oldest first. A recorder stores each of them once.
+
+    `axis` is "first" (k, ...), "last" (..., k) or "channels" (k*C, H, W). Before an episode has
+    enough frames, `padding` fills the rest with its first frame ("reset") or with zeros ("zero").
+    `keys` chooses entries of a Dict observation; the others pass through.
+
+    >>> FrameStack(gym.make("CartPole-v1"), 3, axis="last").reset()[0].shape
+    (4, 3)
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any],
+        size: int = 4,
+        *,
+        axis: Literal["first", "last", "channels"] = "first",
+        padding: Literal["reset", "zero"] = "reset",
+        keys: Keys = None,
+    ) -> None:
+        keys = checked_keys(keys)
+        gym.utils.RecordConstructorArgs.__init__(
+            self, size=size, axis=axis, padding=padding, keys=keys
+        )
+        gym.ObservationWrapper.__init__(self, one_env(self, env))
+        self._transform = Stack(size, axis=axis, padding=padding, keys=keys)
+        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
+        size = self._transform.size
+        self._frames = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._leaves]
+        self._spaces = DeclaredSpaces(env)
+        self.observation_space = self._transform._space(env.observation_space)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        """Resets the env and starts a padded stack."""
+        obs, info = self.env.reset(seed=seed, options=options)
+        for leaf, frames in zip(self._leaves, self._frames, strict=True):
+            try:
+                frames[:] = value_at(obs, leaf.path) if self._transform.padding == "reset" else 0
+            except ValueError:
+                self._spaces.check(self.env, obs)
+                raise
+        return self.observation(obs), info
+
+    def observation(self, observation: Any) -> Any:
+        """Pushes the observation onto the stack, and returns the stack in new memory."""
+        shown = observation
+        for leaf, frames in zip(self._leaves, self._frames, strict=True):
+            flat = frames.reshape(-1)  # With more axes, NumPy shifts through a temporary copy.
+            flat[: flat.size - frames[0].size] = flat[frames[0].size :]
+            try:
+                frames[-1] = value_at(observation, leaf.path)
+            except ValueError:
+                self._spaces.check(self.env, observation)
+                raise
+            stacked = np.array(self._transform._join(frames), order="C")
+            shown = with_value(shown, leaf.path, stacked)
+        return shown

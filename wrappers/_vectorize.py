@@ -1,0 +1,43 @@
+"""One env or a vector env, from a preset's factory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from gymreplay._checks import check_choice, check_int
+from gymreplay._errors import InvalidInput
+
+
+def one_or_many(
+    factory: Callable[[], gym.Env[Any, Any]],
+    max_episode_steps: int | None,
+    num_envs: int | None,
+    vectorization_mode: str,
+    autoreset_mode: AutoresetMode | str,
+) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+    if max_episode_steps is not None:
+        factory = partial(_time_limited, factory, check_int("max_episode_steps", max_episode_steps))
+    check_choice("vectorization_mode", vectorization_mode, ("sync", "async"))
+    try:
+        mode = AutoresetMode(autoreset_mode)
+    except ValueError:
+        choices = ", ".join(repr(known.value) for known in AutoresetMode)
+        raise InvalidInput(
+            f"autoreset_mode must be one of {choices}, not {autoreset_mode!r}"
+        ) from None
+    if num_envs is None:
+        return factory()
+    factories = [factory] * check_int("num_envs", num_envs)
+    if vectorization_mode == "sync":
+        return SyncVectorEnv(factories, autoreset_mode=mode)
+    # OpenGL drivers and thread pools do not survive a fork.
+    return AsyncVectorEnv(factories, context="spawn", autoreset_mode=mode)
+
+
+def _time_limited(factory: Callable[[], gym.Env[Any, Any]], steps: int) -> gym.Env[Any, Any]:
+    return gym.wrappers.TimeLimit(factory(), steps)
