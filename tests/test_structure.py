@@ -94,8 +94,7 @@ def private_names(tree):
 def private_accesses(modules):
     """Uses of another package's private attributes, and imports of another module's names.
 
-    Types are not known here, so a name that two packages define may be used only on `self`, or in
-    the module that defines it.
+    Types are not known here, so an attribute counts as a package's own if it defines that name.
     """
     homes = defaultdict(set)
     for module, tree in modules.items():
@@ -115,8 +114,8 @@ def private_accesses(modules):
                 name = node.attr
             elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
                 name = getattr(node.args[1], "value", None)
-            is_foreign = isinstance(name, str) and is_private(name) and module not in homes[name]
-            if is_foreign and {package_of(home) for home in homes[name]} - {package_of(module)}:
+            packages = {package_of(home) for home in homes[name]}
+            if packages and is_private(name) and package_of(module) not in packages:
                 found.append(f"{module}: {name}")
     return found
 

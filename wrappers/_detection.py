@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,8 @@ from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
+from gymreplay._transforms.chain import BoundTransform, bind, transformed_space
+from gymreplay._transforms.stack import split_frames
 from gymreplay.wrappers._nested import as_bytes, value_at, with_space
 from gymreplay.wrappers._observations import AbsorbingState, BitDepth, FrameStack, Quantize
 from gymreplay.wrappers._pass_through import passes_through
@@ -58,13 +61,13 @@ def _layer(wrapper: Any, above: Sequence[Layer]) -> Layer | None:
             return None
     space = wrapper.env.observation_space
     if isinstance(wrapper, Quantize):
-        space = as_bytes(space, [leaf.path for leaf in wrapper._leaves])
+        space = as_bytes(space, [bound.before.path for bound in wrapper._bound])
     for layer in above:
         if isinstance(layer.transform, Levels):
-            if not _survives_rounding(transform, layer.transform):
+            levels = list(bind(Tree("obs", layer.inner_space), [layer.transform]))
+            if not _survives_rounding(transform, levels[0]):
                 return None
-            leaves = layer.transform._chosen(Tree("obs", layer.inner_space))
-            space = as_bytes(space, [leaf.path for leaf in leaves])
+            space = as_bytes(space, [bound.before.path for bound in levels])
     return Layer(transform, space)
 
 
@@ -72,11 +75,11 @@ def has_stack(layers: Sequence[Layer]) -> bool:
     return any(isinstance(layer.transform, Stack) for layer in layers)
 
 
-def _survives_rounding(transform: Redoable, levels: Levels) -> bool:
+def _survives_rounding(transform: Redoable, levels: BoundTransform) -> bool:
     """Only a stack can be redone on Quantize's bytes, and zero padding only if 0.0 is byte 0."""
     if not isinstance(transform, Stack):
         return False
-    return transform.padding == "reset" or levels._undo(np.zeros(1))[0] == 0
+    return transform.padding == "reset" or levels.undo(np.zeros(1))[0] == 0
 
 
 def _transform(wrapper: Any) -> Redoable | None:
@@ -103,7 +106,7 @@ def _gymnasium_stack(wrapper: FrameStackObservation[Any, Any, Any]) -> Stack | N
 
 def _gives(stack: Stack, inner_space: gym.Space[Any], outer_space: gym.Space[Any]) -> bool:
     try:
-        redone = stack._space(inner_space)
+        redone = transformed_space(inner_space, [stack])
     except InvalidInput:
         return False
     return _outline(redone) == _outline(outer_space)
@@ -147,14 +150,14 @@ def with_claim(layers: Sequence[Layer], seen_space: gym.Space[Any], stacked: Any
 def unstacked_space(stack: Stack, space: gym.Space[Any]) -> gym.Space[Any]:
     """The space of one frame of `space`."""
     inner_space = space
-    for leaf in stack._chosen(Tree("obs", space)):
+    for _, leaf, _ in bind(Tree("obs", space), [dataclasses.replace(stack, size=1)]):
         box = value_at(space, leaf.path)
         if not isinstance(box, spaces.Box) or not _can_split(stack, leaf.shape):
             raise InvalidInput(
                 f"stacked: {leaf.name} is {box}, which is not {stack.size} frames on the "
                 f"{stack.axis} axis; describe the stack with gr.Stack(size, axis=, padding=, keys=)"
             )
-        low, high = stack._split(box.low)[-1], stack._split(box.high)[-1]
+        low, high = split_frames(stack, box.low)[-1], split_frames(stack, box.high)[-1]
         frame = spaces.Box(np.array(low), np.array(high), dtype=leaf.dtype.type)
         inner_space = with_space(inner_space, leaf.path, frame)
     return inner_space

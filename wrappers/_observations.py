@@ -1,4 +1,4 @@
-"""Wrappers that change each observation on its own, through the transform that replay uses."""
+"""Wrappers that change observations with the same transforms that sampling applies."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
+from gymreplay._transforms.chain import bind, transformed_space
+from gymreplay._transforms.stack import join_frames
 from gymreplay._transforms.transform import Keys, checked_keys, is_under
 from gymreplay.wrappers._arguments import one_env
 from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
@@ -35,14 +37,14 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
         gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         transform = Dequantize(bits, keys=keys)
-        self._leaves = transform._chosen(Tree("obs", env.observation_space), self)
+        self._bound = list(bind(Tree("obs", env.observation_space), [transform], self))
         self._transform = transform if dequantize else None
         self._kept_bits = np.uint8(256 - (1 << (8 - transform.bits)))
         self._noise = np.random.default_rng()
         if dequantize:
-            self.observation_space = transform._space(env.observation_space)
+            self.observation_space = transformed_space(env.observation_space, [transform])
             return
-        for leaf in self._leaves:
+        for _, leaf, _ in self._bound:
             assert isinstance(leaf.space, gym.spaces.Box)
             low = leaf.space.low & self._kept_bits
             cleared = gym.spaces.Box(low, leaf.space.high, dtype=np.uint8)
@@ -59,12 +61,13 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
 
     def observation(self, observation: Any) -> Any:
         """The observation at this bit depth."""
-        for leaf in self._leaves:
+        for bound in self._bound:
+            leaf = bound.before
             pixels = np.asarray(value_at(observation, leaf.path), np.uint8)
             if self._transform is None:
                 shown = pixels & self._kept_bits
             else:
-                shown = self._transform._apply(pixels, int(self._noise.integers(1 << 63)))
+                shown = bound.apply(pixels, int(self._noise.integers(1 << 63)))
             observation = with_value(observation, leaf.path, shown)
         return observation
 
@@ -82,21 +85,24 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, low=low, high=high, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
-        self._leaves = _float_images(env.observation_space, keys)
-        paths = [leaf.path for leaf in self._leaves]
+        leaves = _float_images(env.observation_space, keys)
+        paths = [leaf.path for leaf in leaves]
         # Named outright: among the stored bytes, these leaves look like any uint8 image.
         named = None if paths == [()] else tuple(key_of(path) for path in paths)
-        dtype = np.result_type(*(leaf.dtype for leaf in self._leaves))
+        dtype = np.result_type(*(leaf.dtype for leaf in leaves))
         self._transform = Levels(low, high, dtype=dtype.name, keys=named)
-        self.observation_space = self._transform._space(as_bytes(env.observation_space, paths))
+        stored = as_bytes(env.observation_space, paths)
+        self._bound = list(bind(Tree("obs", stored), [self._transform]))
+        self.observation_space = transformed_space(stored, [self._transform])
 
     def observation(self, observation: Any) -> Any:
         """The observation with each pixel at its nearest level."""
-        for leaf in self._leaves:
+        for bound in self._bound:
+            leaf = bound.before
             image = np.asarray(value_at(observation, leaf.path))
             if np.isnan(image).any():
                 raise InvalidInput(f"Quantize has no level for the NaN in {leaf.name}")
-            rounded = self._transform._apply(self._transform._undo(image))
+            rounded = bound.apply(bound.undo(image))
             observation = with_value(observation, leaf.path, rounded)
         return observation
 
@@ -129,14 +135,15 @@ class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordCons
         gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Absorbing(keys=keys)
-        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
-        self.observation_space = self._transform._space(env.observation_space)
+        self._bound = list(bind(Tree("obs", env.observation_space), [self._transform], self))
+        self.observation_space = transformed_space(env.observation_space, [self._transform])
 
     def observation(self, observation: Any) -> Any:
         """The observation with its indicator."""
-        for leaf in self._leaves:
+        for bound in self._bound:
+            leaf = bound.before
             state = np.asarray(value_at(observation, leaf.path), leaf.dtype)
-            observation = with_value(observation, leaf.path, self._transform._apply(state))
+            observation = with_value(observation, leaf.path, bound.apply(state))
         return observation
 
 
@@ -166,11 +173,12 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         )
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         self._transform = Stack(size, axis=axis, padding=padding, keys=keys)
-        self._leaves = self._transform._chosen(Tree("obs", env.observation_space), self)
+        bound = bind(Tree("obs", env.observation_space), [self._transform], self)
+        self._leaves = [each.before for each in bound]
         size = self._transform.size
         self._frames = [np.zeros((size, *leaf.shape), leaf.dtype) for leaf in self._leaves]
         self._spaces = DeclaredSpaces(env)
-        self.observation_space = self._transform._space(env.observation_space)
+        self.observation_space = transformed_space(env.observation_space, [self._transform])
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -196,6 +204,6 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
             except ValueError:
                 self._spaces.check(self.env, observation)
                 raise
-            stacked = np.array(self._transform._join(frames), order="C")
+            stacked = np.array(join_frames(self._transform, frames), order="C")
             shown = with_value(shown, leaf.path, stacked)
         return shown

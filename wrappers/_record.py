@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import Autoreset
 
-from gymreplay._buffer.destination import destination_of
+from gymreplay._buffer.destination import Recordable, destination_of
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._detection import find_layers, with_claim
 from gymreplay.wrappers._extra_names import ExtraNames, Names
@@ -27,8 +27,7 @@ from gymreplay.wrappers._space_check import DeclaredSpaces
 from gymreplay.wrappers._stored_form import attach
 
 if TYPE_CHECKING:
-    from gymreplay import ReplayBuffer, Stack
-    from gymreplay.distributed import ShardedBuffer
+    from gymreplay import Stack
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
@@ -55,7 +54,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def __init__(
         self,
         env: gym.Env[Any, Any],
-        buffer: ReplayBuffer | ShardedBuffer,
+        buffer: Recordable,
         *,
         info_keys: Names = (),
         obs_info_keys: Names = (),
@@ -65,7 +64,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         if isinstance(env, gym.vector.VectorEnv):
             raise InvalidInput("Record takes one env; use RecordVector for a vector env")
         super().__init__(env)
-        self.buffer = buffer
+        self.buffer: Any = buffer  # The caller's own ReplayBuffer or ShardedBuffer.
         self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         layers = with_claim(find_layers(env), env.observation_space, stacked)
         provenance = identified({**describe(env), "num_envs": None, "autoreset_mode": None})

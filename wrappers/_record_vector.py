@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import ArrayLike
 
-from gymreplay._buffer.destination import destination_of
+from gymreplay._buffer.destination import Recordable, destination_of
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import Bools
@@ -27,8 +27,7 @@ from gymreplay.wrappers._stored_form import attach
 from gymreplay.wrappers._vector_observations import changed_rows, with_final_observations
 
 if TYPE_CHECKING:
-    from gymreplay import ReplayBuffer, Stack
-    from gymreplay.distributed import ShardedBuffer
+    from gymreplay import Stack
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
@@ -49,7 +48,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
     def __init__(
         self,
         envs: VectorEnv[Any, Any, Any],
-        buffer: ReplayBuffer | ShardedBuffer,
+        buffer: Recordable,
         *,
         info_keys: Names = (),
         obs_info_keys: Names = (),
@@ -62,7 +61,7 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
                 "use Record for one env"
             )
         super().__init__(envs)
-        self.buffer = buffer
+        self.buffer: Any = buffer  # The caller's own ReplayBuffer or ShardedBuffer.
         self._count = count = envs.num_envs
         self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         self._source = source = VectorSource(envs)

@@ -11,6 +11,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
+from gymreplay._transforms.stack import split_frames
 
 _STACK_FIXES = (
     "If an env beneath FrameStackObservation reuses its array, use gymreplay's FrameStack. "
@@ -46,8 +47,8 @@ class StackCheck:
         else:
             self._check_overlap(exact, mask)
         if mask is None:
-            return self._stack._split(stacked)[-1, ...]
-        return self._stack._split(stacked, 1)[:, -1]
+            return split_frames(self._stack, stacked)[-1, ...]
+        return split_frames(self._stack, stacked, 1)[:, -1]
 
     def check_next(self, stacked: NDArray[Any]) -> None:
         """For one env whose frames lie one after another, where one memcmp does it."""
@@ -57,7 +58,7 @@ class StackCheck:
         self._tail = memoryview(data)[self._shift :]
 
     def _check_padding(self, stacked: NDArray[Any], mask: Bools | None) -> None:
-        frames = self._stack._split(stacked[None] if mask is None else stacked[mask], 1)
+        frames = split_frames(self._stack, stacked[None] if mask is None else stacked[mask], 1)
         older, newest = frames[:, :-1], frames[:, -1:]
         if self._stack.padding == "zero":
             is_padded, padding = not older.any(), "zeros"

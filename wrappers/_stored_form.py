@@ -16,8 +16,8 @@ from gymreplay._schema import Source
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
-from gymreplay._transforms.chain import Transforms, changes
-from gymreplay.wrappers._detection import Layer, Redoable
+from gymreplay._transforms.chain import BoundTransform, Transforms, bind
+from gymreplay.wrappers._detection import Layer
 from gymreplay.wrappers._nested import value_at, with_value
 from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck
@@ -67,13 +67,15 @@ class StoredForm:
 
     def __init__(self, transforms: Transforms, space: gym.Space[Any], num_envs: int | None) -> None:
         self._batch_shape = () if num_envs is None else (num_envs,)
-        self._undoings: list[tuple[Redoable, Leaf, StackCheck | None]] = []
-        for transform, _, leaf in changes(Tree("obs", space), transforms):
-            is_stack = isinstance(transform, Stack)
-            check = StackCheck(transform, leaf, num_envs or 1) if is_stack else None
-            self._undoings.insert(0, (transform, leaf, check))
+        self._undoings: list[tuple[BoundTransform, Leaf, StackCheck | None]] = []
+        for bound in bind(Tree("obs", space), transforms):
+            transform, _, leaf = bound
+            check = (
+                StackCheck(transform, leaf, num_envs or 1) if isinstance(transform, Stack) else None
+            )
+            self._undoings.insert(0, (bound, leaf, check))
         # The Atari case: one env, whose observation is a stack on its first axis and nothing more.
-        outermost, leaf, check = self._undoings[0]
+        (outermost, _, _), leaf, check = self._undoings[0]
         is_one_array = len(self._undoings) == 1 and num_envs is None and not leaf.path
         is_first_axis = isinstance(outermost, Stack) and outermost.axis == "first"
         self._only_check = check if is_one_array and is_first_axis else None
@@ -87,13 +89,12 @@ class StoredForm:
         if only_check and is_usual and obs.shape == self._shape and obs.dtype is self._dtype:
             only_check.check_next(obs)
             return obs[-1]
-        for transform, leaf, check in self._undoings:
+        for bound, leaf, check in self._undoings:
             value = self._array(obs, leaf)
             if check is not None:
                 value = check.newest(value, first, mask)
             else:
-                assert not isinstance(transform, Stack)
-                value = transform._undo(value)
+                value = bound.undo(value)
             obs = with_value(obs, leaf.path, value)
         return obs
 

@@ -19,7 +19,7 @@ from gymreplay._kernels.random import Seeds
 from gymreplay._sampling import Batch, Prioritized, Transitions, View
 from gymreplay._sampling.device_transfer import checked_device
 from gymreplay._sampling.index import STEPS, ItemRule
-from gymreplay._sampling.keys import checked_keys
+from gymreplay._sampling.keys import checked_keys, checked_ranks
 from gymreplay._sampling.prefetch import BatchStream, stream_of
 from gymreplay._sampling.sampler import no_priorities
 from gymreplay._sampling.view import checked_view
@@ -223,7 +223,7 @@ class ReplayBuffer(LocalBuffer):
             return indexing.read_field(self._store, steps.keys_at(ranks), index)
         if isinstance(index, slice):
             index = np.arange(*index.indices(steps.count), dtype=np.int64)
-        keys = steps.keys_at(indexing.checked_ranks(index, steps.count))
+        keys = steps.keys_at(checked_ranks(index, steps.count))
         fields = indexing.read_steps(self._store, keys)
         return fields if np.ndim(index) else indexing.pick(fields, 0)
 

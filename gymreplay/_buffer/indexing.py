@@ -99,21 +99,6 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
     }
 
 
-def checked_ranks(indices: Any, count: int) -> Ints:
-    """Indices into `count` things, with negative ones counted from the end."""
-    ranks = np.asarray(indices)
-    if ranks.dtype == bool and ranks.shape == (count,):
-        return np.flatnonzero(ranks)
-    if ranks.ndim > 1 or (ranks.dtype.kind not in "iu" and ranks.size):
-        raise TypeError(
-            f"an index must be integers, a slice, a mask or a name, not {indices!r:.60}"
-        )
-    ranks = ranks.astype(np.int64).reshape(-1)
-    if len(outside := ranks[(ranks < -count) | (ranks >= count)]):
-        raise IndexError(f"index {outside[0]} is out of range: there are {count}")
-    return np.where(ranks < 0, ranks + count, ranks)
-
-
 def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = False) -> None:
     """Overwrite extras at the keys that are still held, or raise and change nothing."""
     rows, led_to = step_rows(store.pool.grid, keys.ravel())

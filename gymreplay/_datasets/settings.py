@@ -14,6 +14,7 @@ from gymreplay._datasets import limits
 from gymreplay._datasets.json_codec import counted
 from gymreplay._errors import InvalidInput
 from gymreplay._sampling import Episodes, Prioritized, Sequences, Transitions, Unrolls
+from gymreplay._sampling.view import storable_view
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms import (
     Absorbing,
@@ -25,6 +26,7 @@ from gymreplay._transforms import (
     Scale,
     Stack,
 )
+from gymreplay._transforms.chain import bind, transformed_space
 
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
 _FOUND = (Absorbing, Dequantize, Levels, Stack)
@@ -40,7 +42,7 @@ def settings_to_data(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The constructor arguments that a dataset keeps."""
     data = {key: settings[key] for key in _KEPT if key in settings}
     if "view" in data:
-        data["view"] = _kept_as("view", data["view"], data["view"]._for_datasets())
+        data["view"] = _kept_as("view", data["view"], storable_view(data["view"]))
     if data.get("priority") is not None:
         data["priority"] = _kept_as("priority", data["priority"], data["priority"])
     if "transforms" in data:
@@ -96,11 +98,11 @@ def check_chain(space: Space, chain: Sequence[Any]) -> None:
     tree = Tree("obs", tree.with_spaces(_one_element))
     for transform in chain:
         if isinstance(transform, Stack):
-            for leaf in transform._chosen(tree):
-                elements[leaf.name] *= transform.size
-            transform = dataclasses.replace(transform, size=1)
+            size, transform = transform.size, dataclasses.replace(transform, size=1)
+            for bound in bind(tree, [transform]):
+                elements[bound.before.name] *= size
         if isinstance(transform, ObservationTransform):
-            tree = Tree("obs", transform._space(tree.space))
+            tree = Tree("obs", transformed_space(tree.space, [transform]))
             axes = max(len(leaf.shape) for leaf in tree.leaves)
             limits.at_most(axes, limits.AXES, "axes in an observation after its transforms")
             size = sum(elements[leaf.name] * leaf.dtype.itemsize for leaf in tree.leaves)

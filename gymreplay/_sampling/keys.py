@@ -141,3 +141,18 @@ def checked_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tup
     for extreme in (values.min(initial=0), values.max(initial=0)):
         check_float("a priority", float(extreme), 0, HIGHEST_PRIORITY)
     return keys, values
+
+
+def checked_ranks(indices: Any, count: int) -> Ints:
+    """Indices into `count` things, with negative ones counted from the end."""
+    ranks = np.asarray(indices)
+    if ranks.dtype == bool and ranks.shape == (count,):
+        return np.flatnonzero(ranks)
+    if ranks.ndim > 1 or (ranks.dtype.kind not in "iu" and ranks.size):
+        raise TypeError(
+            f"an index must be integers, a slice, a mask or a name, not {indices!r:.60}"
+        )
+    ranks = ranks.astype(np.int64).reshape(-1)
+    if len(outside := ranks[(ranks < -count) | (ranks >= count)]):
+        raise IndexError(f"index {outside[0]} is out of range: there are {count}")
+    return np.where(ranks < 0, ranks + count, ranks)

@@ -10,6 +10,7 @@ from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.device_transfer import DeviceTransfer
 from gymreplay._sampling.extras import observation_extras, step_extras, stored_weights
 from gymreplay._sampling.index import Indexes
+from gymreplay._store.addressing import rows_of
 from gymreplay._store.gather import gather_steps
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
@@ -20,7 +21,7 @@ from gymreplay._transforms import (
     ReadContext,
     Transform,
 )
-from gymreplay._transforms.chain import changes, has_absorbing, history_needed
+from gymreplay._transforms.chain import has_absorbing, history_needed, transformed_reads
 from gymreplay._transforms.reward import reward_bounds
 
 Fields = dict[str, Any]
@@ -71,10 +72,9 @@ class Reader:
     def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
         tree, replay = self.layout.obs, ReadContext(self.store, self.seeds)
         reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
-        for transform, leaf, _ in changes(tree, transforms):
-            reads[leaf.name] = transform._reader(reads[leaf.name], leaf, replay)
-            self.transformed.add(leaf.name)
-        return list(reads.values())
+        changed = transformed_reads(tree, reads, transforms, replay)
+        self.transformed.update(changed)
+        return list((reads | changed).values())
 
     def _stored(self, leaf: Leaf) -> Read:
         gather, tensor = self.store.columns[leaf.name].gather, self.tensor
@@ -87,6 +87,16 @@ class Reader:
             return tensor(pixels) if isinstance(pixels, np.ndarray) else pixels
 
         return read_on_device
+
+    def rows(self, keys: Ints) -> Ints:
+        """Where these keys, which must be held, are stored. The methods below take rows."""
+        return rows_of(self.pool.grid, keys)
+
+    def item_fields(self, keys: Ints) -> Fields:
+        """The `key`, `weight` and `step` that every batch has."""
+        steps = self.pool.grid.headers["step"][self.rows(keys)].astype(np.int64)
+        arrays = {"key": keys, "weight": self.weights(keys), "step": steps}
+        return {name: self.tensor(array) for name, array in arrays.items()}
 
     def obs(self, rows: Ints, batch_axis: int = 0) -> Any:
         tree, cast = self.layout.obs, self.cast

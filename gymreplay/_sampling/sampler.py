@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.indexing import checked_ranks
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._sampling import Batch, View
 from gymreplay._sampling.device_transfer import DeviceTransfer
 from gymreplay._sampling.index import Index, Indexes
-from gymreplay._sampling.keys import checked_keys, key_bound, keyed_priorities, require_items
+from gymreplay._sampling.keys import (
+    checked_keys,
+    checked_ranks,
+    key_bound,
+    keyed_priorities,
+    require_items,
+)
 from gymreplay._sampling.priorities import Priorities, Prioritized
 from gymreplay._sampling.reader import Reader
 from gymreplay._store.extras import WEIGHT
@@ -68,6 +73,12 @@ class Sampler:
 
     def count(self, view: View) -> int:
         return self.store.read(lambda: self.index(view).count)
+
+    def population(self, view: View, transforms: Transforms | None) -> tuple[int, int | None]:
+        """The view's items; and if it does not draw them uniformly, the groups that it draws."""
+        reader = self.reader(view, transforms)
+        index = self.indexes.get(view._rule(reader.absorbing))
+        return index.count, view._choices(reader, index)
 
     def sample(self, count: int, view: View, replace: bool, transforms: Transforms | None) -> Batch:
         reader = self._readers.get(transforms) or self.reader(view, transforms)

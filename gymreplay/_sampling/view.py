@@ -41,3 +41,8 @@ def checked_view(view: object) -> View:
     if not isinstance(view, View):
         raise InvalidInput(f"view must be one such as gr.Transitions(n_step=3), not {view!r}")
     return view
+
+
+def storable_view(view: View) -> View:
+    """What a dataset notes in place of this view."""
+    return view._for_datasets()

@@ -90,7 +90,8 @@ class Guarded(ABC):
         """Commit, then call a function that needs the store to itself."""
         if self.is_interrupted:
             raise BufferBusy
-        return self.read(self._change, call, arguments)
+        result: Result = self.read(self._change, call, arguments)
+        return result
 
     def change_soon(self, call: Callable[..., object], *arguments: Any) -> None:
         """As `change`, but deferred if it has interrupted another call."""

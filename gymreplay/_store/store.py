@@ -74,9 +74,7 @@ class Store(Guarded):
         self.columns: dict[str, Column] = {}
         self.listeners: list[CommitListener] = []
         self.sink: Callable[[Rows], None] | None = None
-        self.commit_every_step = (
-            False  # Feeds then commit at every step, so that the sink can raise.
-        )
+        self.commit_every_step = False  # So that an error reaches the recording loop at once.
         self.staged: list[Staged] = []
         self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.

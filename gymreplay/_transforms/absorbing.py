@@ -39,7 +39,7 @@ class Absorbing(ObservationTransform):
     def __post_init__(self) -> None:
         set_fields(self, keys=checked_keys(self.keys))
 
-    def _apply(self, vectors: Any) -> Any:
+    def _apply(self, vectors: Any, seed: int = 0) -> Any:
         """Append a zero."""
         shape = (*vectors.shape[:-1], vectors.shape[-1] + 1)
         is_array = isinstance(vectors, np.ndarray)

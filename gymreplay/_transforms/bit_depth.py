@@ -145,7 +145,7 @@ class Levels(_FromBytes):
     def _table(self) -> Array:
         return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
 
-    def _apply(self, pixels: Any) -> Any:
+    def _apply(self, pixels: Any, seed: int = 0) -> Any:
         if isinstance(pixels, np.ndarray | np.generic):
             return np.asarray(self._table()[np.asarray(pixels)])
         return as_tensor_like(self._table(), pixels)[pixels.long()]

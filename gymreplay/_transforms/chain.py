@@ -1,42 +1,65 @@
 """Several transforms, one after another."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree
+from gymreplay._store.rows import Array
 from gymreplay._transforms.absorbing import Absorbing
 from gymreplay._transforms.random_shift import RandomShift
 from gymreplay._transforms.reward import ClipReward
 from gymreplay._transforms.stack import Stack
-from gymreplay._transforms.transform import ObservationTransform
+from gymreplay._transforms.transform import ObservationTransform, Read, ReadContext
 
 Transform = ObservationTransform | ClipReward
 Transforms = tuple[Transform, ...]
 
 
-class Change(NamedTuple):
-    """What one transform does to one leaf."""
+class BoundTransform(NamedTuple):
+    """A transform as it applies to one leaf. Other packages use transforms only through this."""
 
-    transform: Any
+    transform: ObservationTransform
     before: Leaf
     after: Leaf
 
+    def apply(self, values: Array, seed: int = 0) -> Array:
+        """Not for a `Stack`, which needs earlier frames: see `join_frames`."""
+        applied: Array = self.transform._apply(values, seed)
+        return applied
 
-def changes(stored: Tree, transforms: Iterable[Transform]) -> Iterator[Change]:
-    """In the order in which they happen. Raises if a transform does not suit."""
+    def undo(self, values: Array) -> Array:
+        return self.transform._undo(values)
+
+
+def bind(
+    stored: Tree, transforms: Iterable[Transform], wrapper: object = None
+) -> Iterator[BoundTransform]:
+    """In the order in which they happen. Raises, naming `wrapper`, if one does not apply."""
     tree, originals = stored, {leaf.name: leaf for leaf in stored.leaves}
     earlier: dict[str, list[Transform]] = {name: [] for name in originals}
     for transform in transforms:
         if isinstance(transform, ObservationTransform):
+            transform._chosen(tree, wrapper)
             changed = transform._changed(tree, stored)
             tree = Tree("obs", transform._space(tree.space))
             after = {leaf.name: leaf for leaf in tree.leaves}
             for leaf in changed:
                 fitted = transform._fitted(originals[leaf.name], earlier[leaf.name])
-                yield Change(fitted, leaf, after[leaf.name])
+                yield BoundTransform(fitted, leaf, after[leaf.name])
                 earlier[leaf.name].append(transform)
+
+
+def transformed_reads(
+    stored: Tree, reads: Mapping[str, Read], transforms: Iterable[Transform], context: ReadContext
+) -> dict[str, Read]:
+    """Given a function that reads each stored leaf, those that read the leaves that change."""
+    changed: dict[str, Read] = {}
+    for transform, leaf, _ in bind(stored, transforms):
+        inner = changed.get(leaf.name, reads[leaf.name])
+        changed[leaf.name] = transform._reader(inner, leaf, context)
+    return changed
 
 
 def transformed_space(space: Space, transforms: Iterable[Transform]) -> Space:

@@ -48,28 +48,6 @@ class Stack(ObservationTransform):
             self, size=check_int("Stack's size", self.size, most=4096), keys=checked_keys(self.keys)
         )
 
-    def _join(self, frames: Any, lead: int = 0) -> Any:
-        """Lay out frames of shape (*`lead` axes, k, ...) as `axis` says."""
-        shape = tuple(frames.shape)
-        if self.axis == "first" or len(shape) == lead + 1:
-            return frames
-        if self.axis == "channels":
-            return frames.reshape(*shape[:lead], self.size * shape[lead + 1], *shape[lead + 2 :])
-        if isinstance(frames, np.ndarray):
-            return np.ascontiguousarray(np.moveaxis(frames, lead, -1))
-        return frames.movedim(lead, -1).contiguous()
-
-    def _split(self, stacked: Array, lead: int = 0) -> Array:
-        """The inverse of `_join`, as a view."""
-        if self.axis == "first":
-            return stacked
-        if self.axis == "last":
-            return np.moveaxis(stacked, -1, lead)
-        shape = stacked.shape
-        return stacked.reshape(
-            *shape[:lead], self.size, shape[lead] // self.size, *shape[lead + 1 :]
-        )
-
     def _suits(self, leaf: Leaf) -> bool:
         return True
 
@@ -78,7 +56,7 @@ class Stack(ObservationTransform):
         low, high = _bounds(space)
         if self.padding == "zero":
             low, high = np.minimum(low, np.zeros_like(low)), np.maximum(high, np.zeros_like(high))
-        low, high = (self._join(np.stack([bound] * self.size)) for bound in (low, high))
+        low, high = (join_frames(self, np.stack([bound] * self.size)) for bound in (low, high))
         if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             return spaces.MultiDiscrete(high - low + 1, leaf.dtype.type, start=low)
         return spaces.Box(low, high, dtype=leaf.dtype.type)
@@ -94,9 +72,31 @@ class Stack(ObservationTransform):
             if is_four_bytes and isinstance(frames, np.ndarray):
                 stacks = _join_four_last(frames, leaf.nbytes, replay.store.allocator)
                 return stacks.reshape(*rows.shape, *leaf.shape, 4)
-            return self._join(frames, rows.ndim)
+            return join_frames(self, frames, rows.ndim)
 
         return read
+
+
+def join_frames(stack: Stack, frames: Any, lead: int = 0) -> Any:
+    """Lay out frames of shape (*`lead` axes, k, ...) as the stack's `axis` says."""
+    shape = tuple(frames.shape)
+    if stack.axis == "first" or len(shape) == lead + 1:
+        return frames
+    if stack.axis == "channels":
+        return frames.reshape(*shape[:lead], stack.size * shape[lead + 1], *shape[lead + 2 :])
+    if isinstance(frames, np.ndarray):
+        return np.ascontiguousarray(np.moveaxis(frames, lead, -1))
+    return frames.movedim(lead, -1).contiguous()
+
+
+def split_frames(stack: Stack, stacked: Array, lead: int = 0) -> Array:
+    """The inverse of `join_frames`, as a view."""
+    if stack.axis == "first":
+        return stacked
+    if stack.axis == "last":
+        return np.moveaxis(stacked, -1, lead)
+    shape = stacked.shape
+    return stacked.reshape(*shape[:lead], stack.size, shape[lead] // stack.size, *shape[lead + 1 :])
 
 
 def _bounds(space: Any) -> tuple[Array, Array]:

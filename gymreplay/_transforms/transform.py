@@ -9,7 +9,7 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._store.layout import Leaf, Space, Tree
-from gymreplay._store.rows import Bools, Ints
+from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.store import Store
 
 Keys = Sequence[str] | str | None
@@ -39,6 +39,14 @@ class ObservationTransform(ABC):
     @abstractmethod
     def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
         """Read the transformed leaf, given a way to read the leaf as it was."""
+
+    def _apply(self, values: Any, seed: int) -> Any:
+        """Transform an array or a tensor. Needed if a wrapper applies it to each observation."""
+        raise NotImplementedError
+
+    def _undo(self, values: Array) -> Array:
+        """The exact inverse of `_apply`, which a recorder uses before it stores the values."""
+        raise NotImplementedError
 
     def _chosen(self, tree: Tree, wrapper: object = None) -> list[Leaf]:
         """The leaves that this changes. Errors name the wrapper that applies it, if one does."""

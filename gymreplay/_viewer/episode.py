@@ -12,8 +12,9 @@ from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.reader import Dataset
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints, Rows, join_sparse, selected
-from gymreplay._transforms import Dequantize, Stack
-from gymreplay._transforms.chain import Change, changes, history_needed
+from gymreplay._transforms import Stack
+from gymreplay._transforms.chain import BoundTransform, bind, history_needed
+from gymreplay._transforms.stack import join_frames
 
 
 class Episode:
@@ -28,7 +29,7 @@ class Episode:
         self._dataset = dataset
         self.layout, self.found = dataset.layout, dataset.found
         self._part, self._segments, self._lane = part, dataset.parts[part], lane
-        self._changes = list(changes(self.layout.obs, self.found))
+        self._changes = list(bind(self.layout.obs, self.found))
         headers, numbers = [], []
         start = span.start
         for rows in read_part(part, self._segments, read_headers, span):
@@ -85,20 +86,19 @@ class Episode:
         earliest = max(places.start - history, -self._hidden)
         values: Array = self.read(range(earliest, places.stop), [leaf]).records[leaf.name]
         ages = self._ages[earliest + self._hidden : places.stop + self._hidden]
-        for transform in chain:
+        for bound in self.chain(leaf):
+            transform = bound.transform
             if isinstance(transform, Stack):
                 # Only the stacks that are shown, or that a later stack is made of.
                 history -= transform.size - 1
                 unused = max(places.start - history - earliest, 0)
                 values = _stacked(transform, values, ages, unused)
                 earliest, ages = earliest + unused, ages[unused:]
-            elif isinstance(transform, Dequantize):
-                values = transform._apply(values, places.start)
             else:
-                values = transform._apply(values)
+                values = bound.apply(values, seed=places.start)
         return values[places.start - earliest :]
 
-    def chain(self, leaf: Leaf) -> list[Change]:
+    def chain(self, leaf: Leaf) -> list[BoundTransform]:
         """What the found transforms do to this leaf."""
         return [change for change in self._changes if change.before.name == leaf.name]
 
@@ -111,5 +111,5 @@ def _stacked(stack: Stack, values: Array, ages: Ints, start: int) -> Array:
     frames = values[np.maximum(places, 0)]
     if stack.padding == "zero":
         frames[back > ages[:, None]] = 0
-    joined: Array = stack._join(frames, 1)
+    joined: Array = join_frames(stack, frames, 1)
     return joined

@@ -10,6 +10,7 @@ from gymreplay._images import as_panels, code_gain, is_picture
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import EXTRAS, RESETS, TERMINATED, TRUNCATED, Array
 from gymreplay._transforms import Stack
+from gymreplay._transforms.stack import split_frames
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.labels import spelled, title
 
@@ -91,7 +92,7 @@ def _picture(episode: Episode, leaf: Leaf, values: Array, is_changed: bool) -> d
     # Taken apart as they were put together, so no guess from the shape can reorder a stack.
     frames = values
     for stack in reversed(stacks):
-        parts = stack._split(frames, 1)
+        parts = split_frames(stack, frames, 1)
         frames = parts.reshape(-1, *parts.shape[2:])
     panels = as_panels(frames, shown.space)
     panels = panels.reshape(len(values), -1, *panels.shape[2:])

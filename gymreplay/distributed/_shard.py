@@ -84,12 +84,10 @@ class Shard:
         if self._store.layout is None:
             return Size(0, 0.0, False)
         with self._store.lock:
-            reader, priorities = self._sampler.reader(view, transforms), self._priorities(view)
-            index = self._sampler.indexes.get(view._rule(reader.absorbing))
-            if priorities is not None:
-                return Size(index.count, priorities.total, False, priorities.least)
-            choices = view._choices(reader, index)
-            return Size(index.count, float(choices or index.count), choices is None)
+            count, groups = self._sampler.population(view, transforms)
+            if (priorities := self._priorities(view)) is not None:
+                return Size(count, priorities.total, False, priorities.least)
+            return Size(count, float(groups or count), groups is None)
 
     def sample(
         self, count: int, view: View | None, replace: bool, transforms: Transforms | None

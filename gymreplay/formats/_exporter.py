@@ -15,7 +15,7 @@ from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse
 from gymreplay._transforms import Dequantize, Read, ReadContext, Transform
-from gymreplay._transforms.chain import changes, transformed_space
+from gymreplay._transforms.chain import transformed_reads, transformed_space
 from gymreplay.formats._infos import can_write
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import Chunked
@@ -40,8 +40,7 @@ class Exporter:
         self.first: Bools = np.roll(self.ends_episode, 1)
         tree, replay = store.layout.obs, ReadContext(store, Seeds(0))
         self._reads = {leaf.name: self._stored(leaf) for leaf in store.layout.leaves}
-        for transform, leaf, _ in changes(tree, chain):
-            self._reads[leaf.name] = transform._reader(self._reads[leaf.name], leaf, replay)
+        self._reads |= transformed_reads(tree, self._reads, chain, replay)
         seen = transformed_space(tree.space, chain)
         self.layout = Layout(seen, store.layout.action.space, store.layout.declared)
         self.extras = {

@@ -7,6 +7,7 @@ import numpy as np
 
 from gymreplay._store.rows import Array
 from gymreplay._transforms import Stack
+from gymreplay._transforms.stack import split_frames
 
 # An observation by its Dict keys; a plain one has the key None.
 Parts = Mapping[Any, Array]
@@ -35,7 +36,7 @@ def find_stacks(obs: Parts, next_obs: Parts) -> Stacks:
 def fits(stacks: Stacks, obs: Parts, next_obs: Parts, is_start: bool) -> bool:
     """Whether replaying the newest frames would give exactly these two observations."""
     for key, stack in stacks.items():
-        frames, next_frames = stack._split(obs[key]), stack._split(next_obs[key])
+        frames, next_frames = split_frames(stack, obs[key]), split_frames(stack, next_obs[key])
         if frames[1:].tobytes() != next_frames[:-1].tobytes():
             return False
         if is_start and (frames[:-1] != (0 if stack.padding == "zero" else frames[-1])).any():
@@ -45,5 +46,6 @@ def fits(stacks: Stacks, obs: Parts, next_obs: Parts, is_start: bool) -> bool:
 
 def newest_frames(stacks: Stacks, obs: Parts) -> dict[Any, Array]:
     return {
-        key: stacks[key]._split(part)[-1] if key in stacks else part for key, part in obs.items()
+        key: split_frames(stacks[key], part)[-1] if key in stacks else part
+        for key, part in obs.items()
     }

@@ -185,7 +185,7 @@ class VectorWriter:
         return array
 
     def _sparse(self, prefix: str, extras: Extras, mask: Bools) -> SparseValues:
-        """Indexed by env. The first env's value decides a new column's kind, as with `EnvWriter`."""
+        """Indexed by env. The first env's value decides the kind of a new column."""
         return {
             name: Sparse(envs, join_extra(self._store, name, parts, parts[0].dtype.hasobject))
             for name, envs, parts in self._parts(prefix, extras, mask)
