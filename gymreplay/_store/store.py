@@ -78,8 +78,8 @@ class Store(Guarded):
         self.staged: list[Staged] = []
         self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
-        # So that an error reaches the recording loop at once.
-        # until this many rows have ever been stored.
+        # After a refusal, `commit_every_step` is set so that writers raise and reads do not.
+        # That lasts until this many rows have ever been stored.
         self._short_until: int | None = None
         self.unfinished: Commit | None = None
         self._unsent: list[Rows] = []
