@@ -1,4 +1,4 @@
-"""The web server. No route takes a file's name: it serves the page, Plotly and `Answers`."""
+"""The web server. No route takes a file's name: it serves the page, Plotly and `PageApi`."""
 
 import importlib.util
 import ipaddress
@@ -20,7 +20,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from gymreplay._errors import GymReplayError, InvalidInput, MissingExtra
-from gymreplay._viewer.answers import Answers, Query
+from gymreplay._viewer.page_api import PageApi, Query
 
 _STATIC = Path(__file__).parent / "static"
 # The system's own table is wrong for scripts on some Windows machines.
@@ -39,7 +39,7 @@ _PORTS = range(8750, 8800)
 
 def make_app(path: str | os.PathLike[str], hosts: Collection[str] = ()) -> Starlette:
     """`hosts` are the names, beside localhost, by which a browser may reach it."""
-    answers = Answers(path)
+    answers = PageApi(path)
     files = {f"/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
     files |= {"/": _STATIC / "index.html", "/plotly.js": _plotly()}
     asked = (answers.overview, answers.warnings, answers.table, answers.episode, answers.steps)

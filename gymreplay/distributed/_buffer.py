@@ -29,7 +29,6 @@ from gymreplay._store.stats import Stats, summed
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
 from gymreplay.distributed._destination import ShardDestination
-from gymreplay.distributed._rate_limit import RateLimit
 from gymreplay.distributed._ray import (
     RETRY_SECONDS,
     Stalled,
@@ -39,7 +38,7 @@ from gymreplay.distributed._ray import (
     on_this_node,
     refuse_fork,
 )
-from gymreplay.distributed._registry import Registry
+from gymreplay.distributed._registry import RateLimit, Registry
 from gymreplay.distributed._sampling import Request, sample_shards
 from gymreplay.distributed._shard import Shard
 

@@ -1,11 +1,12 @@
-"""The actor that knows what all shards share: the spaces, who writes to which lanes, and the pace.
+"""The actor that holds what all shards share: the schema, the lane leases and the rate limit.
 
 No rows pass through it.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gymreplay._buffer.core import Settings
@@ -17,8 +18,87 @@ from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._schema import Schema, Source
 from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._leases import Leases, Silences
-from gymreplay.distributed._rate_limit import RateLimit
+
+# By shard and then by a lease's first lane: the seconds since that recorder last sent steps.
+Silences = Mapping[int, Mapping[int, float]]
+
+# Treat a recorder as dead after this long without data. One that steps sends four times a second.
+_SILENT_SECONDS = 10.0
+_STARTING_SECONDS = 120.0
+
+
+class Leases:
+    """`used` has, for each shard, how many lanes earlier runs took. No lane is given twice."""
+
+    def __init__(self, used: Sequence[int], clock: Callable[[], float] = time.monotonic) -> None:
+        self._next_lanes, self._clock = list(used), clock
+        self._open: list[dict[range, float]] = [{} for _ in used]  # With when each was given.
+
+    def take(self, count: int, silences: Silences) -> tuple[int, range]:
+        """Lanes on the shard with the fewest envs at work.
+
+        Of equals it is the one whose recorder has been silent longest, since a new recorder often
+        replaces one that has just died. A shard left without any would serve old steps for ever.
+        """
+
+        def load(shard: int) -> tuple[int, float, int]:
+            at_work = self._at_work(shard, silences.get(shard))
+            quietest = max(at_work.values(), default=0.0)
+            return sum(map(len, at_work)), -quietest, self._next_lanes[shard]
+
+        shard = min(range(len(self._open)), key=load)
+        lanes = range(self._next_lanes[shard], self._next_lanes[shard] + count)
+        self._next_lanes[shard] = lanes.stop
+        self._open[shard][lanes] = self._clock()
+        return shard, lanes
+
+    def release(self, shard: int, lanes: range) -> None:
+        self._open[shard].pop(lanes, None)
+
+    def release_all(self) -> None:
+        for leased in self._open:
+            leased.clear()
+
+    def open_lanes(self, shard: int) -> list[int]:
+        return [lane for lanes in self._open[shard] for lane in lanes]
+
+    def _at_work(self, shard: int, heard: Mapping[int, float] | None) -> dict[range, float]:
+        """The leases that count, each with its silence. All do, of a shard that is away."""
+        at_work = {}
+        for lanes, since in self._open[shard].items():
+            if heard is not None and lanes.start in heard:
+                if heard[lanes.start] < _SILENT_SECONDS:
+                    at_work[lanes] = heard[lanes.start]
+            elif heard is None or self._clock() - since < _STARTING_SECONDS:
+                at_work[lanes] = 0.0
+        return at_work
+
+
+@dataclass
+class RateLimit:
+    """Recorders may get `slack` steps ahead of the ratio, and learners as far.
+
+    Each side is judged before its block or batch is counted. So one of them may always go on,
+    however large those are.
+    """
+
+    samples_per_insert: float | None
+    min_steps: int
+    slack: int
+    inserted: int = 0
+    sampled: int = 0
+
+    def may_insert(self) -> bool:
+        return self._lead() <= self.slack
+
+    def may_sample(self) -> bool:
+        return self.inserted >= self.min_steps and self._lead() >= -self.slack
+
+    def _lead(self) -> float:
+        """By how many steps the recorders are ahead."""
+        if self.samples_per_insert is None:
+            return 0.0
+        return self.inserted - self.min_steps - self.sampled / self.samples_per_insert
 
 
 @dataclass(frozen=True)

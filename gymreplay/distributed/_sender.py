@@ -13,7 +13,7 @@ import numpy as np
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._store.forwarding import ForwardingStore
 from gymreplay._store.rows import CUT, Rows
-from gymreplay.distributed._blocks import Block
+from gymreplay.distributed._messages import Block
 from gymreplay.distributed._ray import RETRY_SECONDS, Away, Stalled, answer, load_ray, refuse_fork
 from gymreplay.distributed._registry import Lease
 

@@ -26,8 +26,8 @@ from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows, selected
 from gymreplay._store.stats import Stats
 from gymreplay._store.store import cut_markers
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._blocks import Block, positions
 from gymreplay.distributed._draws import Draw, Size, packed
+from gymreplay.distributed._messages import Block, positions
 from gymreplay.distributed._ray import RETRY_SECONDS, Away, answer, load_ray
 from gymreplay.distributed._registry import Briefing
 

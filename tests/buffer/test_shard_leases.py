@@ -1,6 +1,6 @@
 """Which shard a new recorder gets. tests/cluster has the same with a recorder that is killed."""
 
-from gymreplay.distributed._leases import Leases
+from gymreplay.distributed._registry import Leases
 
 
 def test_recorders_that_start_together_are_spread_by_their_envs():

@@ -16,7 +16,7 @@ from scipy.stats import chisquare
 
 import gymreplay as gr
 from gymreplay.distributed import ShardedBuffer, Stalled
-from gymreplay.distributed._blocks import Block
+from gymreplay.distributed._messages import Block
 from gymreplay.wrappers import Record, RecordVector, make_atari
 
 pytestmark = pytest.mark.usefixtures("ray")

@@ -14,7 +14,7 @@ from gymreplay._buffer.checkpoint import stream_to_part
 from gymreplay._buffer.core import core_of
 from gymreplay._cli import app
 from gymreplay._datasets.multi_writer import SharedDataset, claim_part
-from gymreplay._viewer.answers import Answers
+from gymreplay._viewer.page_api import PageApi
 from gymreplay.wrappers import Record
 
 # For each part, the seed and the length of each lane's one episode.
@@ -89,7 +89,7 @@ def test_convert_takes_every_part(folder, tmp_path):
 
 
 def test_the_viewer_numbers_episodes_as_load_does(folder):
-    answers, buffer = Answers(folder), gr.load(folder)
+    answers, buffer = PageApi(folder), gr.load(folder)
     answers.overview({})
 
     for number, (_, length) in enumerate(EPISODES):
@@ -132,4 +132,4 @@ def test_a_dataset_whose_parts_are_all_empty_has_no_steps(tmp_path):
     assert json.loads(run("info", tmp_path, "--json").output)["steps"] == 0
     assert run("verify", tmp_path, "--replay").exit_code == 0
     with pytest.raises(gr.InvalidInput, match="has no episode 0; it has none yet"):
-        Answers(tmp_path).episode({"episode": "0"})
+        PageApi(tmp_path).episode({"episode": "0"})

@@ -20,7 +20,7 @@ from gymreplay._cli import app
 from gymreplay._datasets import parts
 from gymreplay._datasets.filesystem.locations import as_location, without_secrets
 from gymreplay._datasets.reader import Dataset
-from gymreplay._viewer.answers import Answers
+from gymreplay._viewer.page_api import PageApi
 from gymreplay.wrappers import Record
 
 MEMORY = fsspec.filesystem("memory")
@@ -243,7 +243,7 @@ def test_commands_take_uris(memory, tmp_path):
     run("convert", memory, f"{memory}-copy")
     run("filter", f"{memory}-copy", "-o", tmp_path / "last", "--last", 1)
     assert shown(gr.load(tmp_path / "last")) == [200, 201, 202]
-    assert Answers(memory).episode({"episode": "1"})["places"] == 4
+    assert PageApi(memory).episode({"episode": "1"})["places"] == 4
     with pytest.raises(gr.DatasetError, match="already exists"):
         run("convert", memory, f"{memory}-copy")
 

@@ -49,7 +49,7 @@ with _importing:
     from gymreplay._datasets.reader import Dataset
     from gymreplay._runs.replay.verify import Replay
     from gymreplay._runs.resuming import recorded_in
-    from gymreplay._viewer.answers import Answers
+    from gymreplay._viewer.page_api import PageApi
     from gymreplay.wrappers import Record
 
 _COLUMNS = b"gymreplay.columns"
@@ -200,7 +200,7 @@ def _show(folder):
 
 
 def _view(folder):
-    answers = Answers(folder)
+    answers = PageApi(folder)
     json.dumps([answers.overview({}), answers.table({})], allow_nan=False)
     query = {"episode": "0", "seen": "1"}
     json.dumps([answers.episode(query), answers.steps(query)], allow_nan=False)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._viewer.answers import Answers
+from gymreplay._viewer.page_api import PageApi
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +44,7 @@ def test_record_info_and_the_viewer_agree_on_complete_episodes():
     figures = {"complete_episodes": 2, "complete_mean_return": 4.5, "complete_mean_length": 4.5}
     summary = json.loads("".join(said("info", "out", "--json")))
     assert summary.items() >= (figures | {"episodes": 5, "mean_return": 3}).items()
-    assert Answers("out").overview({}).items() >= (figures | {"episodes": 5}).items()
+    assert PageApi("out").overview({}).items() >= (figures | {"episodes": 5}).items()
     assert set(said("info", "out")) >= {
         "episodes 5 (2 complete, 3 cut)",
         "complete_mean_return 4.5",
@@ -55,7 +55,7 @@ def test_record_info_and_the_viewer_agree_on_complete_episodes():
 def test_no_complete_episode_has_no_mean():
     assert not any("mean return" in line for line in said("record", "run.yaml", "run.steps=1"))
     assert "complete_mean_return -" in said("info", "out")
-    assert Answers("out").overview({})["complete_mean_return"] is None
+    assert PageApi("out").overview({})["complete_mean_return"] is None
 
 
 @pytest.mark.parametrize(

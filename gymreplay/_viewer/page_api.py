@@ -14,10 +14,8 @@ from gymreplay._images import is_picture
 from gymreplay._store.rows import START
 from gymreplay._viewer.catalog import Catalog
 from gymreplay._viewer.episode import Episode
-from gymreplay._viewer.overview import overview
-from gymreplay._viewer.plots import episode_plots
-from gymreplay._viewer.steps import stretch, stretch_length
-from gymreplay._viewer.table import table_page, table_row
+from gymreplay._viewer.page_overview import overview, table_page, table_row
+from gymreplay._viewer.page_player import episode_plots, stretch, stretch_length
 
 Query = Mapping[str, str]
 
@@ -25,7 +23,7 @@ Query = Mapping[str, str]
 _DOUBTS_SHARE = 0.05
 
 
-class Answers:
+class PageApi:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._catalog = Catalog(path)
         self._refreshing, self._doubting = threading.Lock(), threading.Lock()
