@@ -107,7 +107,7 @@ def uninterrupted(call: Callable[[], Result]) -> Result:
     return task.result()
 
 
-def import_whole(name: str) -> ModuleType:
+def import_uninterrupted(name: str) -> ModuleType:
     """Import a large package. One whose import Ctrl-C breaks off can never be imported again."""
     if name in sys.modules:
         return importlib.import_module(name)  # Waits, if another thread is still importing it.

@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 
 from gymreplay._store.rows import RESETS
-from gymreplay._store.values import plain
+from gymreplay._store.values import storable_copy
 from gymreplay.wrappers._exact import to_exact
 
 _ATARI_FRAMES_A_SECOND = 60
@@ -120,7 +120,7 @@ def reset_call(
     """A replay can start at a seeded reset, so that one also says which env it was."""
     call = {
         "seed": as_json(seed),
-        "options": plain(RESETS, as_plain(options), depth=2) if options else None,
+        "options": storable_copy(RESETS, as_plain(options), depth=2) if options else None,
     }
     return call if seed is None or source is None else {**call, "source": source}
 

@@ -10,7 +10,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import Array, Bools
-from gymreplay._store.values import as_array, fit
+from gymreplay._store.values import as_array, leaf_array
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import value_at, with_value
 
@@ -26,7 +26,7 @@ def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> A
     envs = np.flatnonzero(ended).tolist()
     of_each_env = [tree.flatten(finals[0][env]) for env in envs]
     for place, (leaf, batch) in enumerate(zip(tree.leaves, tree.flatten(obs), strict=True)):
-        rows: Any = fit(leaf, batch, len(ended)).copy() if leaf.fixed else list(batch)
+        rows: Any = leaf_array(leaf, batch, len(ended)).copy() if leaf.fixed else list(batch)
         for env, parts in zip(envs, of_each_env, strict=True):
             rows[env] = _checked_final(leaf, parts[place]) if leaf.fixed else parts[place]
         obs = with_value(obs, leaf.path, rows if leaf.fixed else tuple(rows))
@@ -41,7 +41,7 @@ def _checked_final(leaf: Leaf, final: Any) -> Array:
             "the env must end on an observation of its space, and under SAME_STEP a vector "
             "wrapper must change final_obs as it changes observations"
         )
-    return fit(leaf, final)
+    return leaf_array(leaf, final)
 
 
 def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Bools:

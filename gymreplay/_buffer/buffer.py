@@ -28,7 +28,7 @@ from gymreplay._store.backends import Storage
 from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.stats import Stats
-from gymreplay._threads import import_whole
+from gymreplay._threads import import_uninterrupted
 from gymreplay._transforms import Transform
 from gymreplay._transforms.chain import checked_transforms
 
@@ -91,7 +91,7 @@ class ReplayBuffer(LocalBuffer):
         elif observation_space is not None or action_space is not None:
             raise InvalidInput("give both observation_space and action_space, or neither")
         if path is not None:
-            import_whole("gymreplay._buffer.checkpoint")
+            import_uninterrupted("gymreplay._buffer.checkpoint")
             from gymreplay._buffer.checkpoint import stream_to
 
             stream_to(self._core, path, flush_seconds)
@@ -145,7 +145,7 @@ class ReplayBuffer(LocalBuffer):
 
     def __len__(self) -> int:
         """The steps held."""
-        return int(self._store.peek(lambda: self._store.pool.counts["steps"]))
+        return self._store.peek(lambda: self._store.pool.steps)
 
     def __repr__(self) -> str:
         return notebook.one_line(self._core)
@@ -308,7 +308,7 @@ class ReplayBuffer(LocalBuffer):
 
     def save(self, path: "LocationLike") -> None:
         """Write what is held, with priorities and random state, as a dataset for `gr.load`."""
-        import_whole("gymreplay._buffer.checkpoint")
+        import_uninterrupted("gymreplay._buffer.checkpoint")
         from gymreplay._buffer.checkpoint import save
 
         save(self._core, path)

@@ -129,7 +129,7 @@ class BufferCore:
 
     @property
     def _is_used(self) -> bool:
-        return bool(self.store.pool.counts["total_steps"] or self._lanes.any_taken)
+        return bool(self.store.pool.total_steps or self._lanes.any_taken)
 
     def _set_schema(self, schema: Schema) -> None:
         store = self.store
@@ -202,8 +202,7 @@ class BufferCore:
         is_plain = not layout.declared and not other.schema.found
         self._adopt(layout, (self if is_plain else other).schema.found)
         store.expect_history(source.history_held)
-        state = source.pool.grid.lanes
-        theirs = np.flatnonzero(state["head"] < state["tail"])
+        theirs = source.pool.occupied_lanes()
         ours = np.array(self._lanes.take(len(theirs), empty=True), np.int64)
         is_new = np.ones(len(ours), bool)
         try:
@@ -228,17 +227,16 @@ class BufferCore:
     # The dataset
 
     def manifest(self, kind: Literal["stream", "save"]) -> Manifest:
-        from gymreplay._datasets.manifest import TOTALS, Manifest, stamped
+        from gymreplay._datasets.manifest import Manifest, stamped
 
         provenance = stamped(self.schema.provenance)
         # Kept, so that every later description gives the same time.
         self.schema = self.schema.with_provenance({"created": provenance["created"]})
-        counts = self.store.pool.counts
         return Manifest(
             kind,
             schema=dataclasses.replace(self.schema, provenance=provenance),
             settings=self.settings,
-            totals={key: int(counts[key]) for key in TOTALS if kind == "save"},
+            totals=self.store.pool.totals() if kind == "save" else {},
         )
 
     def flush(self) -> None:

@@ -45,7 +45,7 @@ def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
         layout = manifest.schema.layout
 
         def read(store: Store) -> Iterator[Rows]:
-            return rescued_rows(found.stretches, layout, int(store.pool.counts["history"]))
+            return rescued_rows(found.stretches, layout, store.pool.history)
 
         return Input(folder, manifest, read, found.damage, found.steps)
     return _whole(Dataset(folder))

@@ -15,7 +15,6 @@ from gymreplay._sampling.extras import (
     stored_weights,
     write_stepless,
 )
-from gymreplay._store.addressing import rows_of, step_rows
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import (
     EXTRAS,
@@ -34,8 +33,8 @@ FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "ste
 
 def read_field(store: Store, keys: Ints, name: str) -> Any:
     """One field, or one extra, of the steps with these keys."""
-    grid, layout = store.pool.grid, store.layout
-    rows, led_to = rows_of(grid, keys), rows_of(grid, keys + 1)
+    pool, layout = store.pool, store.layout
+    rows, led_to = pool.rows_of(keys), pool.rows_of(keys + 1)
     if layout is not None and name in ("obs", "next_obs"):
         return _read_tree(store, layout.obs, rows if name == "obs" else led_to)
     if layout is not None and name == "action":
@@ -44,12 +43,12 @@ def read_field(store: Store, keys: Ints, name: str) -> Any:
         case "obs" | "next_obs" | "action":
             return np.zeros(0)
         case "reward":
-            return grid.headers["reward"][led_to]
+            return pool.header("reward", led_to)
         case "terminated" | "truncated":
             bit = TERMINATED if name == "terminated" else TRUNCATED
-            return grid.headers["flags"][led_to] & bit != 0
+            return pool.header("flags", led_to) & bit != 0
         case "step":
-            return grid.headers["step"][rows].astype(np.int64)
+            return pool.header("step", rows).astype(np.int64)
         case "key":
             return keys
         case "weight":
@@ -64,9 +63,9 @@ def read_field(store: Store, keys: Ints, name: str) -> Any:
 
 
 def read_steps(store: Store, keys: Ints) -> dict[str, Any]:
-    grid = store.pool.grid
+    pool = store.pool
     fields = {name: read_field(store, keys, name) for name in FIELDS}
-    return fields | _read_extras(store, rows_of(grid, keys), rows_of(grid, keys + 1))
+    return fields | _read_extras(store, pool.rows_of(keys), pool.rows_of(keys + 1))
 
 
 def pick(fields: Any, place: int) -> Any:
@@ -82,12 +81,12 @@ def pick(fields: Any, place: int) -> Any:
 
 
 def read_episode(store: Store, number: int) -> dict[str, Any]:
-    episodes, grid = store.pool.finished_episodes(), store.pool.grid
+    episodes, pool = store.pool.finished_episodes(), store.pool
     if not -len(episodes) <= number < len(episodes):
         raise IndexError(f"there is no episode {number}: the buffer holds {len(episodes)}")
     keys = np.arange(episodes["first"][number], episodes["last"][number] + 1, dtype=np.int64)
-    rows = rows_of(grid, keys)
-    if grid.headers["age"][rows[-1]] != len(rows) - 1:
+    rows = pool.rows_of(keys)
+    if pool.header("age", rows)[-1] != len(rows) - 1:
         raise InvalidInput(f"episode {number} has gaps; read its steps one by one, with buffer[i]")
     assert store.layout is not None
     names = ("action", "reward", "terminated", "truncated")
@@ -101,7 +100,7 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
 
 def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = False) -> None:
     """Overwrite extras at the keys that are still held, or raise and change nothing."""
-    rows, led_to = step_rows(store.pool.grid, keys.ravel())
+    rows, led_to = store.pool.step_rows(keys.ravel())
     sparse, places = {}, {}
     for name, given in named_values(extras):
         of_obs = name in store.sparse.of_observations

@@ -17,7 +17,6 @@ import numpy as np
 from gymreplay._buffer.core import BufferCore
 from gymreplay._images import as_panels, code_gain, is_picture, tiled
 from gymreplay._sampling import View
-from gymreplay._store.addressing import rows_of
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import SPENT, START, Array, Ints
 from gymreplay._store.store import Store
@@ -113,7 +112,7 @@ def _facts(core: BufferCore) -> str:
 
 def _samples(store: Store) -> Iterator[str]:
     """Frames if there are any, and otherwise a table of steps."""
-    if store.layout is None or not store.pool.counts["steps"]:
+    if store.layout is None or not store.pool.steps:
         return
     caption, first, last = _stretch(store)
     leaves = store.layout.obs.leaves
@@ -130,9 +129,9 @@ def _stretch(store: Store) -> tuple[str, int, int]:
     if len(episodes):
         first, last, _, score = episodes[-1].tolist()
         return f"from the latest finished episode (return {_number(score)})", first, last
-    lanes = store.pool.grid.lanes
-    lane = int(np.argmax(lanes["tail"] - lanes["head"]))
-    return f"from lane {lane}", int(lanes["head"][lane]), int(lanes["tail"][lane]) - 1
+    heads, tails = store.pool.heads, store.pool.tails
+    lane = int(np.argmax(tails - heads))
+    return f"from lane {lane}", int(heads[lane]), int(tails[lane]) - 1
 
 
 def _spread(first: int, last: int) -> Ints:
@@ -140,13 +139,13 @@ def _spread(first: int, last: int) -> Ints:
 
 
 def _strip(store: Store, leaf: Leaf, first: int, last: int) -> str:
-    grid = store.pool.grid
-    rows = rows_of(grid, _spread(first, last))
+    pool = store.pool
+    rows = pool.rows_of(_spread(first, last))
     frames = as_panels(store.gather_on_host(leaf, rows), leaf.space)
     frames = frames * code_gain([frames])
     cells = (
         _div("text-align:center", _image(tiled(panels), step) + _div(_FAINT, f"step {step:,}"))
-        for panels, step in zip(frames, grid.headers["step"][rows].tolist(), strict=True)
+        for panels, step in zip(frames, pool.header("step", rows).tolist(), strict=True)
     )
     return _div("display:flex;flex-wrap:wrap;gap:6px;margin-top:6px", "".join(cells))
 
@@ -170,14 +169,14 @@ def _image(frame: Array, step: int) -> str:
 
 def _table(store: Store, first: int, last: int) -> str:
     assert store.layout is not None
-    grid, keys = store.pool.grid, _spread(first, last - 1)
-    is_step = grid.headers["flags"][rows_of(grid, keys + 1)] & (START | SPENT) == 0
-    rows, led_to = rows_of(grid, keys[is_step]), rows_of(grid, keys[is_step] + 1)
-    columns = {"step": grid.headers["step"][rows]}
+    pool, keys = store.pool, _spread(first, last - 1)
+    is_step = pool.header("flags", pool.rows_of(keys + 1)) & (START | SPENT) == 0
+    rows, led_to = pool.rows_of(keys[is_step]), pool.rows_of(keys[is_step] + 1)
+    columns = {"step": pool.header("step", rows)}
     for tree, at in ((store.layout.obs, rows), (store.layout.action, led_to)):
         for leaf in tree.leaves[:_MOST_COLUMNS]:
             columns[leaf.name] = store.gather_on_host(leaf, at)
-    columns["reward"] = grid.headers["reward"][led_to]
+    columns["reward"] = pool.header("reward", led_to)
 
     lines = [_line("th", columns)]
     lines += [_line("td", map(_cell, step)) for step in zip(*columns.values(), strict=True)]

@@ -17,7 +17,6 @@ from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.parquet.segments import read_groups, read_headers, read_sparse_columns
 from gymreplay._datasets.part_index import Segment, lanes_in, rows_in
 from gymreplay._datasets.parts import Read, read_part
-from gymreplay._store.eviction import NO_LIMIT
 from gymreplay._store.extras import PRIORITY
 from gymreplay._store.layout import Layout
 from gymreplay._store.rows import BARE_RECORD, START, Array, Bools, Ints, Rows, Sparse
@@ -36,10 +35,9 @@ class Room(NamedTuple):
     @classmethod
     def of(cls, store: Store) -> Room | None:
         """None if it may need any row: it passes them all on, or does not evict by age alone."""
-        counts = store.pool.counts
-        if store.capacity is None or store.sink is not None or counts["max_episodes"] < NO_LIMIT:
+        if store.capacity is None or store.sink is not None or store.max_episodes:
             return None
-        return cls(store.capacity, int(counts["history"]))
+        return cls(store.capacity, store.pool.history)
 
 
 def sparing_read(

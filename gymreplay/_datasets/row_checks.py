@@ -9,7 +9,7 @@ import numpy as np
 from gymreplay._datasets.filesystem.files import reading
 from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._store.layout import Layout, Leaf
-from gymreplay._store.pool import padded
+from gymreplay._store.pool import zero_padded
 from gymreplay._store.rows import (
     DONE,
     EXTRAS,
@@ -22,7 +22,7 @@ from gymreplay._store.rows import (
     Rows,
     Sparse,
 )
-from gymreplay._store.values import fit
+from gymreplay._store.values import leaf_array
 
 
 def check_group(rows: Rows, layout: Layout) -> None:
@@ -47,7 +47,7 @@ def check_values(rows: Rows, leaves: Iterable[Leaf]) -> None:
         if name in rows.sparse:
             index, values = rows.sparse[name]
             # Also gives graphs their class back, which plain data lacks.
-            rows.sparse[name] = Sparse(index, fit(leaf, values, len(values)))
+            rows.sparse[name] = Sparse(index, leaf_array(leaf, values, len(values)))
             covered[index] = True
         if not covered.all():
             raise ValueError(f"column {name!r} has a row without a value")
@@ -75,7 +75,7 @@ class LaneOrder:
         is_last = np.append(lanes[1:] != lanes[:-1], True)
         is_first = np.roll(is_last, 1)
         if lanes[-1] >= len(self._lanes):
-            self._lanes = padded(self._lanes, 2 * int(lanes[-1]) + 1)
+            self._lanes = zero_padded(self._lanes, 2 * int(lanes[-1]) + 1)
         earlier = self._lanes[lanes[is_first]]
 
         def before(values: Array, name: str) -> Array:

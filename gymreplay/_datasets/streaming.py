@@ -134,7 +134,7 @@ class DatasetStream:
         self._stops.put(None)
         self._store.sink = None
         self._writer.stop()
-        self._store.commit_every_step = False
+        self._store.is_sink_broken = False
         self._lock.release()
         self.closed = True
         _open.remove(self)
@@ -161,7 +161,7 @@ class DatasetStream:
             self._writer.check()
 
     def _on_failure(self) -> None:
-        self._store.commit_every_step = True
+        self._store.is_sink_broken = True
 
     def _tick(self, seconds: float) -> None:
         spent = 0.0

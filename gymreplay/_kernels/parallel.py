@@ -12,7 +12,7 @@ BYTES_A_THREAD = 4 << 20
 _MOST_THREADS = 16  # Memory bandwidth runs out long before.
 
 
-def share_out(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
+def parallel_for(work: Callable[[int, int], None], count: int, nbytes: int) -> None:
     """Call `work(start, stop)` on parts of range(count), which together write `nbytes`.
 
     Uses as many threads as torch does, so OMP_NUM_THREADS and DataLoader workers are respected.

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._store.addressing import step_rows
 from gymreplay._store.extras import WEIGHT, SparseColumns
 from gymreplay._store.rows import OBS_EXTRAS, Array, Bools, Ints, objects
 from gymreplay._store.store import Store
@@ -51,7 +50,7 @@ def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
     weights = np.empty(keys.shape, dtype)
     weights.fill(1)
     if column := store.sparse.columns.get(WEIGHT):
-        own_rows, led_to = step_rows(store.pool.grid, keys)
+        own_rows, led_to = store.pool.step_rows(keys)
         rows = np.where(led_to >= 0, led_to, own_rows)
         present = column.present(rows)
         weights[present] = column.gather(rows[present])

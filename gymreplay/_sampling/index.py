@@ -22,7 +22,7 @@ from gymreplay._store.addressing import (
     is_held,
     slot_of,
 )
-from gymreplay._store.pool import padded
+from gymreplay._store.pool import zero_padded
 from gymreplay._store.rows import FIRST, GAP, STEPPED, TERMINATED, WHOLE, Array, Ints
 from gymreplay._store.store import Store
 
@@ -68,16 +68,16 @@ class Index:
 
     def reserve(self) -> None:
         """Allocate for the pool's present room, so that `follow` need not."""
-        grid, (blocks, lanes) = self._pool.grid, self.marks
-        if len(blocks) < len(grid.block_keys):
-            self.marks = self.marks._replace(blocks=padded(blocks, len(grid.block_keys)))
-        if len(lanes) < len(grid.lanes):
-            self.marks = self.marks._replace(lanes=padded(lanes, len(grid.lanes)))
+        table, (blocks, lanes) = self._pool.table, self.marks
+        if len(blocks) < len(table.block_keys):
+            self.marks = self.marks._replace(blocks=zero_padded(blocks, len(table.block_keys)))
+        if len(lanes) < len(table.lanes):
+            self.marks = self.marks._replace(lanes=zero_padded(lanes, len(table.lanes)))
 
     def follow(self, freed: Ints) -> None:
         """Catch up with any number of commits. Safe to interrupt and run again."""
         self.reserve()
-        self.count = _scan(self._pool.grid, self.marks, *self.rule)
+        self.count = _scan(self._pool.table, self.marks, *self.rule)
 
     def nbytes(self) -> int:
         return _index_bytes(len(self.marks.lanes), self._pool.used_rows)
@@ -87,25 +87,25 @@ class Index:
         if not replace:
             return self.keys_at(seeds.generator().choice(self.count, count, replace=False))
         keys = np.empty(count, np.int64)
-        _draw(self._pool.grid, self.marks, seeds.next(), keys)
+        _draw(self._pool.table, self.marks, seeds.next(), keys)
         return keys
 
     def keys_at(self, ranks: Ints) -> Ints:
         """For ranks from 0 to `count` - 1."""
         keys = np.array(ranks, np.int64)
-        _select(self._pool.grid, self.marks, keys)
+        _select(self._pool.table, self.marks, keys)
         return keys
 
     def ranks_of(self, keys: Ints) -> Ints:
         """How many items come before each key, which must be in a lane that exists."""
         ranks = np.array(keys, np.int64)
-        _rank(self._pool.grid, self.marks, ranks)
+        _rank(self._pool.table, self.marks, ranks)
         return ranks
 
     def has(self, keys: Ints) -> Array:
         """Whether an item starts at each key. Safe for any keys."""
         found = np.empty(len(keys), bool)
-        _look_up(self._pool.grid, self.marks, np.array(keys, np.int64), found)
+        _look_up(self._pool.table, self.marks, np.array(keys, np.int64), found)
         return found
 
 
@@ -132,7 +132,7 @@ class Indexes:
 
     def nbytes(self) -> int:
         pool = self.store.pool
-        return len(self._by_rule) * _index_bytes(len(pool.grid.lanes), pool.used_rows)
+        return len(self._by_rule) * _index_bytes(pool.lane_count, pool.used_rows)
 
     def get(self, rule: ItemRule) -> Index:
         """The rule's index, which is good until the next commit. Safe to interrupt."""
@@ -150,7 +150,7 @@ class Indexes:
     def _make_room(self) -> None:
         """Evict at random: evicting the oldest would miss every time on rules that take turns."""
         pool = self.store.pool
-        each = _index_bytes(len(pool.grid.lanes), pool.used_rows) + _OBJECT_BYTES
+        each = _index_bytes(pool.lane_count, pool.used_rows) + _OBJECT_BYTES
         most = max(max(_INDEX_BYTES, pool.nbytes) // each, _FEWEST_INDEXES)
         while len(self._by_rule) >= most:
             del self._by_rule[self._random.choice(list(self._by_rule))]
@@ -172,25 +172,25 @@ def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
 
 @hot_kernel
 def _scan(
-    grid: BlockTable, marks: IndexArrays, starts: int, reach: int, boundary: int, stride: int
+    table: BlockTable, marks: IndexArrays, starts: int, reach: int, boundary: int, stride: int
 ) -> int:
     """Judge the rows that are new, and give the number of items. A verdict is never revised."""
     count = rows = 0
-    for number in range(len(grid.lanes)):
-        lane, own = grid.lanes[number], marks.lanes[number]
+    for number in range(len(table.lanes)):
+        lane, own = table.lanes[number], marks.lanes[number]
         key = own.scanned = max(own.scanned, lane.head)
         while key < lane.tail:
-            verdict = _judge(grid, lane, key, starts, reach, boundary, stride)
+            verdict = _judge(table, lane, key, starts, reach, boundary, stride)
             if verdict == _NOT_YET:
                 break
-            block = marks.blocks[slot_of(grid, key)]
+            block = marks.blocks[slot_of(table, key)]
             if key & IN_BLOCK == 0 or key == lane.head:
                 block.bits, block.before = 0, own.found
             block.bits |= verdict << (key & IN_BLOCK)
             own.found += verdict
             key += 1
         own.scanned = key
-        own.evicted = _found_before(grid, marks, lane.head)
+        own.evicted = _found_before(table, marks, lane.head)
         count += own.found - own.evicted
         rows += key - lane.head
         own.end, own.rows_end = count, rows
@@ -199,9 +199,9 @@ def _scan(
 
 @inlined
 def _judge(
-    grid: BlockTable, lane: Any, key: int, starts: int, reach: int, boundary: int, stride: int
+    table: BlockTable, lane: Any, key: int, starts: int, reach: int, boundary: int, stride: int
 ) -> int:
-    header = header_of(grid, key)
+    header = header_of(table, key)
     if starts == FIRST_ROWS:
         return _YES if header.flags & FIRST else _NO
     if starts == WHOLE_EPISODES:
@@ -215,18 +215,18 @@ def _judge(
     if key + reach >= lane.tail:
         has_ended = lane.run < 0 or key < lane.run
         return _YES if boundary == PAD and has_ended else _NOT_YET
-    if boundary == PAD or header_of(grid, key + reach).age >= reach:
+    if boundary == PAD or header_of(table, key + reach).age >= reach:
         return _YES
-    return _NO if boundary == WITHIN else _judge_crossing(grid, lane, key, starts, reach)
+    return _NO if boundary == WITHIN else _judge_crossing(table, lane, key, starts, reach)
 
 
 @inlined
-def _judge_crossing(grid: BlockTable, lane: Any, key: int, starts: int, reach: int) -> int:
+def _judge_crossing(table: BlockTable, lane: Any, key: int, starts: int, reach: int) -> int:
     while reach:
         key += 1
         if key == lane.tail:
             return _NOT_YET
-        flags = header_of(grid, key).flags
+        flags = header_of(table, key).flags
         if flags & GAP:
             return _NO
         if starts == OBSERVATIONS or not flags & FIRST:
@@ -235,21 +235,21 @@ def _judge_crossing(grid: BlockTable, lane: Any, key: int, starts: int, reach: i
 
 
 @inlined
-def _found_before(grid: BlockTable, marks: IndexArrays, key: int) -> Any:
+def _found_before(table: BlockTable, marks: IndexArrays, key: int) -> Any:
     """The items ever found in the key's lane before it. The key is at the head or past it."""
     own = marks.lanes[key >> POSITION_BITS]
     if key >= own.scanned:
         return own.found
-    block = marks.blocks[slot_of(grid, key)]
+    block = marks.blocks[slot_of(table, key)]
     return block.before + count_bits(block.bits & ~(-1 << (key & IN_BLOCK)))
 
 
 @inlined
-def is_item(grid: BlockTable, marks: IndexArrays, key: int) -> Any:
+def is_item(table: BlockTable, marks: IndexArrays, key: int) -> Any:
     """For a key that is held."""
     if key >= marks.lanes[key >> POSITION_BITS].scanned:
         return False
-    return (marks.blocks[slot_of(grid, key)].bits >> (key & IN_BLOCK)) & 1 == 1
+    return (marks.blocks[slot_of(table, key)].bits >> (key & IN_BLOCK)) & 1 == 1
 
 
 @inlined
@@ -263,17 +263,17 @@ def _lane_at(ends: Ints, rank: int) -> int:
 
 
 @inlined
-def _key_at(grid: BlockTable, marks: IndexArrays, rank: int) -> int:
+def _key_at(table: BlockTable, marks: IndexArrays, rank: int) -> int:
     number = _lane_at(marks.lanes["end"], rank)
     own = marks.lanes[number]
     target = own.found - (own.end - rank)
-    low, high = grid.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
+    low, high = table.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
     below, above, tries = own.evicted, own.found, 0
     while True:
         # Items are spread almost evenly, so a guess or two beats halving; halving bounds the worst.
         share = (target - below + 0.5) / (above - below) if tries < _GUESSES else 0.5
         middle = min(low + int(share * (high - low + 1)), high)
-        block = marks.blocks[slot_of(grid, middle << BLOCK_BITS)]
+        block = marks.blocks[slot_of(table, middle << BLOCK_BITS)]
         after = block.before + count_bits(block.bits)
         if target < block.before:
             high, above = middle - 1, block.before
@@ -296,11 +296,11 @@ def _nth_bit(bits: int, n: int) -> int:
 
 
 @hot_kernel
-def _draw(grid: BlockTable, marks: IndexArrays, seed: int, keys: Ints) -> None:
+def _draw(table: BlockTable, marks: IndexArrays, seed: int, keys: Ints) -> None:
     last = marks.lanes[len(marks.lanes) - 1]
     if 2 * last.end < last.rows_end:
         for place in range(len(keys)):
-            keys[place] = _key_at(grid, marks, random_below(seed, place, last.end))
+            keys[place] = _key_at(table, marks, random_below(seed, place, last.end))
         return
     # Most rows are items, so trying rows takes at most two tries on average and beats searching.
     ends, place, tries = marks.lanes["rows_end"], 0, 0
@@ -313,27 +313,27 @@ def _draw(grid: BlockTable, marks: IndexArrays, seed: int, keys: Ints) -> None:
             own = marks.lanes[_lane_at(ends, rank)]
             tried[at] = own.scanned - (own.rows_end - rank)
         for key in tried:
-            prefetch(blocks + slot_of(grid, key) * marks.blocks.itemsize)
+            prefetch(blocks + slot_of(table, key) * marks.blocks.itemsize)
         for key in tried:
             keys[place] = key
-            place += is_item(grid, marks, key)
+            place += is_item(table, marks, key)
         tries += len(tried)
 
 
 @kernel
-def _select(grid: BlockTable, marks: IndexArrays, ranks: Ints) -> None:
+def _select(table: BlockTable, marks: IndexArrays, ranks: Ints) -> None:
     for place in range(len(ranks)):
-        ranks[place] = _key_at(grid, marks, ranks[place])
+        ranks[place] = _key_at(table, marks, ranks[place])
 
 
 @kernel
-def _rank(grid: BlockTable, marks: IndexArrays, keys: Ints) -> None:
+def _rank(table: BlockTable, marks: IndexArrays, keys: Ints) -> None:
     for place, key in enumerate(keys):
-        own, head = marks.lanes[key >> POSITION_BITS], grid.lanes[key >> POSITION_BITS].head
-        keys[place] = own.end - own.found + _found_before(grid, marks, max(key, head))
+        own, head = marks.lanes[key >> POSITION_BITS], table.lanes[key >> POSITION_BITS].head
+        keys[place] = own.end - own.found + _found_before(table, marks, max(key, head))
 
 
 @kernel
-def _look_up(grid: BlockTable, marks: IndexArrays, keys: Ints, found: Array) -> None:
+def _look_up(table: BlockTable, marks: IndexArrays, keys: Ints, found: Array) -> None:
     for place, key in enumerate(keys):
-        found[place] = is_held(grid, key) and is_item(grid, marks, key)
+        found[place] = is_held(table, key) and is_item(table, marks, key)

@@ -10,7 +10,8 @@ from gymreplay._errors import InvalidInput
 from gymreplay._sampling import Batch, View
 from gymreplay._sampling.index import OBSERVATIONS, WHOLE_EPISODES, WITHIN, Index
 from gymreplay._sampling.priorities import HIGHEST_PRIORITY
-from gymreplay._store.addressing import POSITION_BITS, BlockTable, rows_of
+from gymreplay._store.addressing import POSITION_BITS
+from gymreplay._store.pool import Pool
 from gymreplay._store.rows import FIRST, STEPPED, Array, Bools, Ints
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array
@@ -22,7 +23,7 @@ _KEEP_INT64 = (
 
 def key_bound(store: Store) -> int:
     """No key of this store is higher."""
-    return int(store.pool.grid.lanes["tail"][-1])
+    return int(store.pool.tails[-1])
 
 
 def as_keys(key: Any, bound: Callable[[], int]) -> Ints:
@@ -47,7 +48,7 @@ def as_keys(key: Any, bound: Callable[[], int]) -> Ints:
 def checked_keys(store: Store, key: Any) -> Ints:
     """Keys as int64. They may be stale, or -1, but not from the future."""
     keys = as_keys(key, lambda: key_bound(store))
-    tails = store.pool.grid.lanes["tail"]
+    tails = store.pool.tails
     unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
     if unknown.any():
         raise InvalidInput(f"the key {keys[unknown][0]} is not from this buffer")
@@ -68,31 +69,32 @@ def keyed_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tuple
 def require_items(store: Store, index: Index, view: View, keys: Ints) -> None:
     """Raise unless an item of the view starts at each of these checked keys."""
     if len(missing := keys[~index.has(keys)]):
-        cause = _why_no_item(store.pool.grid, index, view, int(missing[0]))
+        cause = _why_no_item(store.pool, index, view, int(missing[0]))
         raise InvalidInput(f"no item of {view} starts at the key {missing[0]}: {cause}")
 
 
-def _why_no_item(grid: BlockTable, index: Index, view: View, key: int) -> str:
+def _why_no_item(pool: Pool, index: Index, view: View, key: int) -> str:
     if key < 0:
         return "it marks padding; choose keys with the batch's `mask`"
-    lane, rule = grid.lanes[key >> POSITION_BITS], index.rule
-    if key < lane["head"]:
+    lane, rule = pool.lane_state(key >> POSITION_BITS), index.rule
+    if key < lane.head:
         return "it was evicted; use keys sooner, or raise the capacity"
-    header = grid.headers[rows_of(grid, np.array([key], np.int64))[0]]
+    rows = pool.rows_of(np.array([key], np.int64))
+    flags, step = pool.header("flags", rows)[0], pool.header("step", rows)[0]
     is_undecided = key >= index.marks.lanes["scanned"][key >> POSITION_BITS]
     if rule.starts == WHOLE_EPISODES:
-        if key == lane["episode"]:
+        if key == lane.episode:
             cause = "its episode is still running"
-        elif header["flags"] & FIRST:
+        elif flags & FIRST:
             cause = "its episode has a gap, or was not recorded from its first step"
         else:
-            cause = f"is step {header['step']} of its episode, whose key is that of step 0"
-    elif rule.starts != OBSERVATIONS and not header["flags"] & STEPPED:
-        is_newest = lane["run"] >= 0 and key == lane["tail"] - 1
+            cause = f"is step {step} of its episode, whose key is that of step 0"
+    elif rule.starts != OBSERVATIONS and not flags & STEPPED:
+        is_newest = lane.run >= 0 and key == lane.tail - 1
         which = "its env's newest" if is_newest else "the last before an episode's end or a gap"
         cause = f"no step starts at its observation, which is {which}"
-    elif header["step"] % rule.stride:
-        cause = f"is step {header['step']} of its episode, which the stride does not divide"
+    elif step % rule.stride:
+        cause = f"is step {step} of its episode, which the stride does not divide"
     elif is_undecided:
         cause = f"too few steps follow it so far: an item needs {view._needs()}"
     else:

@@ -21,11 +21,9 @@ from gymreplay._store.addressing import (
     BlockTable,
     key_of,
     row_of,
-    rows_of,
-    step_rows,
 )
 from gymreplay._store.extras import PRIORITY
-from gymreplay._store.pool import padded
+from gymreplay._store.pool import zero_padded
 from gymreplay._store.rows import Array, Ints
 from gymreplay._store.store import Store
 
@@ -77,39 +75,44 @@ class Priorities:
 
     def reserve(self) -> None:
         """Allocate for the pool's present room, so that `follow` need not."""
-        grid = self._pool.grid
+        table = self._pool.table
         self.index.reserve()
-        if len(self._seen) < len(grid.lanes):
-            self._seen = padded(self._seen, len(grid.lanes))
-        if len(self._blocks) < len(grid.block_keys):
+        if len(self._seen) < len(table.lanes):
+            self._seen = zero_padded(self._seen, len(table.lanes))
+        if len(self._blocks) < len(table.block_keys):
             masses = self._tree.sums[: len(self._blocks) * BLOCK]
-            tree, rows = make_tree(self._pool.room, len(self._tree.least) > 0), masses.nonzero()[0]
+            tree, rows = (
+                make_tree(self._pool.allocated_rows, len(self._tree.least) > 0),
+                masses.nonzero()[0],
+            )
             _set_masses(tree, rows, masses[rows])
-            self._tree, self._blocks = tree, padded(self._blocks, len(grid.block_keys))
+            self._tree, self._blocks = tree, zero_padded(self._blocks, len(table.block_keys))
 
     def follow(self, freed: Ints) -> None:
         """Safe to interrupt and run again."""
-        index, grid = self.index, self._pool.grid
-        if len(self._blocks) < len(grid.block_keys) or len(self._seen) < len(grid.lanes):
+        index, table = self.index, self._pool.table
+        if len(self._blocks) < len(table.block_keys) or len(self._seen) < len(table.lanes):
             self.reserve()
         index.follow(freed)
         if given := self._store.sparse.columns.get(PRIORITY):
             # Kept on the object, since the kernel below forgets which items were new.
             new = self._unseen_keys()
-            led_to = step_rows(grid, new)[1]
+            led_to = self._pool.step_rows(new)[1]
             has_own = given.present(led_to)
             priorities = given.gather(led_to[has_own]).astype(np.float64)
             self._recorded.append((new[has_own], np.minimum(priorities, HIGHEST_PRIORITY)))
         mass = self._mass(self.highest)
-        _follow(grid, index.marks, self._tree, self._seen, self._blocks, freed, mass, self._scratch)
+        _follow(
+            table, index.marks, self._tree, self._seen, self._blocks, freed, mass, self._scratch
+        )
         while self._recorded:
             self.update(*self._recorded[0])
             del self._recorded[0]
 
     def _unseen_keys(self) -> Ints:
         """The items that the tree has not met yet."""
-        index, lanes = self.index, self._pool.grid.lanes
-        starts = index.ranks_of(np.maximum(self._seen["scanned"], lanes["head"]))
+        index, heads = self.index, self._pool.heads
+        starts = index.ranks_of(np.maximum(self._seen["scanned"], heads))
         counts = index.marks.lanes["end"] - starts
         offsets = np.repeat(starts - np.cumsum(counts) + counts, counts)
         return index.keys_at(offsets + np.arange(len(offsets)))
@@ -135,7 +138,7 @@ class Priorities:
             return self.index.draw(count, replace, seeds)
         keys = np.empty(count, np.int64)
         draw = _draw if replace else _draw_distinct
-        found = draw(self._pool.grid, self._tree, seeds.next(), np.empty(count), keys)
+        found = draw(self._pool.table, self._tree, seeds.next(), np.empty(count), keys)
         if found < count:
             raise NotEnoughData(
                 f"{count} different items were asked for, but only {found} have a priority above "
@@ -146,16 +149,16 @@ class Priorities:
     def weigh(self, keys: Ints, beta: float, dtype: np.dtype[Any]) -> tuple[Array, Array]:
         """The probabilities and the importance weights of these items."""
         exact = np.empty((2, len(keys)))
-        _weigh(self._pool.grid, self._tree, keys, self.index.count, beta, exact)
+        _weigh(self._pool.table, self._tree, keys, self.index.count, beta, exact)
         chances = exact.astype(dtype)
         return chances[0], chances[1]
 
     def update(self, keys: Ints, priorities: Array) -> None:
         """Both 1-D and contiguous, int64 and float64. Changes nothing if any of them is refused."""
         rows = np.empty(len(keys), np.int64)
-        grid, (alpha, eps) = self._pool.grid, (self.settings.alpha, self.settings.eps)
+        table, (alpha, eps) = self._pool.table, (self.settings.alpha, self.settings.eps)
         fault, highest = _update(
-            grid, self.index.marks, self._tree, keys, priorities, alpha, eps, rows
+            table, self.index.marks, self._tree, keys, priorities, alpha, eps, rows
         )
         if fault >= 0 and not 0 <= priorities[fault] <= HIGHEST_PRIORITY:
             raise InvalidInput(
@@ -168,7 +171,7 @@ class Priorities:
 
     def check(self, keys: Ints) -> None:
         """Raise if `update` would refuse any of these keys."""
-        heads = self._pool.grid.lanes["head"]
+        heads = self._pool.heads
         lanes = keys >> POSITION_BITS
         is_stale = (keys >= -1) & (lanes < len(heads)) & (keys < heads.take(lanes, mode="clip"))
         if len(refused := keys[~is_stale & ~self.index.has(keys)]):
@@ -178,7 +181,7 @@ class Priorities:
         keys = self.index.keys_at(np.arange(self.index.count))
         return {
             "priority_keys": keys,
-            "priority_masses": self._tree.sums[rows_of(self._pool.grid, keys)],
+            "priority_masses": self._tree.sums[self._pool.rows_of(keys)],
             "priority_settings": np.array([self.settings.alpha, self.settings.eps, self.highest]),
         }
 
@@ -197,7 +200,7 @@ class Priorities:
                 )
             masses = self._mass(np.clip(np.nan_to_num(priorities), 0, HIGHEST_PRIORITY))
         is_ours = self.index.has(keys)
-        _set_masses(self._tree, rows_of(self._pool.grid, keys[is_ours]), masses[is_ours])
+        _set_masses(self._tree, self._pool.rows_of(keys[is_ours]), masses[is_ours])
 
 
 def _no_item(key: int) -> InvalidInput:
@@ -209,7 +212,7 @@ def _no_item(key: int) -> InvalidInput:
 
 @hot_kernel
 def _follow(
-    grid: BlockTable,
+    table: BlockTable,
     marks: IndexArrays,
     tree: SumTree,
     seen: Array,
@@ -220,23 +223,23 @@ def _follow(
 ) -> None:
     """Clear the masses of evicted items, and give new ones `mass`. `rows` is scratch."""
     for slot in freed:
-        if blocks[slot] != grid.block_keys[slot] + 1:
+        if blocks[slot] != table.block_keys[slot] + 1:
             for place in range(BLOCK):
                 rows[place] = (slot << BLOCK_BITS) + place
                 set_leaf(tree, rows[place], 0.0)
             mend(tree, rows)
-            blocks[slot] = grid.block_keys[slot] + 1
+            blocks[slot] = table.block_keys[slot] + 1
     for number in range(len(seen)):
-        lane, own, scanned = grid.lanes[number], seen[number], marks.lanes[number].scanned
+        lane, own, scanned = table.lanes[number], seen[number], marks.lanes[number].scanned
         evicted = max(own.head, lane.floor), min(lane.head, own.scanned)
-        _set_items(grid, marks, tree, blocks, *evicted, -1.0, rows)
-        _set_items(grid, marks, tree, blocks, max(own.scanned, lane.head), scanned, mass, rows)
+        _set_items(table, marks, tree, blocks, *evicted, -1.0, rows)
+        _set_items(table, marks, tree, blocks, max(own.scanned, lane.head), scanned, mass, rows)
         own.head, own.scanned = lane.head, scanned
 
 
 @inlined
 def _set_items(
-    grid: BlockTable,
+    table: BlockTable,
     marks: IndexArrays,
     tree: SumTree,
     blocks: Ints,
@@ -248,8 +251,8 @@ def _set_items(
     """Give the items in a range of keys a mass. With a negative one, clear every row."""
     count = 0
     for key in range(start, stop):
-        if mass < 0 or is_item(grid, marks, key):
-            rows[count] = row_of(grid, key)
+        if mass < 0 or is_item(table, marks, key):
+            rows[count] = row_of(table, key)
             set_leaf(tree, rows[count], max(mass, 0.0))
             blocks[rows[count] >> BLOCK_BITS] = (key & ~IN_BLOCK) + 1
             count += 1
@@ -266,17 +269,17 @@ def _set_masses(tree: SumTree, rows: Ints, masses: Array) -> None:
 
 
 @hot_kernel
-def _draw(grid: BlockTable, tree: SumTree, seed: int, targets: Array, keys: Ints) -> int:
+def _draw(table: BlockTable, tree: SumTree, seed: int, targets: Array, keys: Ints) -> int:
     for item in range(len(keys)):
         targets[item] = random_fraction(seed, item) * total(tree)
     descend(tree, targets, keys)
     for item, row in enumerate(keys):
-        keys[item] = key_of(grid, row)
+        keys[item] = key_of(table, row)
     return len(keys)
 
 
 @kernel
-def _draw_distinct(grid: BlockTable, tree: SumTree, seed: int, masses: Array, keys: Ints) -> int:
+def _draw_distinct(table: BlockTable, tree: SumTree, seed: int, masses: Array, keys: Ints) -> int:
     """Take each item out of the tree as it is drawn, and put them all back afterwards."""
     found = 0
     while found < len(keys) and total(tree) > 0:
@@ -291,28 +294,28 @@ def _draw_distinct(grid: BlockTable, tree: SumTree, seed: int, masses: Array, ke
         set_leaf(tree, keys[item], masses[item])
     mend(tree, keys[:found])
     for item in range(found):
-        keys[item] = key_of(grid, keys[item])
+        keys[item] = key_of(table, keys[item])
     return found
 
 
 @hot_kernel
 def _weigh(
-    grid: BlockTable, tree: SumTree, keys: Ints, count: int, beta: float, chances: Array
+    table: BlockTable, tree: SumTree, keys: Ints, count: int, beta: float, chances: Array
 ) -> None:
     """(N P)^-beta over its largest is (least mass / mass)^beta."""
     least = tree.least[len(tree.least) - 1] if len(tree.least) else np.inf
     for key in keys:
-        mass = tree.sums[row_of(grid, key)]
+        mass = tree.sums[row_of(table, key)]
         least = min(least, mass if mass > 0 else np.inf)
     for item, key in enumerate(keys):
-        mass = tree.sums[row_of(grid, key)]
+        mass = tree.sums[row_of(table, key)]
         chances[0, item] = mass / total(tree) if total(tree) > 0 else 1 / count
         chances[1, item] = (least / mass) ** beta if mass > 0 else 1.0
 
 
 @hot_kernel
 def _update(
-    grid: BlockTable,
+    table: BlockTable,
     marks: IndexArrays,
     tree: SumTree,
     keys: Ints,
@@ -326,12 +329,12 @@ def _update(
         rows[item] = -1
         if not 0 <= priorities[item] <= HIGHEST_PRIORITY:
             return item, 0.0
-        if key < -1 or key >> POSITION_BITS >= len(grid.lanes):
+        if key < -1 or key >> POSITION_BITS >= len(table.lanes):
             return item, 0.0
-        if key >= 0 and key >= grid.lanes[key >> POSITION_BITS].head:
-            if not is_item(grid, marks, key):
+        if key >= 0 and key >= table.lanes[key >> POSITION_BITS].head:
+            if not is_item(table, marks, key):
                 return item, 0.0
-            rows[item] = row_of(grid, key)
+            rows[item] = row_of(table, key)
             prefetch(np.int64(tree.sums.ctypes.data) + rows[item] * 8)
     count, highest = 0, 0.0
     for item, row in enumerate(rows):

@@ -10,7 +10,6 @@ from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.device_transfer import DeviceTransfer
 from gymreplay._sampling.extras import observation_extras, step_extras, stored_weights
 from gymreplay._sampling.index import Indexes
-from gymreplay._store.addressing import rows_of
 from gymreplay._store.gather import gather_steps
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
@@ -90,11 +89,11 @@ class Reader:
 
     def rows(self, keys: Ints) -> Ints:
         """Where these keys, which must be held, are stored. The methods below take rows."""
-        return rows_of(self.pool.grid, keys)
+        return self.pool.rows_of(keys)
 
     def item_fields(self, keys: Ints) -> Fields:
         """The `key`, `weight` and `step` that every batch has."""
-        steps = self.pool.grid.headers["step"][self.rows(keys)].astype(np.int64)
+        steps = self.pool.header("step", self.rows(keys)).astype(np.int64)
         arrays = {"key": keys, "weight": self.weights(keys), "step": steps}
         return {name: self.tensor(array) for name, array in arrays.items()}
 

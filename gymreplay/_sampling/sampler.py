@@ -24,7 +24,7 @@ from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
-from gymreplay._threads import import_whole
+from gymreplay._threads import import_uninterrupted
 from gymreplay._transforms.chain import Transforms, has_absorbing
 
 _MOST_READERS = 16
@@ -170,7 +170,7 @@ class Sampler:
             if len(self._readers) == _MOST_READERS:
                 self._readers.clear()
             chain = (*self.found, *(self.own if transforms is None else transforms))
-            import_whole("torch")
+            import_uninterrupted("torch")
             transfer = DeviceTransfer(self.device, self.dtype)
             self._readers[transforms] = Reader(self.indexes, chain, transfer, self.seeds)
         return self._readers[transforms]

@@ -47,13 +47,13 @@ LANE = np.dtype(
 class BlockTable(NamedTuple):
     headers: Array  # STORED_HEADER, by row.
     lanes: Array  # LANE, by lane.
-    table: Ints  # The lanes' rings: which slot of the pool holds each of their blocks.
+    slots: Ints  # The lanes' rings: which slot of the pool holds each of their blocks.
     block_keys: Ints  # By slot: the key of the block's first row, or -1 once it is freed.
 
 
 @inlined
-def lane_of(grid: BlockTable, key: Any) -> Any:
-    return grid.lanes[key >> POSITION_BITS]
+def lane_of(table: BlockTable, key: Any) -> Any:
+    return table.lanes[key >> POSITION_BITS]
 
 
 @inlined
@@ -62,29 +62,29 @@ def table_place(lane: Any, key: Any) -> Any:
 
 
 @inlined
-def slot_of(grid: BlockTable, key: Any) -> Any:
-    return grid.table[table_place(lane_of(grid, key), key)]
+def slot_of(table: BlockTable, key: Any) -> Any:
+    return table.slots[table_place(lane_of(table, key), key)]
 
 
 @inlined
-def row_of(grid: BlockTable, key: Any) -> Any:
-    return (slot_of(grid, key) << BLOCK_BITS) | (key & IN_BLOCK)
+def row_of(table: BlockTable, key: Any) -> Any:
+    return (slot_of(table, key) << BLOCK_BITS) | (key & IN_BLOCK)
 
 
 @inlined
-def key_of(grid: BlockTable, row: Any) -> Any:
-    return grid.block_keys[row >> BLOCK_BITS] | (row & IN_BLOCK)
+def key_of(table: BlockTable, row: Any) -> Any:
+    return table.block_keys[row >> BLOCK_BITS] | (row & IN_BLOCK)
 
 
 @inlined
-def header_of(grid: BlockTable, key: Any) -> Any:
-    return grid.headers[row_of(grid, key)]
+def header_of(table: BlockTable, key: Any) -> Any:
+    return table.headers[row_of(table, key)]
 
 
 @inlined
-def prefetch_row(grid: BlockTable, row: Any) -> None:
+def prefetch_row(table: BlockTable, row: Any) -> None:
     """Start loading a row's header, which may lie across two cache lines."""
-    start = np.int64(grid.headers.ctypes.data) + row * grid.headers.strides[0]
+    start = np.int64(table.headers.ctypes.data) + row * table.headers.strides[0]
     prefetch(start)
     prefetch(start + HEADER_SIZE - 1)
 
@@ -96,33 +96,33 @@ def clipped(reward: Any, low: float, high: float) -> Any:
 
 
 @inlined
-def is_held(grid: BlockTable, key: Any) -> Any:
+def is_held(table: BlockTable, key: Any) -> Any:
     """Safe for any int64."""
-    if key < 0 or key >> POSITION_BITS >= len(grid.lanes):
+    if key < 0 or key >> POSITION_BITS >= len(table.lanes):
         return False
-    return lane_of(grid, key).head <= key < lane_of(grid, key).tail
+    return lane_of(table, key).head <= key < lane_of(table, key).tail
 
 
-def rows_of(grid: BlockTable, keys: Ints) -> Ints:
+def rows_of(table: BlockTable, keys: Ints) -> Ints:
     """The rows of keys that are there."""
     lanes = keys >> POSITION_BITS
-    places = grid.lanes["ring"][lanes] + ((keys >> BLOCK_BITS) & grid.lanes["ring_mask"][lanes])
-    rows: Ints = (grid.table[places] << BLOCK_BITS) | (keys & IN_BLOCK)
+    places = table.lanes["ring"][lanes] + ((keys >> BLOCK_BITS) & table.lanes["ring_mask"][lanes])
+    rows: Ints = (table.slots[places] << BLOCK_BITS) | (keys & IN_BLOCK)
     return rows
 
 
-def step_rows(grid: BlockTable, keys: Ints) -> tuple[Ints, Ints]:
+def step_rows(table: BlockTable, keys: Ints) -> tuple[Ints, Ints]:
     """For any keys: the row of each observation, and the row that its step led to, or PADDING."""
     rows = np.empty((2, keys.size), np.int64)
-    _find_step_rows(grid, np.ascontiguousarray(keys).ravel(), rows)
+    _find_step_rows(table, np.ascontiguousarray(keys).ravel(), rows)
     return rows[0].reshape(keys.shape), rows[1].reshape(keys.shape)
 
 
 @kernel
-def _find_step_rows(grid: BlockTable, keys: Ints, rows: Ints) -> None:
+def _find_step_rows(table: BlockTable, keys: Ints, rows: Ints) -> None:
     for place, key in enumerate(keys):
         rows[0, place] = rows[1, place] = PADDING
-        if is_held(grid, key):
-            rows[0, place] = row_of(grid, key)
-            if header_of(grid, key).flags & STEPPED:
-                rows[1, place] = row_of(grid, key + 1)
+        if is_held(table, key):
+            rows[0, place] = row_of(table, key)
+            if header_of(table, key).flags & STEPPED:
+                rows[1, place] = row_of(table, key + 1)

@@ -15,12 +15,12 @@ from gymreplay._kernels.intrinsics import (
     prefetch,
     zero_bytes,
 )
-from gymreplay._kernels.parallel import BYTES_A_THREAD, share_out
+from gymreplay._kernels.parallel import BYTES_A_THREAD, parallel_for
 from gymreplay._store.addressing import BLOCK, BLOCK_BITS
 from gymreplay._store.compression import CompressedColumn
 from gymreplay._store.layout import LARGE_LEAF_BYTES
 from gymreplay._store.memory import BatchAllocator, Region, sparse_bytes
-from gymreplay._store.reservation import Need
+from gymreplay._store.reservation import ColumnReservation
 from gymreplay._store.rows import Array, Bools, Ints, objects
 
 _ROWS_AHEAD = 16
@@ -32,7 +32,7 @@ class Column(Protocol):
     dtype: np.dtype[Any]
     width: int  # A value's bytes, uncompressed.
 
-    def reserve(self, need: Need) -> None:
+    def reserve(self, need: ColumnReservation) -> None:
         """Take the memory for the next writes. If that fails, the values are as they were."""
 
     def write(self, rows: Ints, values: Array) -> None:
@@ -71,8 +71,8 @@ class ArrayColumn:
         self.offset = offset
         self._allocator = allocator
 
-    def reserve(self, need: Need) -> None:
-        if need.is_crowded and self.width >= LARGE_LEAF_BYTES:
+    def reserve(self, need: ColumnReservation) -> None:
+        if need.frees_pages and self.width >= LARGE_LEAF_BYTES:
             self.region.make_sparse()
         self.region.reserve(need.rows, need.room)
 
@@ -96,7 +96,7 @@ class ArrayColumn:
                 part = out[start * width :]
                 _copy_rows(self.region.data, self.offset, width, flat[start:stop], part)
 
-            share_out(copy_part, len(flat), len(out))
+            parallel_for(copy_part, len(flat), len(out))
         return np.ndarray(rows.shape + self.shape, self.dtype, out)
 
     def release(self, slots: Ints) -> None:
@@ -129,7 +129,7 @@ class MaskedColumn:
         self.shape, self.dtype, self.width = values.shape, values.dtype, values.width
         self.values, self._present = values, present
 
-    def reserve(self, need: Need) -> None:
+    def reserve(self, need: ColumnReservation) -> None:
         # The pool's room was chosen for the size of the leaves, and an extra may be far larger.
         ahead = max(need.rows, _MOST_BYTES_AHEAD // max(self.width, 1))
         self.values.reserve(need._replace(room=min(need.room, need.rows + ahead)))
@@ -168,7 +168,7 @@ class ObjectColumn:
         self._blocks: dict[int, dict[int, Any]] = {}
         self._last: Any = None
 
-    def reserve(self, need: Need) -> None:
+    def reserve(self, need: ColumnReservation) -> None:
         """Dicts grow by themselves."""
 
     def write(self, rows: Ints, values: Array) -> None:

@@ -13,13 +13,13 @@ import numpy as np
 
 from gymreplay._kernels import hot_kernel, inlined, kernel
 from gymreplay._kernels.intrinsics import copy_ahead, copy_bytes, paired_place, zero_bytes
-from gymreplay._kernels.parallel import BYTES_A_THREAD, share_out
+from gymreplay._kernels.parallel import BYTES_A_THREAD, parallel_for
 from gymreplay._optional import require
 from gymreplay._store import keyframe_codec
 from gymreplay._store.addressing import BLOCK, BLOCK_BITS, IN_BLOCK
 from gymreplay._store.memory import BatchAllocator, Region, Slabs, sparse_bytes
-from gymreplay._store.pool import padded
-from gymreplay._store.reservation import Need
+from gymreplay._store.pool import zero_padded
+from gymreplay._store.reservation import ColumnReservation
 from gymreplay._store.rows import Array, Ints
 
 _ABSENT, _RAW, _PATCHED, _ZSTD = range(4)
@@ -65,10 +65,10 @@ class CompressedColumn:
         self._is_sparse = False
         self._thinned: set[int] = set()  # Raw blocks that have given back some rows.
 
-    def reserve(self, need: Need) -> None:
+    def reserve(self, need: ColumnReservation) -> None:
         if need.rows > len(self._table) * BLOCK:
-            self._table = padded(self._table, need.room // BLOCK)
-        self._is_sparse, self._most_used = need.is_crowded, 0 if need.is_crowded else need.lanes
+            self._table = zero_padded(self._table, need.room // BLOCK)
+        self._is_sparse, self._most_used = need.frees_pages, 0 if need.frees_pages else need.lanes
         del self._used[self._most_used :]
         wanted = need.blocks - len(self._used)
         if len(need.continued):
@@ -167,7 +167,7 @@ class CompressedColumn:
             def decode(start: int, stop: int) -> None:
                 self._decode(flat[start:stop], out[start * width : stop * width])
 
-            share_out(decode, len(flat), len(out))
+            parallel_for(decode, len(flat), len(out))
         return np.ndarray(rows.shape + self.shape, self.dtype, out)
 
     def _decode(self, rows: Ints, out: Array) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 from gymreplay._errors import NotEnoughMemory
 from gymreplay._store.addressing import BLOCK
 from gymreplay._store.memory import grow_amply
-from gymreplay._store.reservation import Need
+from gymreplay._store.reservation import ColumnReservation
 from gymreplay._store.rows import Array, Ints
 
 _INBOX_BYTES = 4 << 20
@@ -54,7 +54,7 @@ class DeviceColumn:
         # Row numbers and values arrive here, so that a write takes none of the device's memory.
         self._inbox: tuple[Any, Any] | None = None
 
-    def reserve(self, need: Need) -> None:
+    def reserve(self, need: ColumnReservation) -> None:
         """Growing needs the old tensor and the new, so jump to full size while that is cheap."""
         if self._inbox is None and self._device.type != "cpu":
             size = min(max(_INBOX_BYTES // max(self.width, 1), 1), _MOST_INBOX_ROWS)

@@ -78,7 +78,7 @@ class EvictionState(NamedTuple):
 
 @hot_kernel
 def append(
-    grid: BlockTable, eviction_state: EvictionState, records: Array, keys: Ints, rows: Ints
+    table: BlockTable, eviction_state: EvictionState, records: Array, keys: Ints, rows: Ints
 ) -> bool:
     """Store the records' headers and small leaves, and evict what then no longer fits.
 
@@ -88,15 +88,15 @@ def append(
     counts = eviction_state.counts[0]
     while counts.cursor < len(records):
         record = records[counts.cursor, 0]
-        lane = grid.lanes[record.lane]
+        lane = table.lanes[record.lane]
         later = records[min(counts.cursor + _RECORDS_AHEAD, len(records) - 1), 0]
         if later.lane != record.lane:
-            _prefetch_ends(grid, grid.lanes[later.lane])
-        if not record.flags & CUT and _lacks_room(grid, eviction_state, lane):
+            _prefetch_ends(table, table.lanes[later.lane])
+        if not record.flags & CUT and _lacks_room(table, eviction_state, lane):
             return False
         if record.flags & (CUT | FIRST) and lane.episode >= 0:
-            header_of(grid, lane.tail - 1).flags |= TRUNCATED
-            _finish_episode(grid, eviction_state, lane)
+            header_of(table, lane.tail - 1).flags |= TRUNCATED
+            _finish_episode(table, eviction_state, lane)
         keys[counts.cursor] = -1
         if not record.flags & (CUT | FIRST) and (lane.lost or lane.episode < 0):
             lane.lost = True
@@ -106,51 +106,56 @@ def append(
             lane.lost = False
             keys[counts.cursor] = lane.tail
             address = np.int64(records.ctypes.data) + counts.cursor * records.strides[0]
-            _append_row(grid, eviction_state, lane, record, address, records.strides[0])
-        _evict(grid, eviction_state)
+            _append_row(table, eviction_state, lane, record, address, records.strides[0])
+        _evict(table, eviction_state)
         counts.cursor += 1
     for place, key in enumerate(keys):
-        is_there = key >= 0 and key >= lane_of(grid, key).floor
-        rows[place] = row_of(grid, key) if is_there else PADDING
+        is_there = key >= 0 and key >= lane_of(table, key).floor
+        rows[place] = row_of(table, key) if is_there else PADDING
     return True
 
 
 @inlined
-def _lacks_room(grid: BlockTable, eviction_state: EvictionState, lane: Any) -> bool:
+def _lacks_room(table: BlockTable, eviction_state: EvictionState, lane: Any) -> bool:
     counts = eviction_state.counts[0]
     if (lane.tail >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS) > lane.ring_mask:
         return True
     if counts.next_episode - counts.oldest_episode == len(eviction_state.episodes):
         return True
-    is_full = counts.free_slots == 0 and counts.used_slots == len(grid.block_keys)
+    is_full = counts.free_slots == 0 and counts.used_slots == len(table.block_keys)
     return bool(is_full and lane.tail >= lane.placed)
 
 
 @inlined
-def _prefetch_ends(grid: BlockTable, lane: Any) -> None:
+def _prefetch_ends(table: BlockTable, lane: Any) -> None:
     """Envs that step together each append at their tail and evict at their head, far apart."""
     if lane.head + 1 < lane.tail:
-        prefetch_row(grid, row_of(grid, lane.head))
-        prefetch_row(grid, row_of(grid, lane.head + 1))
-        last = row_of(grid, lane.tail - 1)
+        prefetch_row(table, row_of(table, lane.head))
+        prefetch_row(table, row_of(table, lane.head + 1))
+        last = row_of(table, lane.tail - 1)
         for row in range(last, last + 3):
-            prefetch_row(grid, row)
+            prefetch_row(table, row)
 
 
 @inlined
 def _append_row(
-    grid: BlockTable, eviction_state: EvictionState, lane: Any, record: Any, address: Any, size: int
+    table: BlockTable,
+    eviction_state: EvictionState,
+    lane: Any,
+    record: Any,
+    address: Any,
+    size: int,
 ) -> None:
     counts, key = eviction_state.counts[0], lane.tail
     if key >= lane.placed:
-        _open_block(grid, eviction_state, lane, key)
+        _open_block(table, eviction_state, lane, key)
     if not record.flags & START:
-        before = header_of(grid, key - 1)
+        before = header_of(table, key - 1)
         before.flags |= STEPPED
         record.step, record.age = before.step + 1, before.age + 1
-    row, width = row_of(grid, key), grid.headers.strides[0]
-    copy_bytes(np.int64(grid.headers.ctypes.data) + row * width, address, min(width, size))
-    grid.headers[row].serial = counts.serial
+    row, width = row_of(table, key), table.headers.strides[0]
+    copy_bytes(np.int64(table.headers.ctypes.data) + row * width, address, min(width, size))
+    table.headers[row].serial = counts.serial
     counts.serial += 1
     lane.tail += 1
     if record.flags & START:
@@ -161,21 +166,21 @@ def _append_row(
         lane.run = key
         return
     if record.flags & SPENT:
-        grid.headers[row].flags &= ~SPENT
+        table.headers[row].flags &= ~SPENT
         lane.head = key
     else:
         counts.steps += 1
         counts.total_steps += 1
         if lane.head == key - 1:
-            _rank_lane(grid, eviction_state, record.lane)
+            _rank_lane(table, eviction_state, record.lane)
     lane.length += 1
     lane.score += record.reward
     if record.flags & DONE:
-        _finish_episode(grid, eviction_state, lane)
+        _finish_episode(table, eviction_state, lane)
 
 
 @inlined
-def _open_block(grid: BlockTable, eviction_state: EvictionState, lane: Any, key: Any) -> None:
+def _open_block(table: BlockTable, eviction_state: EvictionState, lane: Any, key: Any) -> None:
     counts = eviction_state.counts[0]
     if counts.free_slots:
         counts.free_slots -= 1
@@ -183,18 +188,18 @@ def _open_block(grid: BlockTable, eviction_state: EvictionState, lane: Any, key:
     else:
         slot = counts.used_slots
         counts.used_slots += 1
-    grid.table[table_place(lane, key)] = slot
-    grid.block_keys[slot] = key & ~IN_BLOCK
+    table.slots[table_place(lane, key)] = slot
+    table.block_keys[slot] = key & ~IN_BLOCK
     lane.placed = (key | IN_BLOCK) + 1
 
 
 @inlined
-def _finish_episode(grid: BlockTable, eviction_state: EvictionState, lane: Any) -> None:
+def _finish_episode(table: BlockTable, eviction_state: EvictionState, lane: Any) -> None:
     counts = eviction_state.counts[0]
     counts.total_episodes += 1
     if lane.episode >= lane.head:
         counts.episodes += 1
-        first = header_of(grid, lane.episode)
+        first = header_of(table, lane.episode)
         if lane.run == lane.episode and first.step == 0:
             first.flags |= WHOLE
     if lane.head == lane.tail - 1:
@@ -208,19 +213,19 @@ def _finish_episode(grid: BlockTable, eviction_state: EvictionState, lane: Any) 
 
 
 @inlined
-def _evict(grid: BlockTable, eviction_state: EvictionState) -> None:
+def _evict(table: BlockTable, eviction_state: EvictionState) -> None:
     counts = eviction_state.counts[0]
     while counts.steps > counts.capacity or counts.episodes > counts.max_episodes:
         lane_number = eviction_state.oldest[1] % MOST_LANES
-        until = grid.lanes[lane_number].head + 1
+        until = table.lanes[lane_number].head + 1
         if counts.steps <= counts.capacity:
             until = _oldest_episode(eviction_state).last
             lane_number = until >> POSITION_BITS
-        while grid.lanes[lane_number].head < until:
-            _evict_step(grid, eviction_state, lane_number)
+        while table.lanes[lane_number].head < until:
+            _evict_step(table, eviction_state, lane_number)
         while counts.oldest_episode < counts.next_episode:
             last = _oldest_episode(eviction_state).last
-            if last >= lane_of(grid, last).head:
+            if last >= lane_of(table, last).head:
                 break
             counts.oldest_episode += 1
 
@@ -233,20 +238,20 @@ def _oldest_episode(eviction_state: EvictionState) -> Any:
 
 
 @inlined
-def _evict_step(grid: BlockTable, eviction_state: EvictionState, lane_number: Any) -> None:
-    counts, lane = eviction_state.counts[0], grid.lanes[lane_number]
-    if header_of(grid, lane.head).flags & FIRST and lane.head != lane.episode:
+def _evict_step(table: BlockTable, eviction_state: EvictionState, lane_number: Any) -> None:
+    counts, lane = eviction_state.counts[0], table.lanes[lane_number]
+    if header_of(table, lane.head).flags & FIRST and lane.head != lane.episode:
         counts.episodes -= 1
     counts.steps -= 1
     lane.head += 1
     is_running = lane.run >= 0 and lane.head >= lane.run
-    if not is_running and not header_of(grid, lane.head).flags & STEPPED:
+    if not is_running and not header_of(table, lane.head).flags & STEPPED:
         lane.head += 1  # A run's last observation goes with its last step.
-    _rank_lane(grid, eviction_state, lane_number)
+    _rank_lane(table, eviction_state, lane_number)
     while (lane.floor | IN_BLOCK) < lane.head - counts.history:
-        slot = grid.table[table_place(lane, lane.floor)]
+        slot = table.slots[table_place(lane, lane.floor)]
         lane.floor = (lane.floor & ~IN_BLOCK) + BLOCK
-        grid.block_keys[slot] = -1
+        table.block_keys[slot] = -1
         eviction_state.free[counts.free_slots] = slot
         counts.free_slots += 1
         if not eviction_state.is_freed[slot]:
@@ -256,14 +261,14 @@ def _evict_step(grid: BlockTable, eviction_state: EvictionState, lane_number: An
 
 
 @inlined
-def _rank_lane(grid: BlockTable, eviction_state: EvictionState, lane_number: Any) -> None:
+def _rank_lane(table: BlockTable, eviction_state: EvictionState, lane_number: Any) -> None:
     """Enter the lane's oldest step in the tournament."""
-    lane = grid.lanes[lane_number]
+    lane = table.lanes[lane_number]
     node = len(eviction_state.oldest) // 2 + lane_number
     eviction_state.oldest[node] = NO_LIMIT
     if lane.head + 1 < lane.tail:
         eviction_state.oldest[node] = (
-            header_of(grid, lane.head + 1).serial * MOST_LANES + lane_number
+            header_of(table, lane.head + 1).serial * MOST_LANES + lane_number
         )
     while node > 1:
         node >>= 1

@@ -36,11 +36,11 @@ def chunk_rows(layout: Layout, extra_bytes: int = 0) -> int:
 
 def export_starts(pool: Pool) -> Ints:
     """For each lane, the key of the first row that `export_rows` gives, or else the tail."""
-    lanes = pool.grid.lanes
+    lanes = pool.table.lanes
     starts = lanes["tail"].copy()
     is_held = lanes["head"] < lanes["tail"]
     heads = lanes["head"][is_held]
-    ages = pool.grid.headers["age"][rows_of(pool.grid, heads)]
+    ages = pool.table.headers["age"][rows_of(pool.table, heads)]
     earliest = heads - np.minimum(ages, pool.counts["history"])
     starts[is_held] = np.maximum(earliest, lanes["floor"][is_held])
     return starts
@@ -55,12 +55,12 @@ def export_rows(
     """The held rows in the order in which they came, after the spent ones that stacks need."""
     starts = export_starts(pool)
     most = chunk_rows(layout, sum(column.width for column in sparse.values()))
-    for keys in _keys_in_order(pool.grid, starts, most):
-        rows, lanes = rows_of(pool.grid, keys), keys >> POSITION_BITS
-        headers = pool.grid.headers[rows]
+    for keys in _keys_in_order(pool.table, starts, most):
+        rows, lanes = rows_of(pool.table, keys), keys >> POSITION_BITS
+        headers = pool.table.headers[rows]
         records = np.zeros(len(keys), layout.record)
         flags = headers["flags"] & (255 ^ (STEPPED | WHOLE))
-        flags[(keys <= pool.grid.lanes["head"][lanes]) & (flags & START == 0)] |= SPENT
+        flags[(keys <= pool.table.lanes["head"][lanes]) & (flags & START == 0)] |= SPENT
         opens_midway = (keys == starts[lanes]) & (flags & FIRST == 0)
         flags[opens_midway] = FIRST | GAP
         records["reward"] = np.where(flags & START, 0.0, headers["reward"])
@@ -74,30 +74,30 @@ def export_rows(
         yield Rows(records, values)
 
 
-def _keys_in_order(grid: BlockTable, starts: Ints, most: int) -> Iterator[Ints]:
+def _keys_in_order(table: BlockTable, starts: Ints, most: int) -> Iterator[Ints]:
     """Merge the lanes by serial, a range of serials at a time."""
-    cursors, tails = starts.copy(), grid.lanes["tail"]
+    cursors, tails = starts.copy(), table.lanes["tail"]
     while len(open_lanes := np.flatnonzero(cursors < tails)):
-        oldest = grid.headers["serial"][rows_of(grid, cursors[open_lanes])].min()
+        oldest = table.headers["serial"][rows_of(table, cursors[open_lanes])].min()
         keys = np.empty(most + 2 * len(open_lanes), np.int64)
         serials = np.empty_like(keys)
-        count = _take_before(grid, cursors, starts, int(oldest) + most, keys, serials)
+        count = _take_before(table, cursors, starts, int(oldest) + most, keys, serials)
         yield keys[np.argsort(serials[:count], kind="stable")]
 
 
 @kernel
 def _take_before(
-    grid: BlockTable, cursors: Ints, starts: Ints, bound: int, keys: Ints, serials: Ints
+    table: BlockTable, cursors: Ints, starts: Ints, bound: int, keys: Ints, serials: Ints
 ) -> int:
     count = 0
     for number in range(len(cursors)):
-        key, tail = cursors[number], grid.lanes[number].tail
+        key, tail = cursors[number], table.lanes[number].tail
         while key < tail:
             # A row that no step leads to travels with the one after it.
-            is_start = key == starts[number] or header_of(grid, key).flags & START
+            is_start = key == starts[number] or header_of(table, key).flags & START
             last = min(key + 1, tail - 1) if is_start else key
-            serial = header_of(grid, last).serial
-            if header_of(grid, key).serial >= bound:
+            serial = header_of(table, last).serial
+            if header_of(table, key).serial >= bound:
                 break
             while key <= last:
                 keys[count], serials[count] = key, serial
@@ -119,7 +119,7 @@ def check_order(pool: Pool, records: Array) -> None:
     lanes, flags = records["lane"].astype(np.int64), records["flags"].astype(np.int64)
     if records["step"].min() < 0:
         raise InvalidInput("a step's place in its episode must be at least 0")
-    state = pool.grid.lanes
+    state = pool.table.lanes
     running = (state["episode"] >= 0).astype(np.int64)
     has_steps = (state["head"] + 1 < state["tail"]).astype(np.int64)
     wrong = _first_out_of_order(lanes, flags, running, has_steps)

@@ -13,33 +13,33 @@ from gymreplay._store.rows import Array
 Fit = Callable[[Leaf, Any, int | None], Array]
 
 
-def checked_copy(name: str, space: Space, value: Any, fit: Fit) -> Any:
-    """A deep copy in the space's own form and dtypes. `fit` checks the arrays inside it."""
+def checked_copy(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
+    """A deep copy in the space's own form and dtypes. `leaf_array` checks the arrays inside it."""
     if is_text(space):
         if not isinstance(value, str):
             raise InvalidInput(f"{name} must be a str, not {value!r:.80}")
         return str(value)
     if isinstance(space, spaces.Sequence):
         if space.stack:
-            return _stacked(name, space.feature_space, value, fit)
+            return _stacked(name, space.feature_space, value, leaf_array)
         members = _members(name, value, "a tuple")
-        return tuple(_member(name, space.feature_space, member, fit) for member in members)
+        return tuple(_member(name, space.feature_space, member, leaf_array) for member in members)
     if isinstance(space, spaces.OneOf):
         index, member = _members(name, value, "a pair of an index and a value", count=2)
         if not isinstance(index, int | np.integer) or not 0 <= index < len(space.spaces):
             raise InvalidInput(
                 f"{name} must choose from 0 to {len(space.spaces) - 1}, not {index!r}"
             )
-        return np.int64(index), _member(name, space.spaces[index], member, fit)
+        return np.int64(index), _member(name, space.spaces[index], member, leaf_array)
     assert isinstance(space, spaces.Graph)
     nodes, edges, links = _members(name, value, "a GraphInstance", count=3)
     if edges is not None and space.edge_space is None:
         raise InvalidInput(f"{name} has edges, but its space has no edge_space; declare one")
     if edges is not None and space.edge_space is not None:
-        edges = _stacked(f"{name}/edges", space.edge_space, edges, fit)
+        edges = _stacked(f"{name}/edges", space.edge_space, edges, leaf_array)
     if links is not None:
-        links = _stacked(f"{name}/edge_links", _link_space(links), links, fit)
-    nodes = _stacked(f"{name}/nodes", space.node_space, nodes, fit)
+        links = _stacked(f"{name}/edge_links", _link_space(links), links, leaf_array)
+    nodes = _stacked(f"{name}/nodes", space.node_space, nodes, leaf_array)
     return spaces.GraphInstance(nodes, edges, links)
 
 
@@ -65,16 +65,16 @@ def _members(name: str, value: Any, wanted: str, count: int | None = None) -> An
     return value
 
 
-def _member(name: str, space: Space, value: Any, fit: Fit) -> Any:
+def _member(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
     tree = Tree(name, space)
     copies = [
-        fit(leaf, part, None).copy()[() if leaf.fixed else 0]
+        leaf_array(leaf, part, None).copy()[() if leaf.fixed else 0]
         for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True)
     ]
     return tree.unflatten(copies)
 
 
-def _stacked(name: str, space: Space, value: Any, fit: Fit) -> Any:
+def _stacked(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
     """Any number of values, along a leading axis of each leaf."""
     tree = Tree(name, space)
     parts = [_members(name, part, "an array with a leading axis") for part in tree.flatten(value)]
@@ -82,7 +82,9 @@ def _stacked(name: str, space: Space, value: Any, fit: Fit) -> Any:
     for leaf, part in zip(tree.leaves, parts, strict=True):
         is_bare = leaf.fixed and len(parts[0]) == len(part) == 0  # [] has no shape to check.
         array = (
-            np.zeros((0, *leaf.shape), leaf.dtype) if is_bare else fit(leaf, part, len(parts[0]))
+            np.zeros((0, *leaf.shape), leaf.dtype)
+            if is_bare
+            else leaf_array(leaf, part, len(parts[0]))
         )
         copies.append(array.copy() if leaf.fixed else tuple(array))
     return tree.unflatten(copies)

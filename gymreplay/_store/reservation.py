@@ -7,7 +7,7 @@ from gymreplay._store.addressing import BLOCK, BLOCK_BITS, IN_BLOCK, BlockTable,
 from gymreplay._store.rows import CUT, SPENT, START, Array, Ints
 
 
-class Need(NamedTuple):
+class ColumnReservation(NamedTuple):
     """What every column must be ready for."""
 
     rows: int  # Row numbers stay below this.
@@ -15,16 +15,16 @@ class Need(NamedTuple):
     blocks: int  # The most blocks whose first rows are written.
     continued: Ints  # The slots of the partly filled blocks that get more rows.
     lanes: int  # In use.
-    is_crowded: bool  # See `Pool.is_crowded`.
+    frees_pages: bool  # See `Pool.frees_pages`.
 
 
 @hot_kernel
 def count_needs(
-    grid: BlockTable, totals: Array, records: Array, rings: Ints, continued: Ints, ahead: int
+    table: BlockTable, totals: Array, records: Array, rings: Ints, continued: Ints, ahead: int
 ) -> tuple[int, int, int, int, int, int, int, bool]:
     """Upper bounds for appending these records, and then `ahead` rows to any lane.
 
-    Fills `rings` with the blocks that each lane's ring must hold, and `continued` as in `Need`.
+    Fills `rings` with the blocks that each lane's ring must hold, and `continued`.
     Gives: the rows; the slots in use; the blocks begun; by how many those can outnumber the blocks
     freed; the count of `continued`; the lanes in use; the episodes; whether a ring is too small.
     """
@@ -42,7 +42,7 @@ def count_needs(
 
     taken = begun = continuing = in_use = running = 0
     for number in range(len(rings)):
-        lane = grid.lanes[number]
+        lane = table.lanes[number]
         running += lane.episode >= 0
         in_use += rings[number] > 0 or lane.placed > lane.floor
         if rings[number]:
@@ -50,7 +50,7 @@ def count_needs(
             taken += max(end - (max(lane.placed, lane.tail) >> BLOCK_BITS), 0)
             begun += end - (lane.tail >> BLOCK_BITS)
             if lane.tail & IN_BLOCK and lane.tail < lane.placed:
-                continued[continuing] = slot_of(grid, lane.tail)
+                continued[continuing] = slot_of(table, lane.tail)
                 continuing += 1
                 begun -= 1
 
@@ -65,7 +65,7 @@ def count_needs(
 
     is_short, longest = False, most_blocks + ahead // BLOCK + 1
     for number in range(len(rings)):
-        lane = grid.lanes[number]
+        lane = table.lanes[number]
         last = lane.tail + rings[number] + ahead - 1
         rings[number] = min((last >> BLOCK_BITS) - (lane.floor >> BLOCK_BITS) + 1, longest)
         is_short |= rings[number] > lane.ring_mask + 1

@@ -22,7 +22,7 @@ def snapshot(store: Store) -> dict[str, Array]:
     return {
         "starts": export_starts(pool) % (1 << POSITION_BITS),
         "totals": np.array(totals, np.int64),
-        "blocks": pool.grid.block_keys[: counts["used_slots"]].copy(),
+        "blocks": pool.table.block_keys[: counts["used_slots"]].copy(),
         "free": pool.eviction_state.free[: counts["free_slots"]].copy(),
     }
 
@@ -38,7 +38,7 @@ def restore(
     if starts.any():
         store.expect_history(int(totals[2]))
     store.add_lanes(len(starts))
-    lanes, counts = store.pool.grid.lanes, store.pool.counts
+    lanes, counts = store.pool.table.lanes, store.pool.counts
     for name in ("floor", "head", "tail"):
         lanes[name][: len(starts)] += starts
     counts["history"] = max(counts["history"], totals[2])
@@ -57,16 +57,16 @@ def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
     slots = np.argsort(blocks)[len(free) :]
     numbers, firsts = np.unique(blocks[slots] >> POSITION_BITS, return_index=True)
     for number, own in zip(numbers.tolist(), np.split(slots, firsts[1:]), strict=False):
-        keys, tail = blocks[own], pool.grid.lanes["tail"][number]
+        keys, tail = blocks[own], pool.table.lanes["tail"][number]
         in_a_row = keys[0] % BLOCK == 0 and (np.diff(keys) == BLOCK).all()
         if not in_a_row or not keys[0] <= tail <= keys[-1] + BLOCK:
             raise InvalidInput(_DAMAGED)
-        if pool.grid.lanes["ring_mask"][number] < len(own):
+        if pool.table.lanes["ring_mask"][number] < len(own):
             pool.grow_ring(number, len(own) + 1)
-        lane = pool.grid.lanes[number]
+        lane = pool.table.lanes[number]
         lane["floor"], lane["placed"] = keys[0], keys[-1] + BLOCK
-        pool.grid.table[lane["ring"] + ((keys >> BLOCK_BITS) & lane["ring_mask"])] = own
-    pool.grid.block_keys[: len(blocks)] = blocks
+        pool.table.slots[lane["ring"] + ((keys >> BLOCK_BITS) & lane["ring_mask"])] = own
+    pool.table.block_keys[: len(blocks)] = blocks
     pool.eviction_state.free[: len(free)] = free
     pool.counts["used_slots"], pool.counts["free_slots"] = len(blocks), len(free)
 

@@ -60,7 +60,7 @@ class Store(Guarded):
 
     def __init__(self, capacity: int | None, max_episodes: int | None, storage: Storage) -> None:
         super().__init__()
-        self.capacity, self.storage = capacity, storage
+        self.capacity, self.max_episodes, self.storage = capacity, max_episodes, storage
         self._files = SharedFiles() if storage.kind == "disk" else None
         self.layout: Layout | None = None
         self.budget: Budget | None = None
@@ -75,6 +75,7 @@ class Store(Guarded):
         self.listeners: list[CommitListener] = []
         self.sink: Callable[[Rows], None] | None = None
         self.commit_every_step = False  # So that an error reaches the recording loop at once.
+        self._is_sink_broken = False
         self.staged: list[Staged] = []
         self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
         self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
@@ -91,14 +92,24 @@ class Store(Guarded):
         """For a store on disk, on its way to a spawned process."""
         return super().__getstate__() | {"sink": None, "_unsent": []}
 
+    @property
+    def is_sink_broken(self) -> bool:
+        """Set by the sink's owner when the sink will raise or warn instead of taking rows."""
+        return self._is_sink_broken
+
+    @is_sink_broken.setter
+    def is_sink_broken(self, is_broken: bool) -> None:
+        every_step = is_broken or self._short_until is not None
+        self._is_sink_broken, self.commit_every_step = is_broken, every_step
+
     def become_copy(self) -> None:
         """This is another process's copy of the store: rows recorded here stay here."""
-        self.sink, self.commit_every_step, self._unsent = self._warn_of_copy, True, []
+        self.sink, self.is_sink_broken, self._unsent = self._warn_of_copy, True, []
         self._check_read = None if self._files is None else self._files.check
 
     def _warn_of_copy(self, rows: Rows) -> None:
         if (rows.records["flags"] != CUT).any():
-            self.sink, self.commit_every_step = None, False
+            self.sink, self.is_sink_broken = None, False
             warnings.warn(
                 "this process records into its own copy of its parent's buffer, so the parent "
                 "will not see these steps. Record in the parent, with RecordVector around "
@@ -138,7 +149,7 @@ class Store(Guarded):
         """Make sure that the first `count` lanes exist."""
         with self.lock:
             self._commit()
-            if count > len(self.pool.grid.lanes):
+            if count > len(self.pool.table.lanes):
                 try:
                     self._add_lanes(count)
                 except BaseException as error:
@@ -207,7 +218,7 @@ class Store(Guarded):
         """Cut every running episode. Any later steps of those episodes are dropped."""
         with self.lock:
             self._commit()
-            running = np.flatnonzero(self.pool.grid.lanes["episode"] >= 0)
+            running = np.flatnonzero(self.pool.table.lanes["episode"] >= 0)
             if self.layout is not None:
                 self.breaks += 1
                 self.append(Rows(cut_markers(self.layout, running)))
@@ -286,19 +297,19 @@ class Store(Guarded):
             if not self.budget.allows(plan.rows_gained_ahead * row_bytes):
                 plan = plan._replace(ahead=0)
         self._grow(plan, columns)
-        if plan.is_crowded:
-            if not pool.is_crowded:
+        if plan.frees_pages:
+            if not pool.frees_pages:
                 for column in columns:
                     column.give_back(*pool.unwritten())
             pool.crowd(plan.lanes, self._history_needed)
         if self._short_until is not None and pool.counts["serial"] > self._short_until:
-            self.commit_every_step, self._short_until = False, None
+            self.commit_every_step, self._short_until = self._is_sink_broken, None
         pool.rows_reserved = plan.ahead
 
     def _grow(self, plan: Plan, columns: list[Column]) -> None:
         pool = self.pool
         pool.grow_rings(plan)
-        if plan.slots > len(pool.grid.block_keys):
+        if plan.slots > len(pool.table.block_keys):
             grow_amply(self._add_slots, plan.slots, pool.ample_slots())
         for listener in self.listeners:
             listener.reserve()
@@ -308,7 +319,7 @@ class Store(Guarded):
                 column.reserve(need)
 
     def _add_slots(self, count: int) -> None:
-        held = len(self.pool.grid.block_keys)
+        held = len(self.pool.table.block_keys)
         try:
             self.pool.add_slots(count)
             for listener in self.listeners:
@@ -326,11 +337,11 @@ class Store(Guarded):
         for entry in self.staged[:staged_count]:
             data = entry[0] if isinstance(entry, tuple) else entry
             lanes = np.frombuffer(data, self.layout.record)["lane"]
-            self.pool.grid.lanes["lost"][lanes] = True
+            self.pool.table.lanes["lost"][lanes] = True
             count += len(lanes)
         self.breaks += 1
         del self.staged[:staged_count]
-        if not self.commit_every_step:
+        if self._short_until is None:
             # Fewer rows than were refused may still fit, which does not show that there is room.
             until = int(self.pool.counts["serial"]) + count + _ROWS_TO_RECOVER
             self.commit_every_step, self._short_until = True, until
@@ -370,7 +381,7 @@ class Store(Guarded):
         for name, (index, values) in sparse.items():
             _write(self.sparse.columns[name], rows[index], values, are_kept)
         self.sparse.seal_full_blocks(rows)
-        if self.pool.is_crowded and (out_of_reach := self.pool.sweep()):
+        if self.pool.frees_pages and (out_of_reach := self.pool.sweep()):
             for column in self._own_columns():
                 column.give_back(*out_of_reach)
 
@@ -384,8 +395,7 @@ class Store(Guarded):
                 self.sink(self._unsent[0])
         except Exception as error:
             # The sink's own failure would only come again, unlike what a signal handler raises.
-            has_failed = self.commit_every_step and self._short_until is None
-            if has_failed or isinstance(error, GymReplayError | Warning):
+            if self._is_sink_broken or isinstance(error, GymReplayError | Warning):
                 del self._unsent[0]
             raise
         del self._unsent[0]
@@ -400,7 +410,7 @@ class Store(Guarded):
     def history_held(self) -> float:
         """How far back a stack is sure to find its frames: any distance, until some are evicted."""
         kept = int(self.pool.counts["history"])
-        has_evicted = (self.pool.grid.lanes["head"] % (1 << POSITION_BITS) > kept).any()
+        has_evicted = (self.pool.table.lanes["head"] % (1 << POSITION_BITS) > kept).any()
         return min(kept if has_evicted else math.inf, self._history_given)
 
     def expect_history(self, rows: float) -> None:

@@ -54,7 +54,7 @@ def cast_exactly(array: Array, dtype: np.dtype[Any]) -> Array | None:
     return cast if same.all() else None
 
 
-def fit(leaf: Leaf, value: Any, count: int | None = None) -> Array:
+def leaf_array(leaf: Leaf, value: Any, count: int | None = None) -> Array:
     """One value of a leaf, or `count` of them, in the leaf's dtype and shape.
 
     Integers must fit exactly. Floats are rounded to a narrower float, as a policy's float64 action
@@ -82,12 +82,12 @@ def fit(leaf: Leaf, value: Any, count: int | None = None) -> Array:
     return cast
 
 
-def fit_leaves(tree: Tree, batch: Any, count: int) -> dict[str, Array]:
-    """`fit` for each leaf of `count` observations or actions, by the leaf's name."""
+def leaf_arrays(tree: Tree, batch: Any, count: int) -> dict[str, Array]:
+    """`leaf_array` for each leaf of `count` observations or actions, by the leaf's name."""
     if tree.is_leaf:
-        return {tree.root: fit(tree.leaves[0], batch, count)}
+        return {tree.root: leaf_array(tree.leaves[0], batch, count)}
     parts = zip(tree.leaves, tree.flatten(batch), strict=True)
-    return {leaf.name: fit(leaf, values, count) for leaf, values in parts}
+    return {leaf.name: leaf_array(leaf, values, count) for leaf, values in parts}
 
 
 def _round(leaf: Leaf, array: Array) -> Array | None:
@@ -109,28 +109,28 @@ def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
     if count is not None and (not is_series(value) or len(value) != count):
         raise InvalidInput(f"{leaf.name} must be a list of {count} values, not {value!r:.80}")
     members = [value] if count is None else value
-    return objects([checked_copy(leaf.name, leaf.space, member, fit) for member in members])
+    return objects([checked_copy(leaf.name, leaf.space, member, leaf_array) for member in members])
 
 
-def plain(name: str, value: Any, depth: int = 0) -> Any:
+def storable_copy(name: str, value: Any, depth: int = 0) -> Any:
     """A deep copy made only of what a dataset can hold without pickle."""
     if depth > DEEPEST_NESTING:
         raise InvalidInput(f"{name} nests more than {DEEPEST_NESTING} deep; flatten it")
     if isinstance(value, enum.Enum | Ragged):
-        return plain(name, value.value, depth + 1)
+        return storable_copy(name, value.value, depth + 1)
     if isinstance(value, str):
         return str(value)
     if value is None or isinstance(value, bytes | int | float):
         return value
     if isinstance(value, Mapping):
         return {
-            plain(name, key, depth + 1): plain(name, member, depth + 1)
+            storable_copy(name, key, depth + 1): storable_copy(name, member, depth + 1)
             for key, member in value.items()
         }
     if isinstance(value, np.ndarray) and value.dtype.kind in "OUS":
-        return plain(name, value.tolist(), depth + 1)
+        return storable_copy(name, value.tolist(), depth + 1)
     if isinstance(value, list | tuple):
-        members = [plain(name, member, depth + 1) for member in value]
+        members = [storable_copy(name, member, depth + 1) for member in value]
         return members if isinstance(value, list) else tuple(members)
     if hasattr(value, "__array__"):
         array = as_array(name, value).copy()
@@ -149,7 +149,7 @@ def extra_value(name: str, value: Any) -> Array:
             return as_array(name, value)[np.newaxis].copy()
         except InvalidInput:
             pass
-    return objects([plain(name, value)])
+    return objects([storable_copy(name, value)])
 
 
 def extra_values(
@@ -162,7 +162,9 @@ def extra_values(
     present, parts = extra_parts(name, values, count, wanted)
     if _are_alike(parts):
         return present, join_values(name, parts, as_objects=False)
-    return present, objects([plain(name, values[place]) for place in np.flatnonzero(present)])
+    return present, objects(
+        [storable_copy(name, values[place]) for place in np.flatnonzero(present)]
+    )
 
 
 def extra_parts(

@@ -10,7 +10,7 @@ from gymreplay._checks import check_choice, check_float, check_int, set_fields
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels import kernel
 from gymreplay._kernels.intrinsics import finish_streams, mix_32, stream_16
-from gymreplay._kernels.parallel import share_out
+from gymreplay._kernels.parallel import parallel_for
 from gymreplay._kernels.random import random_word
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.memory import BatchAllocator
@@ -67,7 +67,7 @@ class Dequantize(_FromBytes):
             scratch = hashes, hashes.view(np.uint16), np.empty(_NOISE_RUN, np.float32)
             _dequantize(flat, first_run, last_run, self.bits, seed, *scratch, out)
 
-        share_out(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
+        parallel_for(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
         return out.reshape(pixels.shape)
 
     def _apply_to_tensor(self, pixels: Any, seed: int) -> Any:
@@ -120,7 +120,7 @@ class Scale(_FromBytes):
                 return pixels.float().div_(as_tensor_like(np.array([255], np.float32), pixels))
             out = _floats(pixels.size, replay.store.allocator)
             flat = pixels.ravel()
-            share_out(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
+            parallel_for(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
             return out.reshape(pixels.shape)
 
         return read

@@ -67,7 +67,7 @@ class Stack(ObservationTransform):
 
         def read(rows: Ints, batch_axis: int) -> Any:
             frame_rows = np.empty((*rows.shape, size), np.int64)
-            _find_frames(pool.grid, rows.ravel(), size, zeros, frame_rows.ravel())
+            _find_frames(pool.table, rows.ravel(), size, zeros, frame_rows.ravel())
             frames = inner(frame_rows, batch_axis)
             if is_four_bytes and isinstance(frames, np.ndarray):
                 stacks = _join_four_last(frames, leaf.nbytes, replay.store.allocator)
@@ -109,9 +109,9 @@ def _bounds(space: Any) -> tuple[Array, Array]:
 
 
 @hot_kernel
-def _find_frames(grid: BlockTable, rows: Ints, size: int, zeros: bool, frames: Ints) -> None:
+def _find_frames(table: BlockTable, rows: Ints, size: int, zeros: bool, frames: Ints) -> None:
     for place, row in enumerate(rows):
-        age = grid.headers[row].age if row >= 0 else 0
+        age = table.headers[row].age if row >= 0 else 0
         for back in range(size):
             reach = min(back, age)
             if row < 0:
@@ -121,7 +121,7 @@ def _find_frames(grid: BlockTable, rows: Ints, size: int, zeros: bool, frames: I
             elif reach <= row & IN_BLOCK:
                 frame = row - reach
             else:
-                frame = row_of(grid, key_of(grid, row) - reach)
+                frame = row_of(table, key_of(table, row) - reach)
             frames[(place + 1) * size - 1 - back] = frame
 
 

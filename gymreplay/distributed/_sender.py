@@ -127,7 +127,7 @@ class Sender:
     def _accept(self, rows: Rows) -> None:
         refuse_fork(self._pid)
         with self._lock:
-            if self.store.commit_every_step:
+            if self.store.is_sink_broken:
                 if (rows.records["flags"] == CUT).all():
                     return
                 raise self._failure or InvalidInput(
@@ -156,11 +156,11 @@ class Sender:
         try:
             while not self._is_leaving or self._kept or self.store.staged:
                 self._take_turn()
-            self.store.commit_every_step = True  # No later step can be sent.
+            self.store.is_sink_broken = True  # No later step can be sent.
             answer(_connected(route.registry).release.remote(route.lease), None)
         except Exception as error:
             with self._lock:
-                self._failure, self.store.commit_every_step = error, True
+                self._failure, self.store.is_sink_broken = error, True
                 self._changed.notify_all()
 
     def _take_turn(self) -> None:

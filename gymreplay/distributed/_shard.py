@@ -144,9 +144,7 @@ class Shard:
             is_new[:first] &= lanes[:first] != lane
             if len(opens):
                 rows.records["flags"][first] |= GAP
-                state = self._store.pool.grid.lanes
-                for name in ("floor", "head", "tail"):
-                    state[name][first_lane + lane] += places[first]
+                self._store.pool.skip_positions(first_lane + lane, places[first])
         if self._is_closed and (rows.records["flags"][is_new] != CUT).any():
             raise InvalidInput("the sharded buffer is closed; close its recorders first")
         rows = rows if is_new.all() else selected(rows, is_new)
@@ -157,7 +155,7 @@ class Shard:
         """How many rows each lane has ever had."""
         with self._store.lock:
             self._store.commit()
-            return np.asarray(self._store.pool.grid.lanes["tail"] % (1 << POSITION_BITS))
+            return np.asarray(self._store.pool.tails % (1 << POSITION_BITS))
 
     def _priorities(self, view: View) -> Priorities | None:
         return self._sampler.priorities if view == self._sampler.view else None
@@ -200,7 +198,7 @@ class Shard:
             for rows in read_part(part, segments, read):
                 store.append(rows, copy=False)
             # The episodes of recorders that are still there go on, as if nothing had happened.
-            running = np.flatnonzero(store.pool.grid.lanes["episode"] >= 0)
+            running = store.pool.running_lanes()
             left = np.setdiff1d(running, self._briefing().open_lanes)
             store.append(Rows(cut_markers(store.layout, left)))
         self._has_dataset, self._flushed = True, self._held()

@@ -10,7 +10,7 @@ from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
-from gymreplay._store.addressing import POSITION_BITS, rows_of
+from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse
@@ -28,7 +28,7 @@ class Exporter:
         self.store = store = core_of(buffer).store
         assert store.layout is not None
         keys = buffer["key"]
-        self.rows, self.led_to = rows_of(store.pool.grid, keys), rows_of(store.pool.grid, keys + 1)
+        self.rows, self.led_to = store.pool.rows_of(keys), store.pool.rows_of(keys + 1)
         self.reward, self.step = buffer["reward"], buffer["step"]
         self.terminated: Bools = buffer["terminated"]
         self.truncated: Bools = buffer["truncated"]

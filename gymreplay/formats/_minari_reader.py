@@ -16,7 +16,7 @@ from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse, objects
-from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, fit, plain
+from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, leaf_array, storable_copy
 from gymreplay.formats import _minari_files as files
 from gymreplay.formats import _table
 from gymreplay.formats._files import Location, reading
@@ -48,7 +48,7 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
         layout = files.read_layout(metadata)
         carried = {key: metadata[key] for key in _CARRIED if key in metadata}
         origin = {"format": "minari", "name": metadata.get("dataset_id"), "metadata": carried}
-        plain(str(folder / files.METADATA), origin)  # Refuses what nests too deep to be saved.
+        storable_copy(str(folder / files.METADATA), origin)  # Refuses nesting too deep to save.
         missing = total = metadata["total_episodes"]
         with contextlib.closing(files.episodes(folder, metadata)) as episodes:
             step_infos = metadata.get(files.STEP_INFOS, ())
@@ -223,7 +223,7 @@ class EpisodeReader:
         elif str(episode.seed) != "None":
             self._note("dropped a reset's seed: it is not a whole number of at least 0")
         try:
-            options = plain(RESETS, episode.options) or None
+            options = storable_copy(RESETS, episode.options) or None
         except InvalidInput:
             self._note("dropped a reset's options: they are not plain data")
         return None if seed is None and options is None else {"seed": seed, "options": options}
@@ -270,7 +270,7 @@ class EpisodeReader:
                 values = files.decode_jpeg(leaf, values)
             elif _has_same_order(values.shape[1:], leaf.shape):
                 values = values.reshape(stop - start, *leaf.shape)
-            leaves.append(fit(leaf, values, stop - start))
+            leaves.append(leaf_array(leaf, values, stop - start))
             if leaf.dtype.kind == "f" and cast_exactly(values, leaf.dtype) is None:
                 self._note(
                     f"{root} are {values.dtype}, and were rounded to their space's {leaf.dtype}; "

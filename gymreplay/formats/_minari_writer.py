@@ -120,7 +120,7 @@ def _episodes(held: Exporter, infos: list[str]) -> Iterator[dict[str, Any]]:
     """In the order in which they ended."""
     stops = np.flatnonzero(held.ends_run) + 1
     starts = np.append(0, stops[:-1])
-    order = np.argsort(held.store.pool.grid.headers["serial"][held.led_to[stops - 1]])
+    order = np.argsort(held.store.pool.header("serial", held.led_to[stops - 1]))
     masked = {name for name in infos if not _is_everywhere(held, name)}
     lost_resets = 0
     for start, stop in zip(starts[order], stops[order], strict=True):

@@ -98,7 +98,7 @@ def _steps(
         step=held.step[kept],
         first=first,
         follows=distance == 1,
-        after_gap=(distance != 2) | (held.store.pool.grid.headers["flags"][rows] & GAP != 0),
+        after_gap=(distance != 2) | (held.store.pool.header("flags", rows) & GAP != 0),
         obs_extras={name: held.sparse(name, rows) for name in of_rows},
         extras=after,
     )

@@ -17,7 +17,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Tree
 from gymreplay._store.rows import Array, Bools, Ints
-from gymreplay._store.values import NUMERIC_KINDS, fit, guess_space
+from gymreplay._store.values import NUMERIC_KINDS, guess_space, leaf_array
 from gymreplay.formats._importer import Importer
 from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import listed, note_count
@@ -222,7 +222,7 @@ def _read(tree: Tree, columns: Any, start: int, stop: int) -> list[Array]:
                 f"{leaf.name} has the shape {leaf.shape}, but some of the source's rows for it "
                 f"have the shape {tuple(column.shape[1:])}; give arrays and spaces that agree"
             )
-        leaves.append(fit(leaf, column[start:stop], stop - start))
+        leaves.append(leaf_array(leaf, column[start:stop], stop - start))
     return leaves
 
 

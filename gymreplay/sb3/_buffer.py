@@ -16,7 +16,7 @@ from gymreplay._buffer.checkpoint import save_now
 from gymreplay._buffer.core import core_of
 from gymreplay._buffer.indexing import pick
 from gymreplay._sampling.batch import map_arrays
-from gymreplay._store.addressing import POSITION_BITS, rows_of, step_rows
+from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.rows import Array
 from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
 
@@ -150,8 +150,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
             stacklevel=4,
         )
         old, new = self.buffer, self._new_buffer({})
-        keys, grid = old["key"], core_of(old).store.pool.grid
-        keys = keys[np.argsort(grid.headers["serial"][rows_of(grid, keys + 1)])]  # Oldest first.
+        keys, pool = old["key"], core_of(old).store.pool
+        keys = keys[np.argsort(pool.header("serial", pool.rows_of(keys + 1)))]  # Oldest first.
         for start in range(0, len(keys), 256):
             steps = old.get(keys[start : start + 256], gr.Transitions()).numpy().as_dict()
             for place in range(len(steps["key"])):
@@ -205,8 +205,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
         """`VecNormalize` clips each reward before the sum, by a bound that keeps changing."""
         store, ahead = core_of(self.buffer).store, np.arange(self.n_steps)
         with store.lock:
-            rows = step_rows(store.pool.grid, keys[:, None] + ahead)[1]
-            rewards = store.pool.grid.headers["reward"][rows].astype(np.float32)
+            rows = store.pool.step_rows(keys[:, None] + ahead)[1]
+            rewards = store.pool.header("reward", rows).astype(np.float32)
         is_taken = np.logical_and.accumulate(rows >= 0, axis=1)
         rewards = np.where(is_taken, self._normalize_reward(rewards, env), 0)
         returns = torch.from_numpy(rewards @ self.gamma**ahead).float()

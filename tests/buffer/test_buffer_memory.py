@@ -10,7 +10,7 @@ import torch
 import gymreplay as gr
 from gymreplay._store import memory, pool
 from gymreplay._store.device import DeviceColumn
-from gymreplay._store.reservation import Need
+from gymreplay._store.reservation import ColumnReservation
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -216,7 +216,7 @@ def test_large_images_take_memory_as_they_come(as_extra, compress, monkeypatch):
 
 def test_writes_to_a_device_pass_through_tensors_that_were_reserved():
     column = DeviceColumn((3,), np.dtype(np.int16), "cpu", None)
-    column.reserve(Need(64, 64, 0, np.zeros(0, np.int64), 1, is_crowded=False))
+    column.reserve(ColumnReservation(64, 64, 0, np.zeros(0, np.int64), 1, frees_pages=False))
     column._inbox = torch.empty(4, dtype=torch.int64), torch.empty((4, 6), dtype=torch.uint8)
     rows, values = np.arange(10, dtype=np.int64)[::-1] * 5, np.arange(30, dtype=np.int16)
     column.write(rows, values.reshape(10, 3))

@@ -166,7 +166,7 @@ def test_after_a_refusal_only_recording_raises(storage, monkeypatch, tmp_path):
 def test_a_long_episode_reserves_little_more_than_the_capacity(storage):
     buffer, _ = started(storage, 200)
     add_episode(buffer, 100, 20_000, score=1)
-    assert buffer._store.pool.room <= 1024
+    assert buffer._store.pool.allocated_rows <= 1024
     assert_holds(buffer, dict.fromkeys(range(19_900, 20_100), 1))
 
 

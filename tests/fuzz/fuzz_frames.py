@@ -59,9 +59,9 @@ def frames_of(content, width, rng):
 
 
 def need_of(rows):
-    from gymreplay._store.reservation import Need
+    from gymreplay._store.reservation import ColumnReservation
 
-    return Need(rows, rows, 0, np.zeros(0, np.int64), 1, is_crowded=False)
+    return ColumnReservation(rows, rows, 0, np.zeros(0, np.int64), 1, frees_pages=False)
 
 
 class GuardedColumn:

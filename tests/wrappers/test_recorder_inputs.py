@@ -139,8 +139,8 @@ def test_a_tensor_as_the_reset_mask_of_gymnasiums_envs():
 
 @both
 def test_resets_with_no_step_between_are_each_copied_once(is_vector, monkeypatch):
-    copies, plain = [], values.plain
-    monkeypatch.setattr(values, "plain", lambda *given: copies.append(1) or plain(*given))
+    copies, plain = [], values.storable_copy
+    monkeypatch.setattr(values, "storable_copy", lambda *given: copies.append(1) or plain(*given))
     env, buffer, action = either(is_vector, Counter)
     for seed in range(300):
         env.reset(seed=seed, options={"level": seed})

@@ -8,7 +8,6 @@ from gymreplay._buffer.writers.env_writer import EnvWriter, Named, Packed, named
 from gymreplay._buffer.writers.lanes import Lanes
 from gymreplay._buffer.writers.row_builder import Steps
 from gymreplay._errors import InvalidInput
-from gymreplay._store.addressing import rows_of
 from gymreplay._store.backends import Storage
 from gymreplay._store.layout import Layout
 from gymreplay._store.locking import BufferBusy
@@ -20,7 +19,7 @@ from gymreplay._store.rows import (
     Sparse,
 )
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_values, fit_leaves, guess_space
+from gymreplay._store.values import as_array, extra_values, guess_space, leaf_arrays
 
 Outcome = tuple[Any, bool, bool]  # A step's reward, `terminated` and `truncated`.
 
@@ -42,14 +41,14 @@ class AddWriter:
         """Learn what the lane holds, after something else has written to it."""
         store, layout = self._store, self._store.layout
         assert layout is not None
-        lane = store.pool.grid.lanes[self.writer.lane]
-        if lane["head"] == lane["tail"]:
+        pool, lane = store.pool, self.writer.lane
+        if pool.heads[lane] == pool.tails[lane]:
             return
-        if is_open := lane["episode"] >= 0:
-            rows = rows_of(store.pool.grid, np.array([lane["tail"] - 1], np.int64))
+        if is_open := pool.is_running(lane):
+            rows = pool.rows_of(pool.tails[[lane]] - 1)
             leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
             self._last_obs = self.writer.pack_obs(layout.obs.unflatten(leaves))
-            self._step = int(store.pool.grid.headers["step"][rows[0]])
+            self._step = int(pool.header("step", rows)[0])
         self.writer.take_over(is_open)
         self._unfinished = None
 
@@ -177,8 +176,8 @@ def episode_steps(
     if rewards.ndim != 1 or not len(rewards):
         raise InvalidInput(f"reward must have the shape (T,), T at least 1, not {rewards.shape}")
     length = len(rewards)
-    observations = list(fit_leaves(layout.obs, obs, length + 1).values())
-    actions = list(fit_leaves(layout.action, action, length).values())
+    observations = list(leaf_arrays(layout.obs, obs, length + 1).values())
+    actions = list(leaf_arrays(layout.action, action, length).values())
     sparse = {}
     for name, rows in named_values({} if extras is None else extras):
         present, values = extra_values(EXTRAS + name, rows, length)

@@ -25,7 +25,7 @@ from gymreplay._store.rows import (
     objects,
 )
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_value, fit
+from gymreplay._store.values import as_array, extra_value, leaf_array
 
 Named = Mapping[str, Any]
 # A value's fixed leaves as bytes, with its loose ones if it has any.
@@ -228,7 +228,9 @@ def _packer(tree: Tree, order: Sequence[Leaf]) -> Callable[[Any], Packed]:
         data = b"".join([pack_leaf(parts[place]) for place, pack_leaf in fixed])
         if not others:
             return data
-        return data, {leaf.name: Sparse(_ONLY_ROW, fit(leaf, parts[at])) for at, leaf in others}
+        return data, {
+            leaf.name: Sparse(_ONLY_ROW, leaf_array(leaf, parts[at])) for at, leaf in others
+        }
 
     return pack
 
@@ -239,7 +241,7 @@ def _leaf_packer(leaf: Leaf) -> Callable[[Any], bytes]:
     def pack_array(value: Any) -> bytes:
         if type(value) is array and value.dtype is dtype and value.shape == shape:
             return value.tobytes()
-        return fit(leaf, value).tobytes()
+        return leaf_array(leaf, value).tobytes()
 
     if shape or dtype.kind not in "iu" or not dtype.isnative:
         return pack_array
@@ -250,7 +252,7 @@ def _leaf_packer(leaf: Leaf) -> Callable[[Any], bytes]:
             try:
                 return pack(value)
             except struct.error:
-                pass  # `fit` says why.
-        return fit(leaf, value).tobytes()
+                pass  # `leaf_array` says why.
+        return leaf_array(leaf, value).tobytes()
 
     return pack_integer

@@ -3,8 +3,6 @@
 import itertools
 from collections.abc import Sequence
 
-import numpy as np
-
 from gymreplay._store.store import Store
 
 _MOST_PREFERRED = 4096  # Lanes are dense, so a far number would cost memory for all below it.
@@ -25,8 +23,7 @@ class Lanes:
     def take(self, count: int, *, empty: bool = False) -> list[int]:
         """The lowest free lanes; with `empty`, only ones that hold nothing."""
         with self._store.lock:
-            state = self._store.pool.grid.lanes
-            in_use = np.flatnonzero(state["head"] < state["tail"]).tolist() if empty else ()
+            in_use = self._store.pool.occupied_lanes().tolist() if empty else ()
             barred = self._taken.union(in_use)
             free = (lane for lane in itertools.count() if lane not in barred)
             return self._claim(list(itertools.islice(free, count)))
@@ -34,7 +31,7 @@ class Lanes:
     def take_preferred(self, lane: int) -> int:
         """This lane if it is free, else an empty one."""
         with self._store.lock:
-            is_running = lane in self.released and self._store.pool.grid.lanes[lane]["episode"] >= 0
+            is_running = lane in self.released and self._store.pool.is_running(lane)
             if lane in self._taken or lane >= _MOST_PREFERRED or is_running:
                 return self.take(1, empty=True)[0]
             return self._claim([lane])[0]

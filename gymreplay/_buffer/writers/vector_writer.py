@@ -27,7 +27,7 @@ from gymreplay._store.rows import (
     objects,
 )
 from gymreplay._store.store import Store, cut_markers
-from gymreplay._store.values import as_array, extra_parts, fit_leaves
+from gymreplay._store.values import as_array, extra_parts, leaf_arrays
 
 # Each name has one row for each env, and which of those are present (None: all).
 Extras = Mapping[str, tuple[Any, Bools | None]]
@@ -65,7 +65,7 @@ class VectorWriter:
         `resets` has an entry for each env, as in `EnvWriter.begin`.
         """
         self.cut(mask)
-        leaves = fit_leaves(self._layout.obs, obs, self._count)
+        leaves = leaf_arrays(self._layout.obs, obs, self._count)
         self._builder.set_starts(mask, leaves)
         if obs_extras or self._has_objects or resets is not None or self._start_sparse:
             self._hold_sparse(mask, leaves, obs_extras or {}, resets)
@@ -90,7 +90,7 @@ class VectorWriter:
                 self._start_sparse[env] = {name: Sparse(slot, row) for name, row in own.items()}
 
     def pack_action(self, actions: Any) -> Leaves:
-        leaves = fit_leaves(self._layout.action, actions, self._count)
+        leaves = leaf_arrays(self._layout.action, actions, self._count)
         return {name: values.copy() for name, values in leaves.items()}
 
     def append(
@@ -105,7 +105,8 @@ class VectorWriter:
         obs_extras: Extras | None = None,
     ) -> None:
         """Stage one step of each chosen env, or raise and stage nothing."""
-        mask, leaves = mask & self.running, actions | fit_leaves(self._layout.obs, obs, self._count)
+        mask = mask & self.running
+        leaves = actions | leaf_arrays(self._layout.obs, obs, self._count)
         ended = self._builder.set_steps(
             leaves,
             self._per_env("rewards", rewards),

@@ -15,7 +15,7 @@ from gymreplay._runs.replay.rebuild_env import CannotRebuild, Recipe, read_recip
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import FIRST, GAP, RESETS, SPENT, START, TERMINATED, TRUNCATED, Rows
-from gymreplay._store.values import fit
+from gymreplay._store.values import leaf_array
 from gymreplay.wrappers._provenance import names_an_object, reset_call
 from gymreplay.wrappers._stored_form import StoredForm
 
@@ -195,7 +195,7 @@ def _as_stored(tree: Tree, obs: Any) -> list[tuple[Leaf, Any]]:
 
 def _copy(leaf: Leaf, value: Any) -> Any:
     """In the space's own form: a scalar for a Discrete, an array for a Box."""
-    fitted = fit(leaf, value)
+    fitted = leaf_array(leaf, value)
     if not leaf.fixed:
         return fitted[0]
     return fitted[()] if isinstance(leaf.space, gym.spaces.Discrete) else fitted.copy()

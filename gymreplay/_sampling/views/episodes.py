@@ -44,7 +44,7 @@ class Episodes(View):
         return "a finished episode that is held from its first step to its last, with no gap"
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
-        lengths, offsets = steps_left(reader.pool.grid, keys), np.zeros(len(keys), np.int64)
+        lengths, offsets = steps_left(reader.pool.table, keys), np.zeros(len(keys), np.int64)
         if self.max_length is not None and lengths.max(initial=0) > self.max_length:
             spare = np.maximum(lengths - self.max_length, 0)
             lengths, offsets = lengths - spare, reader.seeds.generator().integers(spare + 1)
@@ -67,28 +67,28 @@ class Episodes(View):
         )
 
 
-def steps_left(grid: BlockTable, keys: Ints) -> Ints:
+def steps_left(table: BlockTable, keys: Ints) -> Ints:
     """How many steps follow on from each key without a break, its own among them."""
     counts = np.empty(len(keys), np.int64)
-    _count_steps_left(grid, keys, counts)
+    _count_steps_left(table, keys, counts)
     return counts
 
 
 @kernel
-def _count_steps_left(grid: BlockTable, keys: Ints, counts: Ints) -> None:
+def _count_steps_left(table: BlockTable, keys: Ints, counts: Ints) -> None:
     for key in keys:
         for ahead in (0, 2, 4, 8, 16, 32, 64):
-            prefetch_row(grid, row_of(grid, min(key + ahead, lane_of(grid, key).tail - 1)))
+            prefetch_row(table, row_of(table, min(key + ahead, lane_of(table, key).tail - 1)))
     for item, key in enumerate(keys):
         # The row k on is in the same run exactly if it is k older: gallop, then bisect.
-        age, limit = header_of(grid, key).age, lane_of(grid, key).tail - key
+        age, limit = header_of(table, key).age, lane_of(table, key).tail - key
         inside, beyond = 1, 2
-        while beyond < limit and header_of(grid, key + beyond).age == age + beyond:
+        while beyond < limit and header_of(table, key + beyond).age == age + beyond:
             inside, beyond = beyond, 2 * beyond
         beyond = min(beyond, limit)
         while beyond - inside > 1:
             middle = (inside + beyond) // 2
-            if header_of(grid, key + middle).age == age + middle:
+            if header_of(table, key + middle).age == age + middle:
                 inside = middle
             else:
                 beyond = middle

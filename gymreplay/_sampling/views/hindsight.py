@@ -15,7 +15,7 @@ from gymreplay._sampling.reader import Reader
 from gymreplay._sampling.view import View
 from gymreplay._sampling.views.episodes import steps_left
 from gymreplay._sampling.views.transitions import Transitions
-from gymreplay._store.addressing import POSITION_BITS, rows_of, step_rows
+from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import TERMINATED, Array, Ints
 from gymreplay._transforms.transform import as_signed
@@ -84,14 +84,14 @@ class Hindsight(View):
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         achieved, desired = self._goal_leaves(reader)
-        grid, gather = reader.pool.grid, reader.store.gather_on_host
+        pool, gather = reader.pool, reader.store.gather_on_host
         random = reader.seeds.generator()
         chosen = random.random(len(keys)) < self.share
-        goal_rows = rows_of(grid, self._goal_keys(reader, keys[chosen], random))
-        led_to = rows_of(grid, keys + 1)
+        goal_rows = pool.rows_of(self._goal_keys(reader, keys[chosen], random))
+        led_to = pool.rows_of(keys + 1)
         goals = gather(achieved, goal_rows).astype(desired.dtype)
-        reward = grid.headers["reward"][led_to]
-        terminated = grid.headers["flags"][led_to] & TERMINATED != 0
+        reward = pool.header("reward", led_to)
+        terminated = pool.header("flags", led_to) & TERMINATED != 0
         if chosen.any():
             arguments = gather(achieved, led_to[chosen]), goals, _infos(reader, keys[chosen])
             reward[chosen] = _for_each(self.compute_reward, *arguments)
@@ -108,13 +108,13 @@ class Hindsight(View):
         return batch
 
     def _goal_keys(self, reader: Reader, keys: Ints, random: np.random.Generator) -> Ints:
-        grid = reader.pool.grid
-        last = keys + steps_left(grid, keys)
+        pool = reader.pool
+        last = keys + steps_left(pool.table, keys)
         if self.strategy == "final":
             return last
         if self.strategy == "episode":
-            starts = keys - grid.headers["age"][rows_of(grid, keys)]
-            keys = np.maximum(starts, grid.lanes["head"][keys >> POSITION_BITS])
+            starts = keys - pool.header("age", pool.rows_of(keys))
+            keys = np.maximum(starts, pool.heads[keys >> POSITION_BITS])
         return random.integers(keys + 1, last, endpoint=True)
 
     def _goal_leaves(self, reader: Reader) -> tuple[Leaf, Leaf]:
@@ -143,7 +143,7 @@ def _method(env: Any, name: str) -> Any:
 
 def _infos(reader: Reader, keys: Ints) -> list[dict[str, Any]]:
     infos: list[dict[str, Any]] = [{} for _ in keys]
-    for name, values, present in step_extras(reader.sparse, *step_rows(reader.pool.grid, keys)):
+    for name, values, present in step_extras(reader.sparse, *reader.pool.step_rows(keys)):
         for info, value, is_present in zip(infos, values, present, strict=True):
             if is_present:
                 info[name] = value

@@ -90,7 +90,7 @@ class Sequences(View):
         rows, led_to = (a.T if self.time_major else a for a in (window.rows, window.led_to))
         first_real = np.arange(len(keys)), (rows[:, : self.burn_in] < 0).sum(axis=1)
         start_extras, start_present = reader.extras(rows[first_real], led_to[first_real])
-        steps = reader.pool.grid.headers["step"][rows[:, self.burn_in]]
+        steps = reader.pool.header("step", rows[:, self.burn_in])
         batch = Batch(
             obs=reader.obs(window.rows, batch_axis),
             **step_fields(reader, window),

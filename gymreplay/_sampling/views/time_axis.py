@@ -56,11 +56,11 @@ def lay_out(
     flags = np.zeros((4, count * steps), bool)
     strides = (1, count) if time_major else (steps, 1)
     settings = length, burn_in, cross, arrivals, reader.low, reader.high
-    _walk(reader.pool.grid, keys, strides[0], strides[1], *settings, places, reward, flags)
+    _walk(reader.pool.table, keys, strides[0], strides[1], *settings, places, reward, flags)
     step_keys, rows, led_to = places.reshape(3, *shape)
     shown = led_to
     if arrivals:
-        shown = np.where(reader.pool.grid.headers["flags"][rows] & START, PADDING, rows)
+        shown = np.where(reader.pool.header("flags", rows) & START, PADDING, rows)
     return Window(step_keys, rows, led_to, shown, reward.reshape(shape), *flags.reshape(4, *shape))
 
 
@@ -81,7 +81,7 @@ def step_fields(reader: Reader, window: Window) -> dict[str, Any]:
 
 @kernel
 def _walk(
-    grid: BlockTable,
+    table: BlockTable,
     keys: Ints,
     item_stride: int,
     time_stride: int,
@@ -98,16 +98,16 @@ def _walk(
     step_keys, rows, led_tos = places[0], places[1], places[2]
     terminated, truncated, first, mask = flags[0], flags[1], flags[2], flags[3]
     for item, start in enumerate(keys):
-        earlier = min(burn_in, header_of(grid, start).age, start - lane_of(grid, start).head)
+        earlier = min(burn_in, header_of(table, start).age, start - lane_of(table, start).head)
         key = start - earlier
-        row = row_of(grid, key)
+        row = row_of(table, key)
         for time in range(burn_in - earlier, burn_in + length):
-            place, own = np.uint64(item * item_stride + time * time_stride), grid.headers[row]
-            prefetch_row(grid, row + _ROWS_AHEAD)
-            led_to = _row_after(grid, key, row) if own.flags & STEPPED else PADDING
+            place, own = np.uint64(item * item_stride + time * time_stride), table.headers[row]
+            prefetch_row(table, row + _ROWS_AHEAD)
+            led_to = _row_after(table, key, row) if own.flags & STEPPED else PADDING
             step_keys[place], rows[place], led_tos[place], mask[place] = key, row, led_to, True
             first[place] = own.flags & FIRST != 0 and own.step == 0
-            shown = own if arrivals else grid.headers[led_to]
+            shown = own if arrivals else table.headers[led_to]
             if not shown.flags & START:
                 reward[place] = clipped(shown.reward, low, high)
                 terminated[place] = shown.flags & TERMINATED != 0
@@ -116,11 +116,11 @@ def _walk(
                 key, row = key + 1, led_to
             elif cross and time + 1 < burn_in + length:  # The index has seen that it fits.
                 key += 1 if arrivals else 2
-                row = row_of(grid, key)
+                row = row_of(table, key)
             else:
                 break
 
 
 @inlined
-def _row_after(grid: BlockTable, key: int, row: int) -> Any:
-    return row + 1 if (row + 1) & IN_BLOCK else row_of(grid, key + 1)
+def _row_after(table: BlockTable, key: int, row: int) -> Any:
+    return row + 1 if (row + 1) & IN_BLOCK else row_of(table, key + 1)

@@ -18,7 +18,6 @@ from gymreplay._store.addressing import (
     clipped,
     prefetch_row,
     row_of,
-    rows_of,
 )
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import STEPPED, TERMINATED, TRUNCATED, Array, Bools, Ints
@@ -59,11 +58,11 @@ class Transitions(View):
         places, sums = np.empty((4, count), np.int64), np.empty((3, count))
         flags = np.empty((3, count), bool)
         settings = self.n_step, self.gamma, reader.low, reader.high, reader.absorbing
-        _sum_steps(reader.pool.grid, keys, *settings, places, sums, flags)
+        _sum_steps(reader.pool.table, keys, *settings, places, sums, flags)
         sums = sums.astype(reader.real)
         fields = reader.transition(places)
         if reader.absorbing and STEPLESS in reader.sparse.columns:
-            key_rows = rows_of(reader.pool.grid, keys)
+            key_rows = reader.pool.rows_of(keys)
             fields["extras"], fields["present"] = reader.extras(places[0], places[1], key_rows)
         fields["reward"] = reader.tensor(sums[0])
         arrays = {
@@ -80,7 +79,7 @@ class Transitions(View):
 
 @hot_kernel
 def _sum_steps(
-    grid: BlockTable,
+    table: BlockTable,
     keys: Ints,
     n_step: int,
     gamma: float,
@@ -93,21 +92,21 @@ def _sum_steps(
 ) -> None:
     obs_rows, action_rows, next_rows, steps = places[0], places[1], places[2], places[3]
     for item, key in enumerate(keys):
-        obs_rows[item] = row_of(grid, key)
+        obs_rows[item] = row_of(table, key)
     for row in obs_rows[:_ITEMS_AHEAD]:
-        _prefetch_steps(grid, row, n_step)
+        _prefetch_steps(table, row, n_step)
     for item, key in enumerate(keys):
         # Only so far ahead: loads that all start at once do not overlap with the work below.
         if item + _ITEMS_AHEAD < len(keys):
-            _prefetch_steps(grid, obs_rows[item + _ITEMS_AHEAD], n_step)
+            _prefetch_steps(table, obs_rows[item + _ITEMS_AHEAD], n_step)
         row = obs_rows[item]
-        header = grid.headers[row]
+        header = table.headers[row]
         steps[item], action_rows[item] = header.step, PADDING
         reward, discount, taken = 0.0, 1.0, 0
         while taken < n_step and header.flags & STEPPED:
             taken += 1
-            row = row_of(grid, key + taken)
-            header = grid.headers[row]
+            row = row_of(table, key + taken)
+            header = table.headers[row]
             if taken == 1:
                 action_rows[item] = row
             reward += discount * clipped(header.reward, low, high)
@@ -123,6 +122,6 @@ def _sum_steps(
 
 
 @inlined
-def _prefetch_steps(grid: BlockTable, row: int, n_step: int) -> None:
+def _prefetch_steps(table: BlockTable, row: int, n_step: int) -> None:
     for later in range(min(n_step + 1, _MOST_ROWS_AHEAD)):
-        prefetch_row(grid, row + later)
+        prefetch_row(table, row + later)

@@ -21,7 +21,6 @@ from gymreplay._store.addressing import (
     header_of,
     prefetch_row,
     row_of,
-    rows_of,
 )
 from gymreplay._store.columns import MaskedColumn
 from gymreplay._store.layout import Leaf
@@ -109,7 +108,7 @@ class Unrolls(View):
             np.zeros(shape, bool),
         )
         settings = self.n_step, self.gamma, reader.low, reader.high
-        _unroll(reader.pool.grid, keys, *settings, places, sums, ended)
+        _unroll(reader.pool.table, keys, *settings, places, sums, ended)
         step_keys, obs_rows, led_to, value_rows = places
         reward, partial, factor = sums
         is_real = led_to >= 0
@@ -133,7 +132,7 @@ class Unrolls(View):
             key=tensor(keys),
             keys=tensor(step_keys),
             weight=reader.tensor(reader.weights(keys)),
-            step=tensor(reader.pool.grid.headers["step"][obs_rows[:, 0]].astype(np.int64)),
+            step=tensor(reader.pool.header("step", obs_rows[:, 0]).astype(np.int64)),
             extras=extras,
             present=present,
         )
@@ -176,26 +175,26 @@ def _random_actions(reader: Reader, leaf: Leaf, count: int, choices: int) -> Any
         return random.uniform(space.low, space.high, size)
     # There is no uniform law here, so borrow the actions of other steps.
     keys = reader.indexes.get(ItemRule(STEPS)).draw(count, True, reader.seeds)
-    return reader.store.gather_on_host(leaf, rows_of(reader.pool.grid, keys + 1))
+    return reader.store.gather_on_host(leaf, reader.pool.rows_of(keys + 1))
 
 
 def _episode_starts(reader: Reader) -> tuple[Index, Ints]:
     """The first rows that are held, and the oldest rows of episodes that have lost theirs."""
-    firsts, lanes = reader.indexes.get(ItemRule(FIRST_ROWS)), reader.pool.grid.lanes
-    heads = lanes["head"][lanes["head"] + 1 < lanes["tail"]]
+    firsts, pool = reader.indexes.get(ItemRule(FIRST_ROWS)), reader.pool
+    heads = pool.heads[pool.heads + 1 < pool.tails]
     return firsts, heads[~firsts.has(heads)]
 
 
 def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:
     """Every episode with a step held is equally likely, be it running or partly evicted."""
-    (firsts, torn), lanes = _episode_starts(reader), reader.pool.grid.lanes
+    firsts, torn = _episode_starts(reader)
     random = reader.seeds.generator()
     chosen = random.integers(firsts.count + len(torn), size=count)
     is_torn = chosen >= firsts.count
     starts = np.empty(count, np.int64)
     starts[is_torn] = torn[chosen[is_torn] - firsts.count]
     starts[~is_torn] = firsts.keys_at(chosen[~is_torn])
-    ends = lanes["tail"][starts >> POSITION_BITS]
+    ends = reader.pool.tails[starts >> POSITION_BITS]
     following = firsts.ranks_of(starts + 1)
     has_next = following < firsts.count
     ends[has_next] = np.minimum(ends[has_next], firsts.keys_at(following[has_next]))
@@ -204,7 +203,7 @@ def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:
 
 @kernel
 def _unroll(
-    grid: BlockTable,
+    table: BlockTable,
     keys: Ints,
     n_step: int,
     gamma: float,
@@ -218,25 +217,25 @@ def _unroll(
     width = ended.shape[1]
     for root in keys:
         for ahead in range(min(width + n_step, 16)):
-            prefetch_row(grid, row_of(grid, root) + ahead)
+            prefetch_row(table, row_of(table, root) + ahead)
     for item, root in enumerate(keys):
         steps = 0  # How many follow from the root, as far as any target looks.
-        while steps < width + n_step and header_of(grid, root + steps).flags & STEPPED:
+        while steps < width + n_step and header_of(table, root + steps).flags & STEPPED:
             steps += 1
-        terminates = header_of(grid, root + steps).flags & TERMINATED != 0
+        terminates = header_of(table, root + steps).flags & TERMINATED != 0
         for k in range(width):
             ended[item, k] = terminates and k >= steps
             if k <= steps:
-                places[1, item, k] = row_of(grid, root + k)
+                places[1, item, k] = row_of(table, root + k)
             if k >= steps:
                 continue
-            places[0, item, k], places[2, item, k] = root + k, row_of(grid, root + k + 1)
-            sums[0, item, k] = clipped(header_of(grid, root + k + 1).reward, low, high)
+            places[0, item, k], places[2, item, k] = root + k, row_of(table, root + k + 1)
+            sums[0, item, k] = clipped(header_of(table, root + k + 1).reward, low, high)
             n = min(n_step, steps - k if terminates else steps - k - 1)
             partial, factor = 0.0, 1.0
             for later in range(root + k + 1, root + k + 1 + n):
-                partial += factor * clipped(header_of(grid, later).reward, low, high)
+                partial += factor * clipped(header_of(table, later).reward, low, high)
                 factor *= gamma
             sums[1, item, k], sums[2, item, k] = partial, factor if k + n < steps else -1.0
             if n > 0 and k + n < steps:
-                places[3, item, k] = row_of(grid, root + k + n + 1)
+                places[3, item, k] = row_of(table, root + k + n + 1)
