@@ -20,6 +20,7 @@ _MOVED: dict[str, tuple[str, tuple[str, ...]]] = {
     "_views.unrolls": ("", ("Unrolls",)),
     "wrappers._frame_stack": (".wrappers", ("FrameStack",)),
     "wrappers._pointwise": (".wrappers", ("AbsorbingState", "BitDepth", "Quantize")),
+    "wrappers._sub_envs": (".wrappers._gymnasium_compat", ("_TappedStep",)),
 }
 
 

@@ -13,8 +13,7 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
 from gymreplay._optional import require
-from gymreplay.wrappers._arguments import frame_size
-from gymreplay.wrappers._opencv import opencv
+from gymreplay.wrappers._pixels import frame_size, opencv
 from gymreplay.wrappers._vectorize import one_or_many
 
 _OUR_ARGUMENT_FOR = {"frameskip": "frame_skip", "obs_type": "grayscale"}

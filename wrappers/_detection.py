@@ -20,8 +20,7 @@ from gymreplay._transforms.chain import BoundTransform, bind, transformed_space
 from gymreplay._transforms.stack import split_frames
 from gymreplay.wrappers._nested import as_bytes, value_at, with_space
 from gymreplay.wrappers._observations import AbsorbingState, BitDepth, FrameStack, Quantize
-from gymreplay.wrappers._pass_through import passes_through
-from gymreplay.wrappers._provenance import unwrap
+from gymreplay.wrappers._wrapper_chain import passes_through, unwrap
 
 Redoable = Stack | Dequantize | Levels | Absorbing
 

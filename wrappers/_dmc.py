@@ -14,9 +14,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
 from gymreplay._optional import require
-from gymreplay.wrappers._arguments import frame_size
 from gymreplay.wrappers._gl import choose_backend, refuse_inherited_driver
-from gymreplay.wrappers._pixels import Pixels
+from gymreplay.wrappers._pixels import Pixels, frame_size
 from gymreplay.wrappers._vectorize import one_or_many
 
 _NAMESPACE = "dm_control/"

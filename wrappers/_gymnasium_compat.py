@@ -1,9 +1,11 @@
-"""What a recorder must know about a vector env, and where each kind breaks the contract."""
+"""What a recorder must know about a vector env, and workarounds for each kind's quirks."""
 
 from __future__ import annotations
 
+import multiprocessing
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -13,7 +15,6 @@ from numpy.typing import NDArray
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
-from gymreplay.wrappers import _sub_envs
 from gymreplay.wrappers._detection import (
     Layer,
     find_layers,
@@ -21,13 +22,18 @@ from gymreplay.wrappers._detection import (
     unstacked_space,
 )
 from gymreplay.wrappers._infos import column
-from gymreplay.wrappers._pass_through import passes_through
-from gymreplay.wrappers._provenance import describe, describe_wrappers, unwrap
+from gymreplay.wrappers._nested import copied
+from gymreplay.wrappers._provenance import describe, describe_wrappers
+from gymreplay.wrappers._wrapper_chain import passes_through, unwrap
 
 _NO_LIFE_LOSS_INFO = (
     "ale-py's life_loss_info=True ends episodes without a reset, and cannot be recorded; use "
     "make_atari(..., terminal_on_life_loss=True, num_envs=n)"
 )
+
+Result = TypeVar("Result")
+
+_VISITOR = "_gymreplay_visitor"
 
 
 class VectorSource:
@@ -53,7 +59,7 @@ class VectorSource:
         # Without shared memory, Async's reset() leaves a pending autoreset in place.
         self.may_reset_twice = isinstance(core, AsyncVectorEnv) and not core.shared_memory
 
-        surveys = _sub_envs.visit(core, _survey) or []
+        surveys = _visit(core, _survey) or []
         self.layers = shared_layers([layers for layers, _ in surveys])
         if self.is_ale:
             space = core.single_observation_space
@@ -76,7 +82,7 @@ class VectorSource:
     def guard_final_observations(self) -> None:
         """Makes `final_obs` true even if a sub-environment reuses its array."""
         if self.mode is AutoresetMode.SAME_STEP:
-            _sub_envs.visit(self._core, _sub_envs.tap)
+            _visit(self._core, _tap)
 
     def pending_autoresets(self) -> Bools | None:
         """The envs that the next step will reset, where Gymnasium's native envs show it.
@@ -88,13 +94,13 @@ class VectorSource:
 
     def steps_taken(self) -> NDArray[np.int64]:
         """How often each sub-environment has stepped since it was first asked."""
-        counts = _sub_envs.steps_taken(self._core)
+        counts = _visit(self._core, _tap)
         if counts is None:
             raise InvalidInput(
                 "AsyncVectorEnv with shared_memory=False may reset an env twice when reset() "
                 "follows an episode's end; use shared_memory=True or its default worker"
             )
-        return counts
+        return np.array(counts, np.int64)
 
     def seeds(self, seed: Any, mask: Bools) -> list[Any]:
         """The seed that a reset gives to each env."""
@@ -162,3 +168,64 @@ def _autoreset_mode(envs: VectorEnv[Any, Any, Any], core: Any) -> AutoresetMode:
             'give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}, or '
             "the mode that it follows"
         ) from None
+
+
+def in_a_worker() -> bool:
+    """Whether this process runs a sub-environment, for Gymnasium or Stable-Baselines3."""
+    target = getattr(multiprocessing.current_process(), "_target", None)
+    module = getattr(target, "__module__", None) or ""
+    return module.startswith(("gymnasium.vector.", "stable_baselines3.common.vec_env."))
+
+
+def _visit(
+    core: VectorEnv[Any, Any, Any], function: Callable[[gym.Env[Any, Any]], Result]
+) -> list[Result] | None:
+    """`function` of each sub-environment, run where that lives; None if they are out of reach."""
+    if isinstance(core, SyncVectorEnv):
+        return [function(env) for env in core.envs]
+    if not isinstance(core, AsyncVectorEnv) or core.worker is not None:
+        return None
+    # Only names that surely exist may be called: any error in a worker ends it.
+    core.call("__setattr__", _VISITOR, _visit_in_worker)
+    outcomes = core.call(_VISITOR, function)
+    core.call("__delattr__", _VISITOR)
+    if not all(succeeded for succeeded, _ in outcomes):
+        return None
+    return [result for _, result in outcomes]
+
+
+def _visit_in_worker(function: Callable[[gym.Env[Any, Any]], Any]) -> tuple[bool, Any]:
+    """Gymnasium can call an env's attribute but cannot pass it the env: take the caller's.
+
+    The other ways are worse. Envs and their specs often do not pickle, and building a second env
+    in the parent repeats its side effects.
+    """
+    try:
+        return True, function(sys._getframe(1).f_locals["env"])
+    except Exception:
+        return False, None
+
+
+class _TappedStep:
+    """Stands in for a sub-environment's `step`: counts calls, and copies an episode's last values.
+
+    Under SAME_STEP, Gymnasium resets before it hands the final observation over, so an env that
+    reuses its array would report the reset observation as the final one.
+    """
+
+    def __init__(self, step: Callable[[Any], Any]) -> None:
+        self._step = step
+        self.calls = 0
+
+    def __call__(self, action: Any) -> Any:
+        self.calls += 1
+        result = self._step(action)
+        return copied(result) if result[2] or result[3] else result
+
+
+def _tap(env: gym.Env[Any, Any]) -> int:
+    """Taps the env's `step`, once, and gives the number of calls since."""
+    step: Any = env.step
+    if not isinstance(step, _TappedStep):
+        step = vars(env)["step"] = _TappedStep(step)
+    return int(step.calls)

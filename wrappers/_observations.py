@@ -13,9 +13,8 @@ from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
 from gymreplay._transforms.chain import bind, transformed_space
 from gymreplay._transforms.stack import join_frames
 from gymreplay._transforms.transform import Keys, checked_keys, is_under
-from gymreplay.wrappers._arguments import one_env
 from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
-from gymreplay.wrappers._space_check import DeclaredSpaces
+from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, one_env
 
 # Keeps BitDepth's noise apart from the env's own random numbers under the same seed.
 _NOISE_STREAM = 0xB17

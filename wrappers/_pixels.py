@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import importlib
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._arguments import frame_size, one_env
-from gymreplay.wrappers._opencv import opencv
+from gymreplay._checks import check_int
+from gymreplay._errors import InvalidInput, MissingExtra
+from gymreplay.wrappers._wrapper_chain import one_env
+
+_LONGEST_SIDE = 16_384
 
 
 class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
@@ -95,3 +99,25 @@ def _image_shape(space: gym.Space[Any]) -> tuple[int, ...] | None:
         f"Pixels needs one image of 1 or 3 channels, but the observation has shape {shape}; "
         "if it is a stack of frames, put Pixels beneath the stack"
     )
+
+
+def frame_size(size: Any) -> tuple[int, int]:
+    """(height, width), from such a pair or from the side of a square."""
+    sides = size if isinstance(size, tuple | list) else (size, size)
+    if len(sides) != 2:
+        raise InvalidInput(f"size must be (height, width) or one number, not {size!r}")
+    return check_int("size", sides[0], most=_LONGEST_SIDE), check_int(
+        "size", sides[1], most=_LONGEST_SIDE
+    )
+
+
+def opencv() -> ModuleType:
+    try:
+        return importlib.import_module("cv2")
+    except ImportError as error:
+        raise MissingExtra(
+            f"OpenCV cannot be imported ({error}). Either install the system libraries that "
+            "opencv-python needs (`apt install libgl1 libglib2.0-0`), or use the wheel that needs "
+            "none (`pip uninstall -y opencv-python opencv-python-headless`, then "
+            "`pip install opencv-python-headless`)"
+        ) from error

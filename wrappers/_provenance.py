@@ -16,6 +16,7 @@ import numpy as np
 from gymreplay._store.rows import RESETS
 from gymreplay._store.values import storable_copy
 from gymreplay.wrappers._exact import to_exact
+from gymreplay.wrappers._wrapper_chain import unwrap
 
 _ATARI_FRAMES_A_SECOND = 60
 # The attribute in which each kind of wrapper keeps how many inner steps make one of its own.
@@ -24,15 +25,6 @@ _REPEATS = {
     "MaxAndSkipObservation": "_skip",
     "RepeatAction": "num_repeats",
 }
-
-
-def unwrap(env: Any) -> tuple[list[Any], Any]:
-    """The wrappers of an env or a vector env, outermost first, and the env inside them."""
-    wrappers = []
-    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        wrappers.append(env)
-        env = env.env
-    return wrappers, env
 
 
 def describe(env: Any) -> dict[str, Any]:

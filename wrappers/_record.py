@@ -13,18 +13,16 @@ from gymnasium.wrappers import Autoreset
 from gymreplay._buffer.destination import Recordable, destination_of
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._detection import find_layers, with_claim
-from gymreplay.wrappers._extra_names import ExtraNames, Names
-from gymreplay.wrappers._infos import pick
+from gymreplay.wrappers._infos import ExtraNames, Names, pick
 from gymreplay.wrappers._provenance import (
     describe,
     identified,
     reset_call,
     unrecorded_steps,
-    unwrap,
 )
-from gymreplay.wrappers._reset_needed import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._space_check import DeclaredSpaces
+from gymreplay.wrappers._recorder import LEFT_OUT, ResetNeeded
 from gymreplay.wrappers._stored_form import attach
+from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, unwrap
 
 if TYPE_CHECKING:
     from gymreplay import Stack

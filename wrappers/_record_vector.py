@@ -12,19 +12,18 @@ from numpy.typing import ArrayLike
 
 from gymreplay._buffer.destination import Recordable, destination_of
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Tree
-from gymreplay._store.rows import Bools
-from gymreplay._store.values import as_array
+from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.ragged import is_same
+from gymreplay._store.rows import Array, Bools
+from gymreplay._store.values import as_array, leaf_array
 from gymreplay.wrappers._detection import with_claim
-from gymreplay.wrappers._extra_names import ExtraNames, Names
 from gymreplay.wrappers._gymnasium_compat import VectorSource
-from gymreplay.wrappers._infos import columns, columns_at_ends
-from gymreplay.wrappers._nested import copied
+from gymreplay.wrappers._infos import ExtraNames, Names, column, columns, columns_at_ends
+from gymreplay.wrappers._nested import copied, value_at, with_value
 from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
-from gymreplay.wrappers._reset_needed import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._space_check import DeclaredSpaces
+from gymreplay.wrappers._recorder import LEFT_OUT, ResetNeeded
 from gymreplay.wrappers._stored_form import attach
-from gymreplay.wrappers._vector_observations import changed_rows, with_final_observations
+from gymreplay.wrappers._wrapper_chain import DeclaredSpaces
 
 if TYPE_CHECKING:
     from gymreplay import Stack
@@ -326,3 +325,43 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
 def _given(extras: dict[str, Any], mask: Bools) -> list[str]:
     """The names for which one of the chosen envs has a value."""
     return [name for name, (_, present) in extras.items() if (present & mask).any()]
+
+
+def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> Any:
+    """For SAME_STEP: a copy of the batch in which envs that `ended` show their last one."""
+    finals = column(infos, "final_obs", len(ended))
+    if finals is None or not finals[1][ended].all():
+        raise InvalidInput(
+            'an episode ended under SAME_STEP, but info has no "final_obs" for it; if the env '
+            "resets in another way, correct its autoreset_mode"
+        )
+    envs = np.flatnonzero(ended).tolist()
+    of_each_env = [tree.flatten(finals[0][env]) for env in envs]
+    for place, (leaf, batch) in enumerate(zip(tree.leaves, tree.flatten(obs), strict=True)):
+        rows: Any = leaf_array(leaf, batch, len(ended)).copy() if leaf.fixed else list(batch)
+        for env, parts in zip(envs, of_each_env, strict=True):
+            rows[env] = _checked_final(leaf, parts[place]) if leaf.fixed else parts[place]
+        obs = with_value(obs, leaf.path, rows if leaf.fixed else tuple(rows))
+    return obs
+
+
+def _checked_final(leaf: Leaf, final: Any) -> Array:
+    shape = as_array(leaf.name, final).shape
+    if shape != leaf.shape:
+        raise InvalidInput(
+            f"final_obs has shape {shape} for {leaf.name}, but its space says {leaf.shape}; "
+            "the env must end on an observation of its space, and under SAME_STEP a vector "
+            "wrapper must change final_obs as it changes observations"
+        )
+    return leaf_array(leaf, final)
+
+
+def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Bools:
+    changed = np.zeros(num_envs, np.bool_)
+    for leaf in tree.leaves:
+        old, new = value_at(before, leaf.path), value_at(after, leaf.path)
+        if leaf.fixed:
+            old, new = as_array(leaf.name, old), as_array(leaf.name, new)
+        for index in range(num_envs):
+            changed[index] |= not is_same(old[index], new[index])
+    return changed

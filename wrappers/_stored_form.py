@@ -18,10 +18,10 @@ from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
 from gymreplay._transforms.chain import BoundTransform, Transforms, bind
 from gymreplay.wrappers._detection import Layer
+from gymreplay.wrappers._gymnasium_compat import in_a_worker
 from gymreplay.wrappers._nested import value_at, with_value
-from gymreplay.wrappers._provenance import unwrap
 from gymreplay.wrappers._stack_check import StackCheck
-from gymreplay.wrappers._sub_envs import in_a_worker
+from gymreplay.wrappers._wrapper_chain import unwrap
 
 
 def attach(

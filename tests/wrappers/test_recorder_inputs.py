@@ -223,7 +223,7 @@ def test_names_that_never_have_a_value_warn_once(is_vector):
 
 @both
 def test_a_run_that_never_closes_is_warned_at_an_episodes_end(is_vector, monkeypatch):
-    monkeypatch.setattr("gymreplay.wrappers._extra_names._STEPS_BEFORE_WARNING", 2)
+    monkeypatch.setattr("gymreplay.wrappers._infos._STEPS_BEFORE_WARNING", 2)
     env, _, action = either(is_vector, Counter, info_keys="cots")
     env.reset()
     with warnings.catch_warnings():

@@ -16,7 +16,8 @@ from gymnasium.envs.registration import EnvSpec
 from gymreplay._runs.callables import import_file
 from gymreplay.wrappers._exact import from_exact
 from gymreplay.wrappers._gl import choose_backend
-from gymreplay.wrappers._provenance import env_names, unwrap
+from gymreplay.wrappers._provenance import env_names
+from gymreplay.wrappers._wrapper_chain import unwrap
 
 ATARI_VECTOR_ENV = "ale_py.vector_env:AtariVectorEnv"
 

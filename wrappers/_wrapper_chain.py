@@ -1,19 +1,63 @@
-"""Finding the env or wrapper whose observation space does not describe its observations."""
+"""Inspecting the wrappers around an env: which change observations, and whose space is wrong."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._nested import Path, key_of, value_at
-from gymreplay.wrappers._pass_through import passes_through
-from gymreplay.wrappers._provenance import unwrap
+
+# Gymnasium's classes, single and vector, whose `step` and `reset` make one inner call each and
+# hand its observation on. Autoreset is among them because Record knows when it resets.
+_PASS_THROUGH = frozenset(
+    {
+        *("Wrapper", "ActionWrapper", "RewardWrapper"),
+        *("VectorWrapper", "VectorActionWrapper", "VectorRewardWrapper"),
+        *("Autoreset", "OrderEnforcing", "PassiveEnvChecker", "TimeLimit"),
+        *("DictInfoToList", "NormalizeReward", "RecordEpisodeStatistics"),
+        *("HumanRendering", "RecordVideo", "RenderCollection"),
+        "StickyAction",
+    }
+)
+_RECORDER_MODULES = ("gymreplay.wrappers._record", "gymreplay.wrappers._record_vector")
 
 Shapes = dict[Path, tuple[int, ...]]
+
+
+def unwrap(env: Any) -> tuple[list[Any], Any]:
+    """The wrappers of an env or a vector env, outermost first, and the env inside them."""
+    wrappers = []
+    while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        wrappers.append(env)
+        env = env.env
+    return wrappers, env
+
+
+def one_env(wrapper: object, env: Any) -> Any:
+    """`env`, unless it is a vector env, for which Gymnasium's own error names no fix."""
+    if isinstance(env, VectorEnv):
+        name = type(wrapper).__name__
+        raise InvalidInput(
+            f"{name} takes one env, not a vector env; wrap each sub-environment, as in "
+            f'gymnasium.make_vec(id, n, vectorization_mode="sync", wrappers=[{name}])'
+        )
+    return env
+
+
+def passes_through(wrapper: Any) -> bool:
+    """Whether a wrapper surely leaves observations, steps and resets as they are."""
+    for method in ("step", "reset"):
+        owner = next(kind for kind in type(wrapper).__mro__ if method in vars(kind))
+        is_gymnasiums = owner.__module__.startswith("gymnasium.")
+        known = is_gymnasiums and owner.__name__ in _PASS_THROUGH
+        if not known and owner.__module__ not in _RECORDER_MODULES:
+            return False
+    return bool(wrapper.observation_space == wrapper.env.observation_space)
 
 
 class DeclaredSpaces:
