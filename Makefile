@@ -31,18 +31,21 @@ test-cluster: .venv/.installed-dev
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster $(ARGS)
 
 # Tests that need no extra, and between them use every base dependency.
-CORE_TESTS := tests/fixtures "tests/buffer/test_buffer_against_model.py::test_random_calls[images]" \
-	$(patsubst %,tests/buffer/test_buffer_%.py,as_research_buffers bad_input) \
-	$(patsubst %,tests/datasets/test_dataset_%.py,damage saves streams values) \
-	$(patsubst %,tests/runs/test_%.py,command_line config_reading config_schema from_config) \
+CORE_TESTS := tests/fixtures "tests/buffer/test_against_model.py::test_random_calls[images]" \
+	$(patsubst %,tests/buffer/test_%.py,bad_input research_buffers) \
+	$(patsubst %,tests/datasets/test_%.py,damage round_trips saving streaming) \
+	$(patsubst %,tests/config/test_config_%.py,reading schema) \
+	tests/cli/test_command_line.py tests/runs/test_from_config.py \
 	$(patsubst %,tests/viewer/test_%.py,video viewer_server) \
-	$(patsubst %,tests/wrappers/test_%.py,found_transforms observation_wrappers ragged_spaces \
-		record record_vector) \
+	$(patsubst %,tests/wrappers/test_%.py,observation_wrappers ragged_spaces record \
+		record_vector transform_detection) \
 	-m "not browser and not gl" -k "not pong and not Atari and not installed_packages"
 
 EXTRAS := atari dmc examples hdf5 mujoco ray sb3 zstd
-EXTRAS_TESTS := tests/cluster tests/examples tests/formats tests/trainers tests/verify \
-	tests/buffer/test_buffer_memory.py $(patsubst %,tests/wrappers/test_%.py,atari dmc real_envs)
+EXTRAS_TESTS := tests/cluster tests/examples tests/formats tests/sb3 \
+	tests/buffer/test_load_several.py tests/cli/test_convert.py tests/datasets/test_integrity.py \
+	tests/runs/test_replay.py tests/store/test_memory.py \
+	$(patsubst %,tests/wrappers/test_%.py,atari dmc real_envs)
 
 ## Run the core tests on the lower bound of every dependency, or on the newest of each; or the
 ## extras' tests on their lower bounds, which need newer base dependencies than the oldest.

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -18,3 +19,18 @@ def pytest_runtest_setup(item):
         choose_backend(needed=True)
     except MissingExtra as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs `gymreplay ARGUMENTS` in this process, and returns its exit status and output."""
+    from gymreplay._cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["gymreplay", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from gymnasium.vector import SyncVectorEnv
-from loop_log import assert_replays, play, play_each
+from support.loop_log import assert_replays, play, play_each
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector

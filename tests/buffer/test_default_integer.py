@@ -7,8 +7,8 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from counter_steps import everything
 from gymnasium import spaces
+from support.counter_steps import everything
 
 import gymreplay as gr
 from gymreplay.wrappers import RecordVector

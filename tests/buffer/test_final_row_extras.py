@@ -4,7 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
-from counter_steps import add_counter, everything
+from support.counter_steps import add_counter, everything
 
 import gymreplay as gr
 

@@ -4,7 +4,7 @@ import contextlib
 import pickle
 
 import pytest
-from counter_steps import add_counter
+from support.counter_steps import add_counter
 
 import gymreplay as gr
 

@@ -6,8 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from counter_steps import everything
 from gymnasium import spaces
+from support.counter_steps import everything
 
 import gymreplay as gr
 from gymreplay._sampling.batch_ops import join_batches, lengthened, reordered

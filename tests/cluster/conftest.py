@@ -2,10 +2,10 @@
 
 import os
 import socket
-from pathlib import Path
 
 import pytest
-from s3_server import s3  # noqa: F401
+from support import TESTS
+from support.s3_server import s3  # noqa: F401
 
 IS_ISOLATED = [name for _, name in socket.if_nameindex()] == ["lo"]
 
@@ -23,7 +23,7 @@ def cluster(_require_isolation):
 
     with pytest.MonkeyPatch.context() as patch:
         # Ray's workers inherit this, and so can import the tests' envs.
-        patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        patch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
         node = {"num_cpus": 1, "object_store_memory": 100 << 20}
         nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
         nodes.add_node(**node)

@@ -1,14 +1,8 @@
 """The pages that start Ray, through the runner of tests/docs."""
 
-import sys
-from pathlib import Path
-
 import pytest
-
-sys.path.append(str(Path(__file__).parents[1] / "docs"))
-
-from doc_pages import PAGES, starts_ray
-from doc_runner import run_page
+from support.doc_pages import PAGES, starts_ray
+from support.doc_runner import run_page
 
 
 @pytest.mark.parametrize("page", list(filter(starts_ray, PAGES)), ids=lambda page: page.stem)

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-import workers_kit as kit
-from workers_kit import command, counts, descendants, notes, parts, record, seeds, wait_until
+from support import workers as kit
+from support.workers import command, counts, descendants, notes, parts, record, seeds, wait_until
 
 import gymreplay as gr
 from gymreplay._datasets.filesystem.locations import without_secrets

@@ -1,4 +1,4 @@
-"""Datasets in a real S3 server. tests/datasets/test_dataset_uris.py has what needs no server."""
+"""Datasets in a real S3 server. tests/datasets/test_uris.py has what needs no server."""
 
 import contextlib
 import itertools
@@ -11,12 +11,12 @@ import subprocess
 import sys
 import threading
 import traceback
-from pathlib import Path
 
 import numpy as np
 import pytest
-from datasets.dataset_helpers import add, count, counted, shown
-from s3_server import ACCESS_KEY, PORT
+from support import TESTS
+from support.datasets import add, count, counted, shown
+from support.s3_server import ACCESS_KEY, PORT
 from typer.testing import CliRunner
 
 import gymreplay as gr
@@ -26,8 +26,6 @@ from gymreplay._datasets.filesystem.locations import as_location
 from gymreplay._datasets.multi_writer import SharedDataset, claim_part
 from gymreplay._datasets.parquet import segments
 from gymreplay._datasets.reader import Dataset
-
-TESTS = Path(__file__).parents[1]
 
 
 def names(folder):
@@ -49,7 +47,7 @@ def start_writer(uri, ending):
     """Another process, with `buffer` and `env`. Its standard streams are pipes."""
     script = (
         "import sys, gymreplay as gr\n"
-        "from datasets.dataset_helpers import count, play\n"
+        "from support.datasets import count, play\n"
         "buffer = gr.ReplayBuffer(100, path=sys.argv[1])\n"
         f"env = count(buffer, 0)\n{ending}"
     )

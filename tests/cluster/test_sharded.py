@@ -11,8 +11,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from cluster_counting import Counter, Player, assert_true_steps, counted
 from scipy.stats import chisquare
+from support.cluster_envs import Counter, Player, assert_true_steps, counted
 
 import gymreplay as gr
 from gymreplay.distributed import ShardedBuffer, Stalled

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from dataset_helpers import Script, add, count, forge, items, play, segment_files
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation
+from support.datasets import Script, add, count, forge, items, play, segment_files
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
@@ -73,18 +73,18 @@ def test_the_nulls_of_a_rare_large_extra_take_no_room(tmp_path, monkeypatch, wri
 @pytest.mark.parametrize(
     ("limit", "most", "cause"),
     [
-        ("_limits.ELEMENTS", 5, "6 elements"),
-        ("_limits.AXES", 1, "2 axes"),
-        ("_limits.LEAVES", 1, "2 spaces"),
-        ("_limits.ROW_BYTES", 100, "after its transforms"),
-        ("_limits.TRANSFORMS", 0, "1 transforms"),
-        ("_limits.PARTS", 0, "1 parts"),
-        ("_limits.COLUMNS", 11, "12 columns"),
-        ("_limits.UNPACKED_BYTES", 100, "bytes in a step"),
-        ("_datasets.segments.MOST_LANES", 0, "1 lanes"),
-        ("_datasets.plain.DEPTH", 2, "nest more than"),
-        ("_datasets.folder.DOCUMENT_BYTES", 1300, "bytes in a file"),
-        ("_datasets.folder.FILE_BYTES", 2000, "bytes in a file"),
+        ("_datasets.limits.ELEMENTS", 5, "6 elements"),
+        ("_datasets.limits.AXES", 1, "2 axes"),
+        ("_datasets.limits.LEAVES", 1, "2 spaces"),
+        ("_datasets.limits.ROW_BYTES", 100, "after its transforms"),
+        ("_datasets.limits.TRANSFORMS", 0, "1 transforms"),
+        ("_datasets.limits.PARTS", 0, "1 parts"),
+        ("_datasets.limits.COLUMNS", 11, "12 columns"),
+        ("_datasets.limits.UNPACKED_BYTES", 100, "bytes in a step"),
+        ("_datasets.parquet.segments.MOST_LANES", 0, "1 lanes"),
+        ("_datasets.json_codec.DEPTH", 2, "nest more than"),
+        ("_datasets.filesystem.files.DOCUMENT_BYTES", 1300, "bytes in a file"),
+        ("_datasets.filesystem.files.FILE_BYTES", 2000, "bytes in a file"),
     ],
 )
 def test_the_writer_refuses_first(tmp_path, monkeypatch, limit, most, cause):

@@ -1,8 +1,8 @@
 """The runner notices what goes stale, and skips nothing that it does not know."""
 
 import pytest
-from doc_pages import anchors_of
-from doc_runner import run_page
+from support.doc_pages import anchors_of
+from support.doc_runner import run_page
 
 
 def follow(folder, text):

@@ -7,8 +7,8 @@ from urllib.parse import unquote
 
 import pytest
 import typer
-from doc_checks import CHECKS, check_python
-from doc_pages import PAGES, ROOT, anchors_of, code_spans_of, links_of
+from support.doc_checks import CHECKS, check_python
+from support.doc_pages import PAGES, ROOT, anchors_of, code_spans_of, links_of
 
 from gymreplay._cli import app
 

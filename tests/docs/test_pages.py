@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from doc_pages import PAGES, blocks_of, starts_ray
-from doc_runner import run_page
+from support.doc_pages import PAGES, blocks_of, starts_ray
+from support.doc_runner import run_page
 
 
 def case(page):

@@ -5,7 +5,7 @@ import re
 import gymnasium as gym
 import numpy as np
 import pytest
-from doc_pages import ROOT, blocks_of
+from support.doc_pages import ROOT, blocks_of
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector, make_atari

@@ -4,8 +4,8 @@ import doctest
 import importlib
 
 import pytest
-from doc_pages import ROOT
-from doc_runner import run_doctest
+from support.doc_pages import ROOT
+from support.doc_runner import run_doctest
 from write_reference import MODULES, PAGE, own_docstring, public_members, public_names, reference
 
 

@@ -41,7 +41,7 @@ else:
 
 with _importing:
     import gymreplay as gr
-    from gymreplay._buffer import filling  # noqa: F401
+    from gymreplay._buffer import from_datasets  # noqa: F401
     from gymreplay._cli.info import info
     from gymreplay._datasets.filter.filter import filter_datasets
     from gymreplay._datasets.filter.selection import Choice

@@ -9,7 +9,7 @@ import urllib.request
 import zipfile
 
 import pyarrow.parquet as pq
-from wheel_install import Install, copy_project, environment, run
+from support.wheel_install import Install, copy_project, environment, run
 
 OWN_WRAPPERS = """
 import gymnasium as gym

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import pytest
 import torch
-from runs_playground import COUNTER
+from support.run_envs import COUNTER
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from runs_playground import ACTION_SPACES, COUNTER
+from support.run_envs import ACTION_SPACES, COUNTER
 
 import gymreplay as gr
 from gymreplay._cli.record import record
@@ -58,7 +58,7 @@ def test_random_serves_any_action_space(actions, num_envs):
     assert len({repr(action) for action in taken}) > 1
 
 
-@pytest.mark.parametrize("policy", ["random", "runs_playground:from_global_generator"])
+@pytest.mark.parametrize("policy", ["random", "support.run_envs:from_global_generator"])
 def test_the_seed_decides_the_actions(policy):
     first, again, other = (
         run("run.steps=50", f"run.seed={seed}", f"policy={policy}")["action"] for seed in (1, 1, 2)
@@ -69,7 +69,7 @@ def test_the_seed_decides_the_actions(policy):
 
 @pytest.mark.parametrize("num_envs", [1, 3])
 def test_extras_stay_with_their_steps(num_envs):
-    policy = "policy=runs_playground:with_value"
+    policy = "policy=support.run_envs:with_value"
     batch = everything(run("run.steps=20", f"env.num_envs={num_envs}", policy))
     assert batch.extras["value"].tolist() == (batch.obs[:, 0] / 2).tolist()
 
@@ -79,7 +79,7 @@ def test_extras_stay_with_their_steps(num_envs):
 )
 def test_a_tuple_action_is_not_taken_for_extras(policy, extras):
     batch = everything(
-        run("run.steps=1", "env.kwargs.actions=nested", f"policy=runs_playground:{policy}")
+        run("run.steps=1", "env.kwargs.actions=nested", f"policy=support.run_envs:{policy}")
     )
     assert batch.action[0].tolist() == [2]
     assert batch.action[1]["push"].tolist() == [[0.5, -0.5]]
@@ -87,12 +87,12 @@ def test_a_tuple_action_is_not_taken_for_extras(policy, extras):
 
 
 def test_a_policy_may_return_tensors():
-    batch = everything(run("run.steps=2", "policy=runs_playground:tensors"))
+    batch = everything(run("run.steps=2", "policy=support.run_envs:tensors"))
     assert (batch.action.tolist(), batch.extras["value"].tolist()) == ([1, 1], [3, 3])
 
 
 def test_a_factory_gets_its_kwargs_and_what_it_asks_for():
-    policy = "policy={factory: 'runs_playground:constant', kwargs: {offset: '2'}}"
+    policy = "policy={factory: 'support.run_envs:constant', kwargs: {offset: '2'}}"
     assert run("run.steps=2", policy)["action"].tolist() == [1, 1]
 
 

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-import workers_kit as kit
-from workers_kit import command, counts, descendants, notes, parts, record, seeds, wait_until
+from support import workers as kit
+from support.workers import command, counts, descendants, notes, parts, record, seeds, wait_until
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of

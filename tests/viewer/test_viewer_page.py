@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from playwright.sync_api import expect
-from viewer_serving import record, served
+from support.viewer import record, served
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of

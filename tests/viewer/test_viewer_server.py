@@ -10,7 +10,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from viewer_serving import OPENER, ask, fetch, record, served
+from support.viewer import OPENER, ask, fetch, record, served
 
 import gymreplay as gr
 from gymreplay._images import as_panels, is_picture

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
-from loop_log import assert_replays, play, play_vector
+from support.loop_log import assert_replays, play, play_vector
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise
+from support.wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise
 
 import gymreplay as gr
 from gymreplay.wrappers import AbsorbingState, BitDepth, FrameStack, Pixels, Quantize, Record

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from loop_log import everything, play, play_vector
-from wrapper_envs import Counter
+from support.loop_log import everything, play, play_vector
+from support.wrapper_envs import Counter
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector

@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 import pytest
-from loop_log import assert_replays, play, play_vector
+from support.loop_log import assert_replays, play, play_vector
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from loop_log import assert_replays, everything, play
-from wrapper_envs import Counter, Noise, pairs
+from support.loop_log import assert_replays, everything, play, stored_resets
+from support.wrapper_envs import Counter, Noise, pairs
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
@@ -268,12 +268,6 @@ def test_mistakes_at_construction_are_named():
         Record(Counter(), buffer, info_keys=["a"], obs_info_keys=["a"])
     with pytest.raises(gr.InvalidInput, match="items"):
         recorded(Noise(spaces.Dict(items=spaces.Space())))
-
-
-def stored_resets(buffer):
-    buffer._store.commit()
-    chunks = [rows.sparse["resets"] for rows in buffer._store.export() if "resets" in rows.sparse]
-    return [calls for chunk in chunks for calls in chunk.values]
 
 
 def test_every_reset_that_a_replay_needs_is_kept():

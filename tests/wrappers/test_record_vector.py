@@ -7,9 +7,8 @@ from gymnasium import spaces
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers import vector
-from loop_log import assert_replays, everything, play_vector
-from test_record import stored_resets
-from wrapper_envs import IMAGE, Counter, Noise, pairs
+from support.loop_log import assert_replays, everything, play_vector, stored_resets
+from support.wrapper_envs import IMAGE, Counter, Noise, pairs
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of

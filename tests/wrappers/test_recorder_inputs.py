@@ -11,9 +11,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
-from loop_log import everything
-from test_record import stored_resets
-from wrapper_envs import Counter, pairs
+from support.loop_log import everything, stored_resets
+from support.wrapper_envs import Counter, pairs
 
 import gymreplay as gr
 from gymreplay._store import values

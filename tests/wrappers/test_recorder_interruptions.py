@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
-from wrapper_envs import Counter
+from support.wrapper_envs import Counter
 
 import gymreplay as gr
 from gymreplay._datasets.reader import Dataset
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 TRACED = {
     *("_record.py", "_record_vector.py", "_stack_check.py", "wrapper_envs.py"),
-    *("feeds.py", "vector_feed.py", "direct.py", "_buffer.py"),
+    *("env_writer.py", "vector_writer.py", "row_builder.py", "add.py", "_buffer.py"),
 }
 LENGTH = 4
 

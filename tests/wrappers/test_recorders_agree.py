@@ -15,7 +15,7 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from loop_log import everything
+from support.loop_log import everything
 
 import gymreplay as gr
 from gymreplay.wrappers import Record, RecordVector
