@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from gymreplay._datasets.json_codec import encode_argument
 from gymreplay._store.rows import RESETS
 from gymreplay._store.values import storable_copy
-from gymreplay.wrappers._exact import to_exact
 from gymreplay.wrappers._wrapper_chain import unwrap
 
 _ATARI_FRAMES_A_SECOND = 60
@@ -124,7 +124,7 @@ def unrecorded_steps() -> dict[str, Any]:
 
 def _arguments(kwargs: Any) -> dict[str, Any]:
     """`kwargs` is for reading. `exact_kwargs` is there if a replay needs more than that says."""
-    readable, exact = as_json(kwargs), to_exact(kwargs)
+    readable, exact = as_json(kwargs), encode_argument(kwargs)
     return {"kwargs": readable} | ({} if exact == readable else {"exact_kwargs": exact})
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from gymreplay._buffer.core import BufferCore
 from gymreplay._datasets.filesystem.files import Damaged
 from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
-from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.integrity import check_integrity
 from gymreplay._datasets.manifest import Manifest
-from gymreplay._datasets.partial_load import Room
+from gymreplay._datasets.partial_load import Retention
 from gymreplay._datasets.reader import Dataset
 from gymreplay._datasets.recovery import rescued_rows
 from gymreplay._errors import DatasetError, NotEnoughMemory
@@ -35,7 +35,7 @@ class Input:
 
 def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
     folder = as_location(path)
-    if skip_damage and (found := survey(folder)).damage:
+    if skip_damage and (found := check_integrity(folder)).damage:
         manifest = found.manifest
         if manifest is None or manifest.schema.layout is None:
             raise Damaged(
@@ -45,7 +45,7 @@ def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
         layout = manifest.schema.layout
 
         def read(store: Store) -> Iterator[Rows]:
-            return rescued_rows(found.stretches, layout, store.pool.history)
+            return rescued_rows(found.runs, layout, store.pool.history)
 
         return Input(folder, manifest, read, found.damage, found.steps)
     return _whole(Dataset(folder))
@@ -53,7 +53,7 @@ def open_input(path: LocationLike, *, skip_damage: bool) -> Input:
 
 def _whole(dataset: Dataset) -> Input:
     def read(store: Store) -> Iterator[Rows]:
-        return dataset.read_for_buffer(Room.of(store))
+        return dataset.read_for_buffer(Retention.of(store))
 
     return Input(dataset.path, dataset.manifest, read, rows=dataset.rows)
 

@@ -54,7 +54,7 @@ def filter_episodes(
     total = sum(len(kept.lengths) for kept in outcome.targets)
     if choice.count is not None and total < choice.count:
         say(f"That is all there were, of the {choice.count:,} asked for.")
-    _remark(outcome, choice.judges)
+    _remark(outcome, choice.needs_whole_episodes)
 
 
 def _shares(split: str | None, targets: int) -> tuple[float, ...]:

@@ -53,28 +53,29 @@ def _say_what_is_counted(summary: dict[str, Any]) -> None:
 
 
 def _summarise(path: str) -> dict[str, Any]:
-    from gymreplay._datasets.complete_episodes import read_complete_stats
+    from gymreplay._datasets.episodes import complete_stats
     from gymreplay._datasets.filesystem.locations import as_typed
     from gymreplay._datasets.reader import Dataset
-    from gymreplay._datasets.sanity_checks import find_doubts
+    from gymreplay._datasets.sanity_checks import find_warnings
 
     dataset = Dataset(path)
     seen, stored, action = dataset.seen_space, None, None
     if dataset.layout is not None:
         stored, action = dataset.layout.obs.space, dataset.layout.action.space
     spaces = {"observation_space": seen, "stored_observation_space": stored, "action_space": action}
-    stats = dataset.stats()
+    episodes = dataset.read_episodes()
+    stats = dataset.stats(episodes)
     return {
         "path": as_typed(path),
         "format_version": dataset.format_version,
         **{name: stats[name] for name in ("steps", "episodes")},
-        **read_complete_stats(dataset),
+        **complete_stats(episodes),
         **stats,
         "size_on_disk": dataset.size_on_disk,
         **{name: None if space is None else one_line(space) for name, space in spaces.items()},
         "transforms": [repr(transform) for transform in dataset.found],
         "provenance": dataset.provenance,
-        "warnings": find_doubts(dataset),
+        "warnings": find_warnings(dataset),
     }
 
 

@@ -118,7 +118,7 @@ def _note_unused_settings(config: "Config") -> None:
 
 def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
     from gymreplay._buffer.core import core_of
-    from gymreplay._datasets.complete_episodes import read_complete_stats
+    from gymreplay._datasets.episodes import complete_stats
     from gymreplay._datasets.reader import Dataset
     from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
 
@@ -128,7 +128,7 @@ def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
         _note_absent_keys({*sparse.of_steps, *sparse.of_observations}, config)
         return
     dataset = Dataset(config.output)
-    complete = read_complete_stats(dataset)
+    complete = complete_stats(dataset.read_episodes())
     if complete["complete_episodes"]:
         say(f"The complete episodes have a mean return of {complete['complete_mean_return']:,.6g}.")
     names = {column.name for part in dataset.parts for column in dataset.sparse_columns(part)}

@@ -34,10 +34,10 @@ def verify(
     cannot be replayed.
     """
     from gymreplay._datasets.filesystem.locations import as_location, as_typed
-    from gymreplay._datasets.integrity import survey
+    from gymreplay._datasets.integrity import check_integrity
 
     folder, name = as_location(path), as_typed(path)
-    found = survey(folder)
+    found = check_integrity(folder)
     if found.damage:
         for line in found.damage:
             say(line)
@@ -47,7 +47,7 @@ def verify(
             fix += ', or rescue the rest with gr.load(path, on_damage="skip")'
         say(f"{fix}.{' Nothing was replayed.' if replay else ''}")
         raise typer.Exit(1)
-    segments = counted(sum(len(stretch.segments) for stretch in found.stretches), "segment")
+    segments = counted(sum(len(run.segments) for run in found.runs), "segment")
     say(f"{name} is sound: {counted(found.steps, 'step')} in {segments} match their checksums.")
     if replay:
         _replay(folder, found.steps)

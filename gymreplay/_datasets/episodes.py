@@ -4,6 +4,7 @@ with the rows."""
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TypedDict
 
 import numpy as np
 
@@ -59,6 +60,25 @@ def finishing_order(table: Array) -> Ints:
     # An episode that was cut finishes when its lane's next one opens.
     ends = np.where(flags & DONE, table["last_row"], np.roll(table["first_row"], -1))
     return np.lexsort((np.where(is_over, ends, 0), ~is_over, flags & SPENT))
+
+
+class CompleteStats(TypedDict):
+    """The means are NaN if no episode is complete."""
+
+    complete_episodes: int
+    complete_mean_return: float
+    complete_mean_length: float
+
+
+def complete_stats(table: Array) -> CompleteStats:
+    """Of the episodes that have their first step, and a last one that terminates or truncates."""
+    complete = table[((table["flags"] & DONE) != 0) & ((table["flags"] & SPENT) == 0)]
+    with np.errstate(all="ignore"):
+        return {
+            "complete_episodes": len(complete),
+            "complete_mean_return": float(complete["score"].sum() / len(complete)),
+            "complete_mean_length": float(complete["length"].sum() / len(complete)),
+        }
 
 
 def _joined(pieces: Array) -> Array:

@@ -45,12 +45,12 @@ class Stretch:
 @dataclass(frozen=True)
 class Survey:
     manifest: Manifest | None  # None if dataset.json is itself damaged
-    stretches: tuple[Stretch, ...]
+    runs: tuple[Stretch, ...]
     damage: tuple[str, ...]  # a sentence for each file
     steps: int  # in the sound segments
 
 
-def survey(folder: Location, on_steps: Callable[[int], None] = lambda _: None) -> Survey:
+def check_integrity(folder: Location, on_steps: Callable[[int], None] = lambda _: None) -> Survey:
     """Reads and decodes all that the dataset lists. `on_steps` hears the count so far."""
     while True:
         surveyor = _Surveyor(folder, on_steps)

@@ -26,22 +26,22 @@ from gymreplay._store.store import Store
 _PAYS_FROM = 2
 
 
-class Room(NamedTuple):
+class Retention(NamedTuple):
     """A store keeps the newest `steps`, and before each lane's oldest `history` rows for stacks."""
 
     steps: int
     history: int
 
     @classmethod
-    def of(cls, store: Store) -> Room | None:
+    def of(cls, store: Store) -> Retention | None:
         """None if it may need any row: it passes them all on, or does not evict by age alone."""
         if store.capacity is None or store.sink is not None or store.max_episodes:
             return None
         return cls(store.capacity, store.pool.history)
 
 
-def sparing_read(
-    parts: Mapping[Location, Sequence[Segment]], layout: Layout, room: Room | None
+def partial_reader(
+    parts: Mapping[Location, Sequence[Segment]], layout: Layout, room: Retention | None
 ) -> Read:
     """A way to read these parts, one after another, for a store with that room."""
     if room is None or sum(map(rows_in, parts.values())) < _PAYS_FROM * room.steps:
@@ -61,7 +61,7 @@ def sparing_read(
 
 
 def _needed_rows(
-    parts: Mapping[Location, Sequence[Segment]], room: Room
+    parts: Mapping[Location, Sequence[Segment]], room: Retention
 ) -> dict[Location, list[range]]:
     """Ascending stretches, at most one in a segment, with every row that the store will keep."""
     needed: dict[Location, list[range]] = {part: [] for part in parts}

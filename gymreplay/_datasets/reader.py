@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,18 +13,17 @@ import numpy as np
 from gymreplay._datasets.episodes import episode_table, finished
 from gymreplay._datasets.filesystem.files import Damaged, Missing
 from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
-from gymreplay._datasets.lane_remapping import in_fresh_lanes
 from gymreplay._datasets.manifest import FORMAT_VERSION, MANIFEST_FILE, read_manifest
 from gymreplay._datasets.parquet.columns import Column
 from gymreplay._datasets.parquet.segments import read_groups, read_headers, read_sparse_columns
 from gymreplay._datasets.part_index import INDEX_FILE, Segment, lanes_in, read_index, rows_in
-from gymreplay._datasets.partial_load import Room, sparing_read
+from gymreplay._datasets.partial_load import Retention, partial_reader
 from gymreplay._datasets.parts import Read, read_part
 from gymreplay._datasets.row_checks import LaneOrder
 from gymreplay._datasets.save_state import STATE_FILE, read_state
 from gymreplay._errors import DatasetError
 from gymreplay._store.layout import Leaf, Space
-from gymreplay._store.rows import RESETS, SPENT, Array, Rows
+from gymreplay._store.rows import RESETS, SPENT, START, Array, Rows
 from gymreplay._transforms.chain import transformed_space
 
 
@@ -86,13 +86,13 @@ class Dataset:
         for groups in self.read_parts():
             yield from groups
 
-    def read_for_buffer(self, room: Room | None = None) -> Iterator[Rows]:
+    def read_for_buffer(self, room: Retention | None = None) -> Iterator[Rows]:
         """As `read`, in lanes that a buffer of any capacity can take.
 
         Given the buffer's `room`, rows that it would only evict again may come as bare headers.
         """
         if self.layout is not None:
-            read = sparing_read(self.parts, self.layout, room)
+            read = partial_reader(self.parts, self.layout, room)
             yield from in_fresh_lanes(self._read(read), self.lanes)
 
     def read_parts(self) -> Iterator[Iterator[Rows]]:
@@ -120,9 +120,16 @@ class Dataset:
         assert self.manifest.state is not None
         return read_state(next(iter(self.parts)), self.manifest.state)
 
-    def stats(self) -> dict[str, Any]:
-        """The keys of a buffer's `stats`, without reading observations. `nbytes` is an estimate."""
-        table = episode_table(rows.records for rows in self.read_columns())
+    def read_episodes(self) -> Array:
+        """The dataset's `episode_table`. Reads rewards and flags, but no observations."""
+        return episode_table(rows.records for rows in self.read_columns())
+
+    def stats(self, episodes: Array | None = None) -> dict[str, float]:
+        """The keys of a buffer's `stats`. `nbytes` is an estimate.
+
+        Pass the result of `read_episodes` to avoid reading it again.
+        """
+        table = self.read_episodes() if episodes is None else episodes
         ended = finished(table, cut_at_end=self.kind == "stream")
         held = table[ended & ((table["flags"] & SPENT) == 0)]
         steps, lengths, any_held = int(table["length"].sum()), held["length"], len(held) > 0
@@ -176,3 +183,22 @@ class Dataset:
             raise DatasetError(
                 f"{self.path} was saved over while it was being read; open it again"
             ) from error
+
+
+def in_fresh_lanes(groups: Iterable[Rows], lanes: int) -> Iterator[Rows]:
+    """The same rows, but such episodes and what follows them get lanes from `lanes` on."""
+    fresh = itertools.count(lanes)
+    moved: dict[int, int] = {}
+    used: set[int] = set()
+    for rows in groups:
+        given, flags = rows.records["lane"].copy(), rows.records["flags"]
+        numbers, firsts = np.unique(given, return_index=True)
+        for lane in moved.keys() & numbers.tolist():
+            rows.records["lane"][given == lane] = moved[lane]
+        for at in np.flatnonzero((flags[:-1] & START != 0) & (flags[1:] & SPENT != 0)).tolist():
+            lane = int(given[at])
+            if lane in used or firsts[numbers.searchsorted(lane)] < at:
+                moved[lane] = next(fresh)
+                rows.records["lane"][at:][given[at:] == lane] = moved[lane]
+        used.update(numbers.tolist())
+        yield rows

@@ -50,7 +50,7 @@ class _Sightings:
     count: int = 0
 
 
-def find_doubts(dataset: Dataset) -> list[str]:
+def find_warnings(dataset: Dataset) -> list[str]:
     """A sentence for each sign of wrong data. It keeps no state, so any thread may call it."""
     layout = dataset.layout
     if layout is None:

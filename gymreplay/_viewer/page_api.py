@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gymreplay._datasets.sanity_checks import find_doubts
+from gymreplay._datasets.sanity_checks import find_warnings
 from gymreplay._errors import InvalidInput
 from gymreplay._images import is_picture
 from gymreplay._store.rows import START
@@ -41,7 +41,7 @@ class PageApi:
         with self._doubting:
             catalog, began = self._catalog, time.monotonic()
             if self._doubts["version"] != catalog.version and began >= self._doubts_due:
-                found = find_doubts(catalog.dataset)
+                found = find_warnings(catalog.dataset)
                 self._doubts = {"version": catalog.version, "warnings": found}
                 self._doubts_due = began + (time.monotonic() - began) / _DOUBTS_SHARE
             return self._doubts

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from gymreplay._checks import check_choice
-from gymreplay._datasets.complete_episodes import complete_stats
+from gymreplay._datasets.episodes import complete_stats
 from gymreplay._errors import InvalidInput, one_line
 from gymreplay._store.rows import SPENT, Array
 from gymreplay._viewer.catalog import ENDINGS, Catalog

@@ -15,7 +15,7 @@ from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.filesystem.lock import Busy, Lock
 from gymreplay._datasets.multi_writer import claim_part
 from gymreplay._datasets.part_index import read_index
-from gymreplay._datasets.partial_load import Room, sparing_read
+from gymreplay._datasets.partial_load import Retention, partial_reader
 from gymreplay._datasets.parts import read_part
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._sampling import View
@@ -194,7 +194,7 @@ class Shard:
         lock = None if self._is_closed else _claimed(part)
         if store.layout is not None:
             segments = read_index(part)
-            read = sparing_read({part: segments}, store.layout, Room.of(store))
+            read = partial_reader({part: segments}, store.layout, Retention.of(store))
             for rows in read_part(part, segments, read):
                 store.append(rows, copy=False)
             # The episodes of recorders that are still there go on, as if nothing had happened.

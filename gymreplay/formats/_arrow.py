@@ -56,7 +56,7 @@ def _read_parquet(data: pa.Buffer, spend: _Spend) -> pa.Table:
     parquet = pq.ParquetFile(opened, pre_buffer=False)
     metadata = parquet.metadata
     groups = range(metadata.num_row_groups)
-    weighed, _ = SizeEstimator(opened, parquet, data.size).weigh(
+    weighed, _ = SizeEstimator(opened, parquet, data.size).estimate(
         groups, range(metadata.num_columns)
     )
     rows = sum(max(metadata.row_group(group).num_rows, 0) for group in groups)

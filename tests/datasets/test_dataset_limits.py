@@ -16,11 +16,10 @@ import gymreplay as gr
 from gymreplay._buffer.core import core_of
 from gymreplay._datasets import limits
 from gymreplay._datasets.filesystem.files import Damaged
-from gymreplay._datasets.integrity import survey
-from gymreplay._datasets.lane_remapping import in_fresh_lanes
+from gymreplay._datasets.integrity import check_integrity
 from gymreplay._datasets.manifest import Manifest
 from gymreplay._datasets.parquet import segments
-from gymreplay._datasets.reader import Dataset
+from gymreplay._datasets.reader import Dataset, in_fresh_lanes
 from gymreplay._datasets.row_checks import LaneOrder
 from gymreplay._datasets.saving import write_save
 from gymreplay._schema import Schema
@@ -44,12 +43,12 @@ def test_4k_frames_that_pack_to_nothing(tmp_path):
     frames = spaces.Box(0, 255, (2160, 3840, 3), np.uint8)
     save_steps(tmp_path, Layout(frames, spaces.Discrete(2)), 1)
     assert segment_files(tmp_path)[0].stat().st_size < frames.low.nbytes / 1000
-    assert survey(tmp_path).steps == 1
+    assert check_integrity(tmp_path).steps == 1
 
 
 def test_65536_envs(tmp_path):
     save_steps(tmp_path, LAYOUT, 65_536)
-    assert survey(tmp_path).steps == 65_536
+    assert check_integrity(tmp_path).steps == 65_536
 
 
 @pytest.mark.parametrize(("written_with", "groups"), [(2**62, 1), (2**16, 7)])
@@ -132,7 +131,7 @@ def test_verify_finds_rows_out_of_order_across_segments(tmp_path, column, values
     entry = {"size": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
     forge(file.with_name("index.json"), lambda it: it["segments"][1].update(entry))
 
-    [damage] = survey(tmp_path).damage
+    [damage] = check_integrity(tmp_path).damage
     assert f"{file.name} is damaged (a row does not follow" in damage
     with pytest.raises(gr.DatasetError, match="does not follow"):
         gr.load(tmp_path)
@@ -170,7 +169,7 @@ def test_a_stream_loads_whole_after_extend_has_used_an_emptied_lane_again(tmp_pa
         with gr.ReplayBuffer(1, path=tmp_path) as buffer:
             for _ in range(3):
                 buffer.extend(evicted)
-    assert not survey(tmp_path).damage
+    assert not check_integrity(tmp_path).damage
     for source in (tmp_path, [tmp_path]):
         stacks = items(gr.load(source, transforms=[gr.Stack(2)]))["obs"]
         assert stacks.reshape(-1, 2).tolist() == [[37, 38], [38, 39]] * 6

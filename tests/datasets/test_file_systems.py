@@ -17,7 +17,7 @@ from gymreplay._buffer.core import core_of
 from gymreplay._datasets import saving
 from gymreplay._datasets.filesystem import retry
 from gymreplay._datasets.filesystem.files import Damaged
-from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.integrity import check_integrity
 from gymreplay._datasets.multi_writer import SharedDataset, claim_part
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.reader import Dataset
@@ -236,7 +236,7 @@ def test_a_reader_says_that_its_dataset_was_deleted(tmp_path, new_steps):
 def test_a_dataset_that_is_deleted_during_a_survey_is_not_called_damaged(tmp_path):
     stream(tmp_path / "run", 1, 2).close()
     with pytest.raises(gr.DatasetError, match="run was deleted"):
-        survey(tmp_path / "run", lambda _: shutil.rmtree(tmp_path / "run"))
+        check_integrity(tmp_path / "run", lambda _: shutil.rmtree(tmp_path / "run"))
 
 
 @pytest.mark.parametrize("on_damage", ["raise", "skip"])

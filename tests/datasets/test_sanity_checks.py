@@ -11,7 +11,7 @@ from gymreplay._cli import app
 from gymreplay._datasets import row_groups, writer
 from gymreplay._datasets.parquet import segments
 from gymreplay._datasets.reader import Dataset
-from gymreplay._datasets.sanity_checks import find_doubts
+from gymreplay._datasets.sanity_checks import find_warnings
 from gymreplay._viewer.catalog import Catalog
 from gymreplay.wrappers import Record
 
@@ -57,7 +57,7 @@ def findings(tmp_path):
     def find(buffer=None):
         if buffer is not None:
             buffer.save(tmp_path)
-        return [doubt.partition(";")[0] for doubt in find_doubts(Dataset(tmp_path))]
+        return [doubt.partition(";")[0] for doubt in find_warnings(Dataset(tmp_path))]
 
     return find
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 import gymreplay as gr
 from gymreplay import formats
-from gymreplay._datasets.integrity import survey
+from gymreplay._datasets.integrity import check_integrity
 from gymreplay.formats._detect import detect
 
 MEMORY = 512 << 20
@@ -32,7 +32,7 @@ def outcome(read, *arguments):
 def read(source):
     form = detect(source)
     if form == "gymreplay":
-        return [outcome(gr.load, source), outcome(lambda: survey(source).damage)]
+        return [outcome(gr.load, source), outcome(lambda: check_integrity(source).damage)]
     return [outcome(getattr(formats, f"from_{form}"), source)]
 
 

@@ -45,7 +45,7 @@ with _importing:
     from gymreplay._cli.info import info
     from gymreplay._datasets.filter.filter import filter_datasets
     from gymreplay._datasets.filter.selection import Choice
-    from gymreplay._datasets.integrity import survey
+    from gymreplay._datasets.integrity import check_integrity
     from gymreplay._datasets.reader import Dataset
     from gymreplay._runs.replay.verify import Replay
     from gymreplay._runs.resuming import recorded_in
@@ -217,7 +217,7 @@ def _sample(folder, **arguments):
             buffer.sample(2)
     buffer.sample(8, gr.Transitions())
     buffer.save(folder.with_name("again"))
-    assert not survey(folder.with_name("again")).damage
+    assert not check_integrity(folder.with_name("again")).damage
 
 
 def _attempt(use, *arguments, **keywords):
@@ -235,7 +235,7 @@ def check(data: bytes) -> None:
         folder = Path(scratch) / "dataset"
         write_files(folder, _forged(Choices(data)))
         try:
-            is_damaged = bool(survey(folder).damage)
+            is_damaged = bool(check_integrity(folder).damage)
             dataset = Dataset(folder)
         except gr.DatasetError:
             _attempt(_sample, folder, on_damage="skip")

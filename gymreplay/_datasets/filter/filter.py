@@ -83,7 +83,7 @@ def filter_datasets(
                 _write(draft, layout, list(zip(sources, chosen, strict=True)), note)
             kept.append(Kept(target, episodes["length"][own], episodes["score"][own]))
 
-    told = np.ones(len(episodes), bool) if choice.judges else goes_to >= 0
+    told = np.ones(len(episodes), bool) if choice.needs_whole_episodes else goes_to >= 0
     agree = all(_sampling(dataset) == _sampling(datasets[0]) for dataset in datasets)
     return Outcome(
         episodes=len(episodes),

@@ -45,7 +45,7 @@ class Choice:
             raise InvalidInput(f"--seed must be at least 0, not {self.seed}")
 
     @property
-    def judges(self) -> bool:
+    def needs_whole_episodes(self) -> bool:
         """Whether it looks at returns or lengths, which only a whole episode has."""
         return bool(self._given(*_BOUNDS, "best"))
 
@@ -86,12 +86,12 @@ def assign(choice: Choice, returns: Array, lengths: Ints, whole: Bools) -> Ints:
 
 
 def _within_bounds(choice: Choice, returns: Array, lengths: Ints, whole: Bools) -> Ints:
-    if choice.judges and not whole.any():
+    if choice.needs_whole_episodes and not whole.any():
         raise InvalidInput(
             "no episode has a return or a length to choose by: each is still running or partly "
             "evicted; use --first, --last or --random"
         )
-    passes = whole.copy() if choice.judges else np.ones(len(whole), bool)
+    passes = whole.copy() if choice.needs_whole_episodes else np.ones(len(whole), bool)
     for values, least, most in (
         (returns, choice.min_return, choice.max_return),
         (lengths, choice.min_length, choice.max_length),

@@ -317,7 +317,7 @@ def _unpacked(
     if room <= _MOST_ARROW_BYTES:
         roomy = {}
     limits.at_most(room, limits.NULL_BYTES, "bytes in a row group with its nulls")
-    limits.check_unpacked(*scales.weigh(groups, columns, roomy), "a row group")
+    limits.check_unpacked(*scales.estimate(groups, columns, roomy), "a row group")
 
     # By number, since to Arrow the name "obs/a" also means a column "obs/a.b".
     whole = [place for place in columns if place not in roomy]

@@ -56,7 +56,7 @@ class SizeEstimator:
         opened.seek(size - _TRAILER_BYTES - length)
         self._chunks = _chunks_in(opened.read(length))
 
-    def weigh(
+    def estimate(
         self, groups: Iterable[int], columns: Iterable[int], without_nulls: Collection[int] = ()
     ) -> tuple[int, int]:
         """The bytes that these chunks take in memory, and in the file."""

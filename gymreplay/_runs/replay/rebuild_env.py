@@ -13,8 +13,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
+from gymreplay._datasets.json_codec import decode_argument
 from gymreplay._runs.callables import import_file
-from gymreplay.wrappers._exact import from_exact
 from gymreplay.wrappers._gl import choose_backend
 from gymreplay.wrappers._provenance import env_names
 from gymreplay.wrappers._wrapper_chain import unwrap
@@ -191,7 +191,7 @@ def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> R
         if name.startswith("__main__:") or ("<" in name and not is_only_a_module):
             return f"{name} was defined in a script or a function, so it cannot be imported"
         try:
-            arguments.append(from_exact(entry.get("exact_kwargs", entry["kwargs"])))
+            arguments.append(decode_argument(entry.get("exact_kwargs", entry["kwargs"])))
         except ValueError as error:
             return f"{name} cannot be made again: {error}"
     wrappers = tuple(map(_Wrapper, names[1:], arguments[1:]))
