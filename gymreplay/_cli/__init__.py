@@ -6,17 +6,14 @@ from typing import Annotated
 import typer
 
 from gymreplay import __version__
-from gymreplay._cli.configs import configs
+from gymreplay._cli.configs import configs, init, schema
 from gymreplay._cli.convert import convert
 from gymreplay._cli.filter import filter_episodes
 from gymreplay._cli.info import info
-from gymreplay._cli.init import init
 from gymreplay._cli.record import record
-from gymreplay._cli.schema import schema
 from gymreplay._cli.terminal import complain
 from gymreplay._cli.verify import verify
-from gymreplay._cli.video import video
-from gymreplay._cli.view import view
+from gymreplay._cli.view import video, view
 from gymreplay._errors import GymReplayError
 
 app = typer.Typer(

@@ -1,12 +1,120 @@
-"""`gymreplay configs`: the configs that ship with the package."""
+"""`gymreplay init`, `configs` and `schema`: the commands that help to write a config."""
 
+import os
+import shlex
+import sys
+import warnings
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gymreplay._cli.terminal import say, table
+from gymreplay._cli.terminal import complain, say, table
 from gymreplay._errors import ConfigError
+
+_SCHEMA_FILE = "gymreplay.schema.json"
+
+
+def init(
+    env_id: Annotated[
+        str,
+        typer.Argument(
+            metavar="ENV_ID",
+            help="Such as CartPole-v1, ALE/Pong-v5, dm_control/walker-walk-v0 or module:Name-v0.",
+        ),
+    ],
+    output: Annotated[
+        str | None,
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The file to write, or - to print it. By default it is named after the env.",
+        ),
+    ] = None,
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="KEY=VALUE", help="Arguments for the env, such as map_name=8x8."),
+    ] = None,
+) -> None:
+    """Write a commented starter config that fits an env.
+
+    The config is run for a few steps first. gymreplay.schema.json is written beside it, for
+    completion in an editor. No file is ever overwritten.
+    """
+    from gymreplay._runs.json_schema import schema_text
+    from gymreplay._runs.starter.probe import inspect_env, try_config
+    from gymreplay._runs.starter.template import name_for, starter_config
+
+    file = None if output in (None, "-") else Path(os.path.expanduser(str(output)))
+    if file is not None and os.path.lexists(file):
+        raise _taken(file)
+    folder = None if file is None else file.absolute().parent
+    # Packages greet when imported, and envs may print. Their warnings come again in `record`.
+    with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True):
+        facts = inspect_env(env_id, arguments or (), folder)
+        name = name_for(facts.id if file is None else file.stem)
+        text = starter_config(facts, name)
+        try_config(text, facts.id, folder)
+    if output == "-":
+        # With no file there is no folder for the schema, so no line points at one.
+        for line in text.splitlines():
+            say(line)
+        return
+
+    file = file or Path(f"{name}.yaml")
+    modeline = f"# yaml-language-server: $schema=./{_SCHEMA_FILE}\n"
+    schema_file, schema = file.with_name(_SCHEMA_FILE), schema_text()
+    if file == schema_file:
+        raise ConfigError(f"{file} is the schema's name; choose another with -o FILE")
+    _write_new(file, modeline + text)
+    if os.path.lexists(schema_file):
+        say(f"Wrote {file}.")
+        _check_schema(schema_file, schema)
+    else:
+        try:
+            _write_new(schema_file, schema)
+        except ConfigError:
+            file.unlink()
+            raise
+        say(f"Wrote {file}, and {schema_file} for your editor.")
+    say(f"Run it with: gymreplay record {_as_argument(file)}")
+
+
+def _write_new(file: Path, text: str) -> None:
+    """The whole text in a file that did not exist, or no file."""
+    is_ours = False
+    try:
+        if not os.path.lexists(file.parent):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("x", encoding="utf-8") as stream:
+            is_ours = True
+            stream.write(text)
+    except FileExistsError:
+        raise _taken(file) from None
+    except OSError as error:
+        if is_ours:
+            file.unlink()
+        fix = "choose another place with -o FILE"
+        raise ConfigError(f"{file} cannot be written: {error.strerror}; {fix}") from error
+
+
+def _taken(file: Path) -> ConfigError:
+    problem = "is a folder" if file.is_dir() else "already exists, and is never overwritten"
+    return ConfigError(f"{file} {problem}; name a new file with -o FILE, or print it with -o -")
+
+
+def _check_schema(file: Path, schema: str) -> None:
+    with suppress(OSError, UnicodeError):
+        if file.read_text(encoding="utf-8") == schema:
+            return
+    renew = f"gymreplay schema > {_as_argument(file)}"
+    complain(f"{file} is not this version's schema, and was left as it is. To renew it: {renew}")
+
+
+def _as_argument(file: Path) -> str:
+    return shlex.quote(f"./{file}" if str(file).startswith("-") else str(file))
 
 
 def configs(
@@ -30,8 +138,21 @@ def configs(
 
 def _row(path: Path) -> tuple[str, str, str, str]:
     """A shipped config's first line is a comment that describes it."""
-    from gymreplay._config.config import read_config
+    from gymreplay._config.config import load_config
 
-    settings = read_config(path).settings
+    settings = load_config(path).settings
     manifest = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
     return path.stem, settings.env.id, settings.buffer.kind, manifest
+
+
+def schema() -> None:
+    """Print the JSON Schema of a config, for completion in an editor.
+
+    Save it beside your configs as gymreplay.schema.json, and start each with this line:
+
+    \b
+    # yaml-language-server: $schema=./gymreplay.schema.json
+    """
+    from gymreplay._runs.json_schema import schema_text
+
+    print(schema_text(), end="")

@@ -1,13 +1,15 @@
-"""`gymreplay record`: run a config, then show what a batch of it looks like."""
+"""`gymreplay record`: run a config, then show a batch of what was recorded."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gymreplay._cli.interrupts import interrupting_if_stuck, stop_requests
-from gymreplay._cli.terminal import complain, say, table
+from gymreplay._cli.terminal import complain, progress_report, say, table
 from gymreplay._errors import DatasetError, InvalidInput, NotEnoughData, counted
 
 if TYPE_CHECKING:
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
     from gymreplay._runs.loop import Tally
 
 _BATCH_SIZE = 4  # small, since one item can be a whole episode of frames
+# Slurm and Kubernetes send SIGKILL 30 s after SIGTERM, by default.
+_STOP_SECONDS = 20
+_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+]
 
 
 def record(
@@ -40,9 +47,9 @@ def record(
     Ctrl-C stops after the current step and keeps what was recorded.
     """
     try:
-        from gymreplay._config.config import read_config
+        from gymreplay._config.config import load_config
 
-        checked = read_config(config, overrides or ())
+        checked = load_config(config, overrides or ())
         buffer = _run(checked, resume)
         if buffer is not None:
             _show_batch(buffer, checked.settings.buffer.kind)
@@ -60,9 +67,8 @@ def record(
 
 def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
     """The buffer, or None if there was nothing to record."""
-    from gymreplay._cli.progress import progress_report
     from gymreplay._runs.recording import open_recording
-    from gymreplay._runs.workers.owner import fill_for_a_batch, open_shared_recording
+    from gymreplay._runs.workers.coordinator import fill_for_a_batch, open_shared_recording
 
     run, output = config.settings.run, config.output
     goal, unit = run.goal, run.unit
@@ -174,3 +180,53 @@ def _describe(name: str, value: Any) -> Iterator[tuple[str, str, str, str]]:
         yield name, str(tuple(value.shape)), dtype, str(value.device)
     elif value is not None:
         yield name, f"({len(value)},)", "list", ""
+
+
+@contextmanager
+def stop_requests() -> Iterator[threading.Event]:
+    """The first signal sets the event. A further Ctrl-C interrupts, in case the env is stuck."""
+    requested = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if requested.is_set() and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        requested.set()
+
+    # Under nohup, a hangup is meant to be ignored.
+    wanted = [each for each in _SIGNALS if each.name != "SIGHUP" or not _is_ignored(each)]
+    previous = {number: signal.signal(number, handle) for number in wanted}
+    try:
+        yield requested
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def interrupting_if_stuck(stop: threading.Event, tell: Callable[[str], None]) -> Iterator[None]:
+    """Stands in for the second Ctrl-C, which a scheduler does not send."""
+    is_over, main_thread = threading.Event(), threading.get_ident()
+
+    def watch() -> None:
+        waited = 0
+        while not is_over.wait(1):
+            waited += stop.is_set()
+            if waited > _STOP_SECONDS:
+                tell(f"The run has not stopped after {_STOP_SECONDS} s; interrupting it.")
+                if sys.platform == "win32":
+                    signal.raise_signal(signal.SIGINT)
+                else:  # Only that thread's own signal ends a system call that it waits in.
+                    signal.pthread_kill(main_thread, signal.SIGINT)
+                return
+
+    thread = threading.Thread(target=watch, name="gymreplay-stop", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _is_ignored(number: signal.Signals) -> bool:
+    return signal.getsignal(number) == signal.SIG_IGN

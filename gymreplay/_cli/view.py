@@ -1,4 +1,4 @@
-"""`gymreplay view`: a local page on a dataset."""
+"""`gymreplay view` and `video`: a dataset as a local web page, or its episodes as a video."""
 
 import contextlib
 import ipaddress
@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from gymreplay._cli.terminal import complain, say
-from gymreplay._errors import InvalidInput
+from gymreplay._cli.terminal import complain, progress_report, say
+from gymreplay._errors import InvalidInput, counted
 
 
 def view(
@@ -69,3 +69,50 @@ def _has_screen() -> bool:
     """Without one, `webbrowser` would start a text browser in this terminal."""
     signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
     return sys.platform in ("darwin", "win32") or any(map(os.environ.get, signs))
+
+
+def video(
+    path: Annotated[str, typer.Argument(metavar="PATH", help="A dataset's folder or URI.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE", help="A new .mp4, .webm or .gif.")
+    ],
+    episode: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="From 0; -1 is the last. By default, the best one."),
+    ] = None,
+    best: Annotated[
+        int | None, typer.Option(metavar="K", help="The K highest returns, one after another.")
+    ] = None,
+    overlay: Annotated[
+        bool, typer.Option("--overlay", help="Show the step, action and reward.")
+    ] = False,
+    fps: Annotated[
+        float | None, typer.Option(metavar="RATE", help="Steps a second. By default, the env's.")
+    ] = None,
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Which image of a Dict observation.")
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
+) -> None:
+    """Write episodes as an MP4, WebM or GIF file, at the env's own speed."""
+    from gymreplay._viewer.video import write_video
+    from gymreplay.formats._files import as_path
+
+    target = as_path(output)
+    film = write_video(
+        path,
+        target,
+        episode=episode,
+        best=best,
+        overlay=overlay,
+        fps=fps,
+        key=key,
+        force=force,
+        progress=lambda steps: progress_report(steps, "steps"),
+    )
+    for number, steps, score in film.episodes:
+        say(f"Episode {number}: {counted(steps, 'step')}, return {score:g}.")
+    width, height = film.size
+    say(f"Wrote {target}: {width}x{height}, {film.seconds:,.2f} s at {film.fps:g} steps a second.")
+    for remark in film.remarks:
+        say(remark)

@@ -12,12 +12,11 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gymreplay import configs
-from gymreplay._config.buffer_settings import VIEWS
-from gymreplay._config.document import read_file
-from gymreplay._config.limits import Allowance, LimitPassed
 from gymreplay._config.overrides import apply_overrides
-from gymreplay._config.settings import Settings
+from gymreplay._config.scalars import LimitExceeded
+from gymreplay._config.settings import VIEWS, Settings
 from gymreplay._config.source_locations import KeyPath, Places, suggest
+from gymreplay._config.yaml_reader import SizeCounter, read_file
 from gymreplay._errors import ConfigError
 
 if TYPE_CHECKING:
@@ -92,17 +91,17 @@ class Config:
         return self.resolved() | {"output": without_secrets(self.settings.output)}
 
 
-def read_config(source: Source, overrides: Iterable[str] = ()) -> Config:
+def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
     """Read and check a config, or raise a ConfigError that says where it is wrong."""
-    allowance = Allowance()
+    size = SizeCounter()
     if isinstance(source, Mapping):
         try:
-            allowance.spend_all(source)
-        except LimitPassed as error:
+            size.add_all(source)
+        except LimitExceeded as error:
             raise ConfigError(f"config: {error}") from None
         data, places = _plain(source), Places("config")
     elif isinstance(source, str | os.PathLike):
-        data, places = read_file(*_find(os.fspath(source)), allowance)
+        data, places = read_file(*_find(os.fspath(source)), size)
     else:
         raise ConfigError(f"a config is a path, a name or a dict, not {reprlib.repr(source)}")
     if data is None:
@@ -112,7 +111,7 @@ def read_config(source: Source, overrides: Iterable[str] = ()) -> Config:
 
     # Keys that start with x- are the user's own: a home for anchors.
     data = {key: value for key, value in data.items() if not str(key).startswith("x-")}
-    apply_overrides(data, overrides, places, allowance)
+    apply_overrides(data, overrides, places, size)
     typed = places.by_path.get(("output",))
     if typed and isinstance(data.get("output"), int | float):
         data["output"] = typed.text  # a folder named 007 or 1e6

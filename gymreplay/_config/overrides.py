@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
-from gymreplay._config.buffer_settings import VIEWS, kind_of, view_arguments
-from gymreplay._config.document import read_value
-from gymreplay._config.limits import MAX_BYTES, MAX_DEPTH, MAX_DIGITS, MAX_OVERRIDES, Allowance
-from gymreplay._config.settings import SECTIONS
+from gymreplay._config.scalars import MAX_DIGITS
+from gymreplay._config.settings import SECTIONS, VIEWS, kind_of, view_arguments
 from gymreplay._config.source_locations import KeyPath, Place, Places, dotted
+from gymreplay._config.yaml_reader import MAX_BYTES, MAX_DEPTH, TOO_DEEP, SizeCounter, read_value
 from gymreplay._errors import ConfigError
 
 ORIGIN = "override"
+MAX_OVERRIDES = 1_000
 
 # Setting one of these takes the place of the file's other.
 _RIVALS: dict[KeyPath, str] = {
@@ -23,7 +23,7 @@ _RIVALS: dict[KeyPath, str] = {
 
 
 def apply_overrides(
-    data: dict[Any, Any], overrides: Iterable[str], places: Places, allowance: Allowance
+    data: dict[Any, Any], overrides: Iterable[str], places: Places, size: SizeCounter
 ) -> None:
     """Change `data` in place. Numbers in a path count the entries of a list from 0."""
     given = list(islice(overrides, MAX_OVERRIDES + 1))
@@ -35,17 +35,17 @@ def apply_overrides(
         most = f"{MAX_OVERRIDES:,}, of {MAX_BYTES // 1024} KiB together"
         raise ConfigError(f"{ORIGIN}: there can be at most {most}; put them in the config")
     for override in given:
-        _apply(data, override, places, allowance)
+        _apply(data, override, places, size)
 
 
-def _apply(data: dict[Any, Any], override: str, places: Places, allowance: Allowance) -> None:
+def _apply(data: dict[Any, Any], override: str, places: Places, size: SizeCounter) -> None:
     name, equals, text = override.partition("=")
     keys = name.strip().split(".")
     if not equals or not all(keys):
         problem = "is not key.path=value, as in run.steps=1000"
         raise ConfigError(f"{ORIGIN}: {reprlib.repr(override)} {problem}")
     if len(keys) > MAX_DEPTH:
-        raise ConfigError(f"{ORIGIN}: the settings nest more than {MAX_DEPTH} deep")
+        raise ConfigError(f"{ORIGIN}: {TOO_DEEP}")
 
     section: Any = data
     path: KeyPath = ()
@@ -59,7 +59,7 @@ def _apply(data: dict[Any, Any], override: str, places: Places, allowance: Allow
     path = (*path, key)
 
     _forget(_entry(section, key), path, places)
-    value = read_value(text.strip(), path, places, ORIGIN, allowance)
+    value = read_value(text.strip(), path, places, ORIGIN, size)
     for rival in _displaced(section, path, value):
         if places.origin((*path[:-1], rival)) != ORIGIN or rival == "function":
             section.pop(rival, None)

@@ -15,7 +15,8 @@ from typing import Annotated, Any, Literal, SupportsFloat
 
 import numpy as np
 
-from gymreplay._config.limits import MAX_DIGITS, TOO_LARGE, LimitPassed
+MAX_DIGITS = 64
+TOO_LARGE = f"a number can have {MAX_DIGITS} digits and reach 1e308; if this is text, quote it"
 
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -37,6 +38,10 @@ _TOO_MANY_DIGITS = re.compile(
 _PLAIN_TYPES: dict[Any, type] = {np.floating: float, np.integer: int, SupportsFloat: float}
 
 
+class LimitExceeded(Exception):
+    """A config is too large in some way. The caller adds the file and line."""
+
+
 def read_scalar(text: str) -> object:
     """The value of unquoted text, where nothing says which type is wanted."""
     if text in _NULLS:
@@ -47,12 +52,12 @@ def read_scalar(text: str) -> object:
     if lowered in _SPECIAL_FLOATS:
         return _SPECIAL_FLOATS[lowered]
     if _TOO_MANY_DIGITS.fullmatch(text):
-        raise LimitPassed(TOO_LARGE)
+        raise LimitExceeded(TOO_LARGE)
     if not NUMBER.fullmatch(text):
         return text
     number = Decimal(text)
     if math.isinf(float(number)):
-        raise LimitPassed(TOO_LARGE)
+        raise LimitExceeded(TOO_LARGE)
     # 5e3 is a count, but 1e30 is a bound, and as an int NumPy would make an object of it.
     is_count = "e" not in lowered or abs(number) < 2**63
     if "." not in text and is_count and number == number.to_integral_value():

@@ -1,16 +1,211 @@
-"""What a config may say."""
+"""The settings of a config, as one pydantic model for each section."""
 
+import dataclasses
 import re
-from typing import Annotated, Any, Literal
+import typing
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Union
 
-from pydantic import ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationInfo,
+    create_model,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
-from gymreplay._config.buffer_settings import AnyBuffer, BufferSettings
-from gymreplay._config.limits import MAX_CALLS, MAX_ENVS, MAX_PROCESSES, MAX_WORKERS
-from gymreplay._config.sections import Call, Count, Section, Seed, refusal
+from gymreplay import Episodes, Sequences, Transitions, Unrolls
+from gymreplay._config.scalars import convert
+from gymreplay._config.source_locations import suggest
 
+# Each limit is far above real use. docs/configuration.md lists them.
+MAX_CALLS = 100  # Wrappers or transforms. Each wrapper deepens Python's stack.
+MAX_ENVS = 65_536
+MAX_WORKERS = 10_000
+MAX_PROCESSES = 4_096  # On one machine.
+
+VIEWS: dict[str, type[Any]] = {
+    "transitions": Transitions,
+    "sequences": Sequences,
+    "episodes": Episodes,
+    "unrolls": Unrolls,
+}
 # To Ray, cpu would be a resource of the user's own, and a task would wait for it for ever.
 _RAY_RESOURCES = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+
+Count = Annotated[int, Field(ge=1, le=2**62)]
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+def refusal(complaint: str, *path: str | int) -> PydanticCustomError:
+    """An error in our own words about a key below the one that is being checked."""
+    return PydanticCustomError("refusal", "{complaint}", {"complaint": complaint, "path": path})
+
+
+class Section(BaseModel):
+    """A mapping of settings. Types are strict, once `convert` has read other spellings."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+    key: ClassVar[str | None] = None  # where in a config it stands
+    shorthand: ClassVar[str | None] = None  # the setting that a lone word stands for
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_section(cls, data: Any) -> Any:
+        data = cls.spelled_out(data)
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise refusal(cls.unknown(str(key)), key)
+        return data
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_value(cls, value: Any, info: ValidationInfo) -> Any:
+        field = cls.model_fields[str(info.field_name)]
+        if field.default_factory in (list, dict) and value is None:
+            return field.get_default(call_default_factory=True)
+        if field.default_factory is list and not isinstance(value, list):
+            return list(value) if isinstance(value, tuple) else [value]
+        return convert(value, field.annotation)
+
+    @classmethod
+    def spelled_out(cls, data: Any) -> Any:
+        """The long form of an empty or shortened section."""
+        if isinstance(data, str) and cls.shorthand:
+            return {cls.shorthand: data}
+        return {} if data is None else data
+
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        hint = suggest(key, cls.model_fields)
+        homes = [each.key for each in Section.__subclasses__() if key in each.model_fields]
+        if any(homes) and hint.startswith("choose"):
+            return f"is not a setting; it belongs under {' or '.join(filter(None, homes))}"
+        return f"is not a setting; {hint}"
+
+
+class Call(BaseModel):
+    """A wrapper or a transform: `name`, `name: {arguments}` or `name: first argument`."""
+
+    model_config = ConfigDict(frozen=True)
+
+    name: str
+    arguments: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_entry(cls, entry: Any) -> Any:
+        if isinstance(entry, str):
+            return {"name": entry}
+        if not isinstance(entry, dict) or len(entry) != 1:
+            raise refusal("must be one name, with its arguments below it: `- name: {key: value}`")
+        [(name, arguments)] = entry.items()
+        return {"name": str(name), "arguments": arguments}
+
+    @model_serializer
+    def _write_entry(self) -> Any:
+        return self.name if self.arguments is None else {self.name: self.arguments}
+
+
+class BufferSettings(Section):
+    """The arguments of ReplayBuffer. Each kind has a subclass that adds those of its view."""
+
+    key = "buffer"
+    shorthand = "kind"
+
+    kind: str = Field(
+        default="transitions",
+        description="The view: what a sampled item is. Its arguments stand beside it.",
+    )
+    capacity: Count | None = Field(
+        default=1_000_000,
+        description="Steps held in memory; null for no limit. The output dataset keeps every step.",
+    )
+    device: str = Field(
+        default="cpu", description="Where batches arrive: a torch device such as cuda:0, or auto."
+    )
+    dtype: str | None = Field(
+        default="float32", description="The type of a batch's floating fields; null for as stored."
+    )
+    transforms: list[Call] = Field(
+        default_factory=list,
+        max_length=MAX_CALLS,
+        description="Applied to batches, in order. What is stored does not change.",
+    )
+    priority: bool | dict[str, Any] | None = Field(
+        default=None,
+        description="Prioritised sampling: true, or its arguments, as in {alpha: 0.6, beta: 0.4}.",
+    )
+    max_episodes: Count | None = Field(
+        default=None, description="Also hold no more than this many finished episodes."
+    )
+    compress: bool | Literal["auto"] = Field(
+        default="auto",
+        description="Lossless compression of images in memory. auto uses it where sampling is no "
+        "slower; true adds zstd; false keeps raw frames.",
+    )
+    storage: Literal["ram", "device", "disk"] = Field(
+        default="ram",
+        description="Where steps are held: in ram, on the batches' device, or in memory-mapped "
+        "files on disk.",
+    )
+    seed: Seed | None = Field(default=None, description="Seeds sampling; by default run.seed.")
+    flush_seconds: float = Field(
+        default=5.0, description="How long a step may wait before it is written to the output."
+    )
+
+    @field_validator("device", "dtype")
+    @classmethod
+    def _in_any_case(cls, word: str | None) -> str | None:
+        return word and word.strip().lower()
+
+    @classmethod
+    def unknown(cls, key: str) -> str:
+        kinds = [kind for kind in VIEWS if key in view_arguments(kind)]
+        if not kinds:
+            return super().unknown(key)
+        kind = cls.model_fields["kind"].default
+        return f"is not a setting of kind {kind}; remove it, or set kind: {' or '.join(kinds)}"
+
+
+def view_arguments(kind: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(VIEWS[kind]) if field.init]
+
+
+def kind_of(buffer: Any) -> str:
+    """The kind that a buffer section asks for, before or after it has been checked."""
+    if isinstance(buffer, BufferSettings):
+        return buffer.kind
+    kind = buffer.get("kind") if isinstance(buffer, Mapping) else buffer
+    return "transitions" if kind is None else str(kind).strip().lower()
+
+
+def _buffer_model(kind: str) -> type[BufferSettings]:
+    """A view's arguments come from its dataclass, so that they are listed only once."""
+    hints = typing.get_type_hints(VIEWS[kind])
+    fields: dict[str, Any] = {"kind": (Literal[kind], kind)}
+    for field in dataclasses.fields(VIEWS[kind]):
+        if field.init:
+            default = ... if field.default is dataclasses.MISSING else field.default
+            fields[field.name] = (hints[field.name], default)
+    model = create_model(f"{kind.title()}Buffer", __base__=BufferSettings, **fields)
+    globals()[model.__name__] = model  # Pickle looks here when a config is sent to a worker.
+    return model
+
+
+BUFFER_MODELS = {kind: _buffer_model(kind) for kind in VIEWS}
+
+if typing.TYPE_CHECKING:
+    AnyBuffer = BufferSettings
+else:
+    _TAGGED = tuple(Annotated[model, Tag(kind)] for kind, model in BUFFER_MODELS.items())
+    AnyBuffer = Annotated[Union[_TAGGED], Discriminator(kind_of)]  # noqa: UP007
 
 
 def _never_both(*keys: str) -> ConfigDict:

@@ -8,9 +8,8 @@ from gymnasium.vector import VectorEnv
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
-from gymreplay._config.buffer_settings import VIEWS, view_arguments
-from gymreplay._config.config import Config, Source, read_config
-from gymreplay._config.sections import Call
+from gymreplay._config.config import Config, Source, load_config
+from gymreplay._config.settings import VIEWS, Call, view_arguments
 from gymreplay._config.source_locations import KeyPath, suggest
 from gymreplay._runs.callables import fit_arguments, snake_case
 from gymreplay._runs.envs import AnyEnv, make_env
@@ -29,6 +28,17 @@ TRANSFORMS: dict[str, Callable[..., Any]] = {
 }
 
 
+def read_config(source: Source, *overrides: str) -> dict[str, Any]:
+    """A config as plain data, checked and with every default filled in.
+
+    Your own loop reads `run` here, and keeps its settings in the section `agent`.
+
+    >>> read_config("cartpole", "agent.learning_rate=1e-3")["agent"]
+    {'learning_rate': 0.001}
+    """
+    return load_config(source, overrides).resolved()
+
+
 def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
     """Make `(env, buffer)` from a YAML file, the name of a shipped config, or a dict.
 
@@ -38,7 +48,7 @@ def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
 
     >>> env, buffer = from_config("cartpole", "output=null", "buffer.n_step=1")
     """
-    checked = read_config(config, overrides)
+    checked = load_config(config, overrides)
     with ExitStack() as on_failure:
         env = make_env(checked)
         on_failure.callback(env.close)

@@ -12,8 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from gymreplay import wrappers
 from gymreplay._config.config import Config
-from gymreplay._config.sections import Call
-from gymreplay._config.settings import EnvSettings
+from gymreplay._config.settings import Call, EnvSettings
 from gymreplay._config.source_locations import KeyPath, Places, suggest
 from gymreplay._runs.callables import (
     fit_arguments,

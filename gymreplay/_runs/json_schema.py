@@ -13,11 +13,15 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
 from gymreplay import Prioritized
-from gymreplay._config.buffer_settings import VIEWS, BufferSettings
-from gymreplay._config.descriptions import meaning
 from gymreplay._config.scalars import FLAGS, GROUPED, INFINITY, NUMBER, SUFFIXES
-from gymreplay._config.sections import Section
-from gymreplay._config.settings import SECTIONS, Settings
+from gymreplay._config.settings import (
+    BUFFER_MODELS,
+    SECTIONS,
+    VIEWS,
+    BufferSettings,
+    Section,
+    Settings,
+)
 from gymreplay._runs.build import TRANSFORMS
 from gymreplay._runs.callables import parameters_of, type_hints_of
 from gymreplay._runs.envs import PRESETS, WRAPPERS
@@ -28,59 +32,63 @@ NOTHING: Schema = {"type": ["null", "string"], "pattern": "^None$"}
 
 _NUMBER_TEXT = rf"^\s*(?:{NUMBER.pattern}|{GROUPED.pattern})\s*[{''.join(SUFFIXES)}]?\s*$"
 _FLOAT_TEXT = rf"{_NUMBER_TEXT}|^{INFINITY.pattern}$"
-
-
-def value_schema(annotation: Any) -> Schema:
-    return _as_written(TypeAdapter(annotation).json_schema())
-
-
-def any_case(*words: str) -> str:
-    """A pattern for these words. JSON Schema has no flag that ignores case."""
-    spelled = (
-        "".join(f"[{char}{char.upper()}]" if char.isalpha() else f"[{char}]" for char in word)
-        for word in words
-    )
-    return rf"^\s*(?:{'|'.join(spelled)})\s*$"
-
-
-def one_of_words(words: Mapping[str, str]) -> Schema:
-    """A choice. The words are offered as they are, with their meanings, and taken in any case."""
-    offered: Schema = {"enum": list(words)}
-    if any(words.values()):
-        offered["enumDescriptions"] = list(words.values())
-    return {"anyOf": [offered, _or_text([], any_case(*words), f"one of {', '.join(words)}")]}
-
-
-def _as_written(schema: Schema) -> Schema:
-    """Pydantic's schema, widened."""
-    kind = schema.get("type")
-    if "anyOf" in schema:
-        return {"anyOf": [_as_written(option) for option in schema["anyOf"]]}
-    if kind == "string" and ("enum" in schema or "const" in schema):
-        return one_of_words(dict.fromkeys(schema.get("enum") or [schema["const"]], ""))
-    if kind in ("integer", "number"):
-        pattern = _FLOAT_TEXT if kind == "number" else _NUMBER_TEXT
-        return {**schema, **_or_text([kind], pattern, "a number, such as 20000, 2e4 or 20k")}
-    if kind == "boolean":
-        return _or_text([kind], any_case(*FLAGS), "true or false")
-    if kind == "null":
-        return NOTHING
-    if kind == "array" and "prefixItems" in schema:  # draft 7 has a tuple's types under `items`
-        rest = {key: value for key, value in schema.items() if key != "prefixItems"}
-        return {**rest, "items": [_as_written(item) for item in schema["prefixItems"]]}
-    return schema
-
-
-def _or_text(types: list[str], pattern: str, wanted: str) -> Schema:
-    return {
-        "type": [*types, "string"],
-        "pattern": pattern,
-        "patternErrorMessage": f"Expected {wanted}.",
-    }
-
-
 _ANYONES = r"^.+:.+$"  # module:Class or file.py:Class
 _VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "autoreset_mode")
+
+# What an editor shows for an argument. The key is its name, or Class.name where classes differ.
+_MEANINGS = {
+    # Views
+    "Transitions.n_step": "Sum this many discounted rewards; next_obs is as many steps on.",
+    "Unrolls.n_step": "A value target sums this many rewards, then adds the stored value.",
+    "gamma": "The discount for each step.",
+    "length": "Steps in a sequence.",
+    "boundary": "At an episode's end a sequence runs on (cross), is not drawn (within), or is "
+    "filled with masked zeros (pad).",
+    "time_major": "Put time before the batch axis.",
+    "burn_in": "Put this many earlier steps in front, to warm up a recurrent state.",
+    "stride": "Start sequences only at steps whose number this divides.",
+    "align": "Pair an observation with the action taken on it (action), or with the action and "
+    "reward that led to it (arrival).",
+    "next_obs": "Also give next_obs. Not with align: arrival.",
+    "max_length": "Pad episodes to this many steps; a longer one gives a random stretch. By "
+    "default, the batch's longest.",
+    "unroll": "Steps to unroll after the root.",
+    "policy": "The extra that holds the search policy.",
+    "value": "The extra that holds the search value.",
+    "by": "Draw a step uniformly, or an episode and then a step in it.",
+    "all_obs": "Give the observation of every unrolled step, not only the root's.",
+    # Priorities
+    "alpha": "How much priorities count: from 0, uniform, to 1, in proportion.",
+    "beta": "How much importance weights correct for them: from 0, not at all, to 1, fully.",
+    "eps": "Added to each priority, so that an item of priority 0 can be drawn.",
+    "normalize": "Divide weights by the largest in the batch, or in the buffer.",
+    # Wrappers and transforms
+    "keys": "Which entries of a Dict observation (a/b reaches inside); by default all that suit.",
+    "bits": "Bits kept of each pixel, from 1 to 8.",
+    "dequantize": "Give floats in [-0.5, 0.5) with uniform noise; false gives bytes.",
+    "FrameStack.size": "Observations in a stack.",
+    "Stack.size": "Observations in a stack.",
+    "axis": "Stack on a new first axis, on a new last one, or along the channels: (k*C, H, W).",
+    "padding": "What stands before an episode's start: its reset observation, or zero.",
+    "size": "A frame's [height, width], or one number for both.",
+    "grayscale": "Grey frames in place of colour.",
+    "Quantize.low": "The value of the lowest level; anything below is clipped.",
+    "Quantize.high": "The value of the highest level; anything above is clipped.",
+    "ClipReward.low": "The lowest reward in a batch, before any n-step sum.",
+    "ClipReward.high": "The highest reward in a batch, before any n-step sum.",
+    "pad": "The largest shift, in pixels.",
+    "channels_last": "Whether images are (H, W, C); by default it is told from their shape.",
+    # Presets
+    "frame_skip": "Frames that a step lasts; the last two are max-pooled.",
+    "noop_max": "A game starts with 1 to this many no-ops; 0 for none.",
+    "stack": "Frames in an observation, on a new first axis; 1 for no such axis.",
+    "terminal_on_life_loss": "End an episode at each lost life; the next carries the game on.",
+    "max_episode_steps": "Truncate episodes after this many of the agent's steps.",
+    "pixels": "Observe frames; false gives the state as one vector.",
+    "action_repeat": "Steps that an action lasts. By default cartpole 8, ball_in_cup 6, reacher "
+    "and cheetah 4, others 2.",
+    "camera_id": "A camera's number or name. By default 0, and 2 for the quadruped.",
+}
 
 
 def schema_text() -> str:
@@ -151,8 +159,6 @@ def _section(section: type[Section]) -> Schema:
 
 def _buffer(definitions: dict[str, Schema]) -> Schema:
     """Which keys a buffer takes depends on its kind."""
-    union = typing.get_args(Settings.model_fields["buffer"].annotation)
-    kinds = {kind: typing.get_args(each)[0] for kind, each in zip(VIEWS, union, strict=True)}
     summaries = {kind: _summary(view) for kind, view in VIEWS.items()}
     priority = _mapping(*_arguments(Prioritized))
     shapes = {
@@ -165,15 +171,14 @@ def _buffer(definitions: dict[str, Schema]) -> Schema:
         for name, schema in _fields(BufferSettings.model_fields, shapes).items()
     }
     branches = []
-    for kind, model in kinds.items():
-        own = {name: field for name, field in model.model_fields.items() if name not in shared}
+    for kind, model in BUFFER_MODELS.items():
         chosen: Schema = {"properties": {"kind": {"pattern": any_case(kind)}}}
         if kind != BufferSettings.model_fields["kind"].default:
             chosen["required"] = ["kind"]
-        keys = _mapping({**shared, **_fields(own, {})}, _required(model))
+        keys = _mapping(shared | _arguments(VIEWS[kind])[0], _required(model))
         branches.append({"if": chosen, "then": keys})
     mapping = {"type": "object", "properties": {"kind": shared["kind"]}, "allOf": branches}
-    lone = {kind: summaries[kind] for kind, model in kinds.items() if not _required(model)}
+    lone = {kind: summaries[kind] for kind, model in BUFFER_MODELS.items() if not _required(model)}
     short = {"anyOf": [one_of_words(lone), NOTHING]}
     return {"if": {"type": "object"}, "then": mapping, "else": short}
 
@@ -237,7 +242,9 @@ def _arguments(
     ]
     schemas = {
         each.name: _described(
-            value_schema(hints[each.name]), meaning(target, each.name), each.default
+            value_schema(hints[each.name]),
+            _MEANINGS.get(f"{target.__name__}.{each.name}", _MEANINGS.get(each.name)),
+            each.default,
         )
         for each in parameters
     }
@@ -251,3 +258,52 @@ def _summary(target: Callable[..., Any]) -> str:
 def _define(name: str, schema: Schema, definitions: dict[str, Schema]) -> Schema:
     definitions[name] = schema
     return {"$ref": f"#/definitions/{name}"}
+
+
+def value_schema(annotation: Any) -> Schema:
+    return _as_written(TypeAdapter(annotation).json_schema())
+
+
+def any_case(*words: str) -> str:
+    """A pattern for these words. JSON Schema has no flag that ignores case."""
+    spelled = (
+        "".join(f"[{char}{char.upper()}]" if char.isalpha() else f"[{char}]" for char in word)
+        for word in words
+    )
+    return rf"^\s*(?:{'|'.join(spelled)})\s*$"
+
+
+def one_of_words(words: Mapping[str, str]) -> Schema:
+    """A choice. The words are offered as they are, with their meanings, and taken in any case."""
+    offered: Schema = {"enum": list(words)}
+    if any(words.values()):
+        offered["enumDescriptions"] = list(words.values())
+    return {"anyOf": [offered, _or_text([], any_case(*words), f"one of {', '.join(words)}")]}
+
+
+def _as_written(schema: Schema) -> Schema:
+    """Pydantic's schema, widened."""
+    kind = schema.get("type")
+    if "anyOf" in schema:
+        return {"anyOf": [_as_written(option) for option in schema["anyOf"]]}
+    if kind == "string" and ("enum" in schema or "const" in schema):
+        return one_of_words(dict.fromkeys(schema.get("enum") or [schema["const"]], ""))
+    if kind in ("integer", "number"):
+        pattern = _FLOAT_TEXT if kind == "number" else _NUMBER_TEXT
+        return {**schema, **_or_text([kind], pattern, "a number, such as 20000, 2e4 or 20k")}
+    if kind == "boolean":
+        return _or_text([kind], any_case(*FLAGS), "true or false")
+    if kind == "null":
+        return NOTHING
+    if kind == "array" and "prefixItems" in schema:  # draft 7 has a tuple's types under `items`
+        rest = {key: value for key, value in schema.items() if key != "prefixItems"}
+        return {**rest, "items": [_as_written(item) for item in schema["prefixItems"]]}
+    return schema
+
+
+def _or_text(types: list[str], pattern: str, wanted: str) -> Schema:
+    return {
+        "type": [*types, "string"],
+        "pattern": pattern,
+        "patternErrorMessage": f"Expected {wanted}.",
+    }

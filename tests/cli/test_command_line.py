@@ -13,7 +13,7 @@ from support import TESTS
 from support.run_envs import COUNTER
 
 import gymreplay as gr
-from gymreplay._cli.progress import status
+from gymreplay._cli.terminal import status
 
 COMMAND = [sys.executable, "-m", "gymreplay"]
 

@@ -11,10 +11,8 @@ import yaml
 from support import starter_envs
 
 import gymreplay as gr
-from gymreplay._cli.configs import configs
-from gymreplay._cli.init import init
+from gymreplay._cli.configs import configs, init, schema
 from gymreplay._cli.record import record
-from gymreplay._cli.schema import schema
 from gymreplay._errors import InvalidInput
 
 OURS = "support.starter_envs:Starter{}-v0".format

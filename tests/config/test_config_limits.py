@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import gymreplay as gr
-from gymreplay._config import document
+from gymreplay._config import yaml_reader
 
 ENV = "env: CartPole-v1\n"
 VALUES, DEPTH, NUMBER = "over 50,000 values", "nest more than 32", "a number can have 64 digits"
@@ -98,7 +98,7 @@ def test_past_each_limit(tmp_path):
 
 
 def test_a_long_list_is_not_parsed_to_its_end(tmp_path, monkeypatch):
-    monkeypatch.setattr(document, "MAX_VALUES", 10)
+    monkeypatch.setattr(yaml_reader, "MAX_VALUES", 10)
     (tmp_path / "long.yaml").write_text("- 1\n" * 20 + "- [")
     with pytest.raises(gr.ConfigError, match="long.yaml:10: .* values"):
         gr.read_config(tmp_path / "long.yaml")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import gymreplay as gr
-from gymreplay._config.config import read_config, shipped_configs
+from gymreplay._config.config import load_config, shipped_configs
 
 CLEAN = """\
 env:
@@ -28,7 +28,7 @@ def read(tmp_path, monkeypatch):
     def read(content, *overrides):
         data = content if isinstance(content, bytes) else content.encode()
         (tmp_path / "my.yaml").write_bytes(data)
-        return read_config("my.yaml", overrides)
+        return load_config("my.yaml", overrides)
 
     return read
 
@@ -136,8 +136,8 @@ def test_files_that_are_no_config(read, tmp_path):
     assert "must be a mapping of settings" in error_of(read, "- 1\n- 2\n")
     assert error_of(read, CLEAN.encode("latin-1")).startswith("my.yaml:10: this is not UTF-8")
     assert error_of(read, CLEAN.encode("utf-16")[:-1]).startswith("my.yaml:10: this is not UTF-16")
-    assert "did you mean pong?" in error_of(read_config, "pongg")
-    assert "is a folder" in error_of(read_config, tmp_path)
+    assert "did you mean pong?" in error_of(load_config, "pongg")
+    assert "is a folder" in error_of(load_config, tmp_path)
 
 
 def test_free_arguments_get_the_types_that_people_mean(read):
@@ -216,11 +216,11 @@ def test_a_bad_override_is_not_blamed_on_the_file(read, overrides, message):
 
 def test_a_dict_is_left_as_it_was():
     given = {"env": {"id": "CartPole-v1"}, "buffer": {"capacity": 1e6}}
-    assert read_config(given, ["buffer.n_step=2"]).settings.buffer.capacity == 1_000_000
+    assert load_config(given, ["buffer.n_step=2"]).settings.buffer.capacity == 1_000_000
     assert given == {"env": {"id": "CartPole-v1"}, "buffer": {"capacity": 1e6}}
 
 
 @pytest.mark.parametrize("name", shipped_configs())
 def test_the_resolved_config_is_itself_a_config(read, name):
-    config = read_config(name)
+    config = load_config(name)
     assert read(json.dumps(config.resolved())).settings == config.settings

@@ -60,20 +60,20 @@ _OVERRIDES = [
 
 def check(data: bytes) -> None:
     from gymreplay import ConfigError
-    from gymreplay._config.config import read_config
+    from gymreplay._config.config import load_config
 
     content, *overrides = data.split(OVERRIDE)
     with tempfile.NamedTemporaryFile(suffix=".yaml") as file:
         file.write(content)
         file.flush()
         try:
-            config = read_config(file.name, map(os.fsdecode, overrides))
+            config = load_config(file.name, map(os.fsdecode, overrides))
             resolved = json.dumps(config.resolved())
             _fit_our_own_arguments(config)
         except ConfigError as error:
             _check_message(str(error), file.name, bool(overrides))
         else:
-            assert json.dumps(read_config(json.loads(resolved)).resolved()) == json.dumps(
+            assert json.dumps(load_config(json.loads(resolved)).resolved()) == json.dumps(
                 json.loads(resolved)  # in which the keys 1 and "1" have become one
             )
 

@@ -6,12 +6,12 @@ from support.run_envs import ACTION_SPACES, COUNTER
 
 import gymreplay as gr
 from gymreplay._cli.record import record
-from gymreplay._config.config import read_config
+from gymreplay._config.config import load_config
 from gymreplay._runs.recording import open_recording
 
 
 def run(*overrides, config=None):
-    with open_recording(read_config(config or {"env": COUNTER}, overrides)) as recording:
+    with open_recording(load_config(config or {"env": COUNTER}, overrides)) as recording:
         *_, tally = recording.progress
     assert tally.steps == len(recording.buffer)
     return recording.buffer

@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import gymreplay as gr
 from gymreplay._cli import app
-from gymreplay._config.config import read_config
+from gymreplay._config.config import load_config
 from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.recording import open_recording
 from gymreplay.wrappers import Record
@@ -37,7 +37,7 @@ def record(*arguments, exits=0):
 
 def stop_after(calls, *overrides):
     """As Ctrl-C does."""
-    with open_recording(read_config("run.yaml", overrides), resume=True) as recording:
+    with open_recording(load_config("run.yaml", overrides), resume=True) as recording:
         for _ in range(calls):
             next(recording.progress)
 

@@ -14,11 +14,11 @@ from support.workers import command, counts, descendants, notes, parts, record, 
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
-from gymreplay._config.config import read_config
+from gymreplay._config.config import load_config
 from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.build import make_buffer
-from gymreplay._runs.workers.owner import fill_for_a_batch
-from gymreplay._runs.workers.shipping import shipped
+from gymreplay._runs.workers.coordinator import fill_for_a_batch
+from gymreplay._runs.workers.ray_working_dir import shipped
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="looks for processes in /proc")
 
@@ -189,7 +189,7 @@ def test_hung_workers_end_with_a_killed_command_and_do_not_block_a_resume(in_c):
     [((), 2, True, 0), (("run.workers=1",), 1, False, 30), (("run.workers=1", ASYNC), 1, True, 25)],
 )
 def test_one_sigterm_ends_a_run_whose_envs_hang(monkeypatch, overrides, envs, in_c, kept):
-    monkeypatch.setattr("gymreplay._cli.interrupts._STOP_SECONDS", 0)
+    monkeypatch.setattr(sys.modules["gymreplay._cli.record"], "_STOP_SECONDS", 0)
 
     def terminate():
         wait_until(lambda: kit.hung() == envs)
@@ -219,7 +219,7 @@ def test_a_hung_worker_is_replaced(monkeypatch, in_c):
 def test_the_closing_batch_needs_only_the_start_of_the_dataset():
     record("run.workers=1", "run.steps=10")
     record("run.workers=1", "run.steps=301", "--resume")
-    config = read_config("run.yaml")
+    config = load_config("run.yaml")
     buffer, dataset = make_buffer(config, in_memory=True), Dataset("out")
     core_of(buffer).adopt(dataset.layout, dataset.found)
     fill_for_a_batch(buffer, config)
@@ -254,14 +254,14 @@ def write(*names):
 def test_only_code_and_named_files_go_to_a_cluster():
     wanted = ["helper.py", "nets/__init__.py", "nets/deep/__init__.py", "weights/best.pt"]
     write(*wanted, "nets/notes.txt", "weights/old.pt", "runs/a/x.py", ".venv/lib/x.py")
-    config = read_config("run.yaml", ["run.address=auto", "policy.kwargs.weights=weights/best.pt"])
+    config = load_config("run.yaml", ["run.address=auto", "policy.kwargs.weights=weights/best.pt"])
     with shipped(config) as (folders, runtime_env):
         root = Path(runtime_env["working_dir"])
         files = {path for path in root.rglob("*") if path.is_file()}
     assert files == {root / folders.working / name for name in [*wanted, "pilot.py"]}
     assert folders.config == folders.working
 
-    with shipped(read_config("cartpole", ["run.address=auto"])) as (_, runtime_env):
+    with shipped(load_config("cartpole", ["run.address=auto"])) as (_, runtime_env):
         assert runtime_env == {}
 
 
@@ -270,10 +270,10 @@ def test_a_submitted_job_keeps_its_own_working_dir(monkeypatch):
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", job)
     write("configs/a.yaml")
     Path("configs/a.yaml").write_text(Path("run.yaml").read_text())
-    config = read_config("configs/a.yaml", ["run.address=auto", "output=../shared"])
+    config = load_config("configs/a.yaml", ["run.address=auto", "output=../shared"])
     with shipped(config) as (folders, runtime_env):
         assert (folders.working, folders.config, runtime_env) == (Path(), Path("configs"), {})
 
-    config = read_config("configs/a.yaml", ["run.address=auto", "output=runs/lost"])
+    config = load_config("configs/a.yaml", ["run.address=auto", "output=runs/lost"])
     with pytest.raises(gr.ConfigError, match="inside the job's working_dir"), shipped(config):
         pass

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gymreplay as gr
-from gymreplay._config.config import read_config
+from gymreplay._config.config import load_config
 from gymreplay._runs.recording import open_recording
 from gymreplay._store import memory_budget
 
@@ -113,11 +113,11 @@ def test_the_tightest_control_group_above_the_process_counts(monkeypatch):
 @pytest.mark.filterwarnings("error")
 def test_a_run_is_refused_only_if_its_steps_cannot_fit(tmp_path):
     huge = "buffer.capacity=1e15", f"output={tmp_path / 'run'}"
-    refused = read_config("cartpole", [*huge, "run.steps=1e14"])
+    refused = load_config("cartpole", [*huge, "run.steps=1e14"])
     with pytest.raises(gr.ConfigError, match="buffer.capacity cannot fit"), open_recording(refused):
         pass
     assert list(tmp_path.iterdir()) == []
-    with open_recording(read_config("cartpole", [*huge, "run.steps=5"])) as recording:
+    with open_recording(load_config("cartpole", [*huge, "run.steps=5"])) as recording:
         assert len(list(recording.progress)) == 5
 
 

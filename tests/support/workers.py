@@ -20,7 +20,7 @@ import gymreplay as gr
 from gymreplay._cli import app
 from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.replay.verify import Replay
-from gymreplay._runs.workers.owner import _Owner
+from gymreplay._runs.workers.coordinator import _Coordinator
 from gymreplay._store.rows import RESETS, START
 from support import worker_policy
 
@@ -169,14 +169,14 @@ def killing_a_held_worker(path="out", at=50):
 @contextmanager
 def timing_out_once_hung(monkeypatch, workers=2):
     """Moves the owner's clock on once an env hangs and the other workers have finished."""
-    abort_hung, jumps = _Owner._abort_hung, [1001]
+    abort_hung, jumps = _Coordinator._abort_hung, [1001]
 
     def later(owner, engine):
         if jumps and hung() and len(owner._finished) == workers - 1:
             owner._clock += jumps.pop()
         abort_hung(owner, engine)
 
-    monkeypatch.setattr(_Owner, "_abort_hung", later)
+    monkeypatch.setattr(_Coordinator, "_abort_hung", later)
     yield
     assert not jumps
 

@@ -12,7 +12,7 @@ from support.wrapper_envs import IMAGE, Counter, Noise, pairs
 
 import gymreplay as gr
 from gymreplay._buffer.core import core_of
-from gymreplay._config.config import read_config
+from gymreplay._config.config import load_config
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.recording import open_recording
 from gymreplay._runs.resuming import recorded_in
@@ -328,7 +328,7 @@ def test_a_run_that_its_env_breaks_counts_no_cut_episode_as_finished(tmp_path, m
     spec = gym.envs.registration.EnvSpec("Breaks-v0", lambda: broken())
     monkeypatch.setitem(gym.registry, spec.id, spec)
     settings = {"env": {"id": spec.id, "num_envs": 2}, "run": {"steps": 50}}
-    config = read_config({**settings, "output": str(tmp_path / "run")})
+    config = load_config({**settings, "output": str(tmp_path / "run")})
     with pytest.raises(ZeroDivisionError), open_recording(config) as recording:
         list(recording.progress)
     assert recorded_in(tmp_path / "run") == Tally(steps=6, episodes=2)

@@ -16,7 +16,7 @@ import yaml
 from gymnasium import spaces
 
 from gymreplay._config.scalars import read_scalar
-from gymreplay._runs.starter.env_facts import EnvFacts
+from gymreplay._runs.starter.probe import EnvFacts
 
 _MEMORY = 4 * 10**9  # bytes that a full buffer's observations and actions may take
 _CAPACITIES = [digit * 10**power for power in range(7) for digit in (1, 2, 5)][:-2]  # to 1e6

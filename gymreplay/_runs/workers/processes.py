@@ -19,8 +19,7 @@ from multiprocessing.process import BaseProcess
 
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.workers import watchdog
-from gymreplay._runs.workers.messages import Ending, Failure, Finished, Message, Ready
-from gymreplay._runs.workers.shares import Share
+from gymreplay._runs.workers.protocol import Ending, Failure, Finished, Message, Ready, Share
 from gymreplay._runs.workers.worker import work
 
 _GO, _STOP = "go", "stop"

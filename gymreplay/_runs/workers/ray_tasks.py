@@ -14,9 +14,8 @@ from typing import Any
 from gymreplay._config.config import Config
 from gymreplay._optional import require
 from gymreplay._runs.loop import Tally
-from gymreplay._runs.workers.messages import Failure, Message, Ready
-from gymreplay._runs.workers.shares import Share
-from gymreplay._runs.workers.shipping import Folders, shipped
+from gymreplay._runs.workers.protocol import Failure, Message, Ready, Share
+from gymreplay._runs.workers.ray_working_dir import Folders, shipped
 from gymreplay._runs.workers.worker import work
 from gymreplay.distributed._ray import on_this_node
 

@@ -20,8 +20,7 @@ from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
 from gymreplay._runs.recording import run_recorder
 from gymreplay._runs.resuming import recorded_in_part
-from gymreplay._runs.workers.messages import Ending, Failure, Finished, Line, Mistake, Ready
-from gymreplay._runs.workers.shares import Share
+from gymreplay._runs.workers.protocol import Ending, Failure, Finished, Line, Mistake, Ready, Share
 from gymreplay._store.layout import Layout
 
 _REPORT_SECONDS = 0.1

@@ -1,11 +1,14 @@
-"""What an env is like, found by making it the way a config would."""
+"""Runs an env for a few steps: first to inspect it, then to try its starter config."""
 
 import re
 import shlex
+import tempfile
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +16,20 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import NameNotFound, NamespaceNotFound
 
-from gymreplay._config.config import Config, read_config
+from gymreplay._config.config import Config, load_config
 from gymreplay._config.settings import Settings
 from gymreplay._config.source_locations import Places
-from gymreplay._errors import ConfigError
+from gymreplay._errors import ConfigError, InvalidInput
 from gymreplay._runs.build import make_buffer, make_recorder
 from gymreplay._runs.callables import parameter_names
 from gymreplay._runs.envs import EnvMaker
 from gymreplay._runs.policies import make_policy
+from gymreplay._runs.recording import open_recording
 from gymreplay._runs.registry import package_of, register_id, versions_of
 from gymreplay.wrappers import make_atari
 
+_MOST_STEPS = 200
+_MOST_SECONDS = 2.0  # after the first step
 _KWARGS = "env.kwargs."
 _MISSING_ARGUMENTS = re.compile(
     r"\S+ missing \d+ required [\w-]+ arguments?: ((?:'\w+',? ?(?:and )?)+)"
@@ -82,7 +88,7 @@ def _read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
             fix = "set it in the config that init writes, or pass it to record"
             raise ConfigError(f"{key} is a setting, not an argument for the env; {fix}")
         overrides.append(_KWARGS + argument)
-    return read_config({"env": "any"}, overrides).settings.env.kwargs
+    return load_config({"env": "any"}, overrides).settings.env.kwargs
 
 
 def _control_task(env_id: str, given: dict[str, Any], places: Places) -> EnvFacts:
@@ -115,7 +121,7 @@ def _registered_env(env_id: str, given: dict[str, Any], places: Places) -> EnvFa
 
 
 def _config(places: Places, **env: Any) -> Config:
-    return Config(read_config({"env": env, "buffer": {"capacity": 100}}).settings, places)
+    return Config(load_config({"env": env, "buffer": {"capacity": 100}}).settings, places)
 
 
 def _make(config: Config) -> gym.Env[Any, Any]:
@@ -176,3 +182,23 @@ def _hint(env_id: str) -> str:
 def _version(spec: EnvSpec) -> tuple[bool, int]:
     """Newer sorts later. Gymnasium's namespaces of JAX envs repeat plain names, and give way."""
     return spec.namespace in (None, "ALE"), spec.version or 0
+
+
+def try_config(text: str, env_id: str, folder: Path | None) -> None:
+    """Records into a temporary dataset, past an episode's end if one comes soon."""
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "starter.yaml")
+        file.write_text(text, encoding="utf-8")
+        config = load_config(file)
+        settings = config.settings.model_copy(update={"output": str(Path(scratch, "output"))})
+        config = replace(config, settings=settings, places=Places(env_id, folder))
+        try:
+            with open_recording(config) as recording:
+                deadline, has_ended = None, False
+                for tally in islice(recording.progress, _MOST_STEPS):
+                    deadline = deadline or time.monotonic() + _MOST_SECONDS
+                    if has_ended or time.monotonic() > deadline:
+                        break
+                    has_ended = tally.episodes > 0
+        except InvalidInput as error:
+            raise ConfigError(f"{env_id} cannot be recorded: {error}") from error

@@ -5,14 +5,14 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from gymreplay import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
 from gymreplay._datasets.filesystem.files import writing
-from gymreplay._datasets.filesystem.locations import as_location
+from gymreplay._datasets.filesystem.locations import Location, as_location
 from gymreplay._datasets.manifest import Manifest
 from gymreplay._datasets.multi_writer import SharedDataset
 from gymreplay._datasets.reader import Dataset
@@ -21,8 +21,7 @@ from gymreplay._runs.build import blame_output, make_buffer
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.recording import Recording, check_run, in_use, tidy_output
 from gymreplay._runs.resuming import recorded_in_part
-from gymreplay._runs.workers.messages import Engine, Failure, Finished, Message, Ready
-from gymreplay._runs.workers.shares import Share, amounts, share_out
+from gymreplay._runs.workers.protocol import Engine, Failure, Finished, Message, Ready, Share
 from gymreplay._schema import Schema
 
 _POLL_SECONDS = 0.1
@@ -61,7 +60,7 @@ def open_shared_recording(
                 dataset.ensure_parts(count)
         held = {part: held.get(part, Tally()) for part in dataset.parts}
         shares = share_out(config, held, dataset.manifest)
-        progress = _Owner(config, dataset, buffer, shares, tell).run(start, stop, earlier)
+        progress = _Coordinator(config, dataset, buffer, shares, tell).run(start, stop, earlier)
         stack.callback(progress.close)
         yield Recording(buffer, earlier, progress)
 
@@ -87,7 +86,7 @@ def _engine_of(config: Config) -> StartEngine:
     return Processes
 
 
-class _Owner:
+class _Coordinator:
     def __init__(
         self,
         config: Config,
@@ -208,3 +207,22 @@ class _Owner:
         else:
             advice = "Once the cause is fixed, carry on with --resume"
             self._tell(f"Worker {worker} {failure.what}; giving up on it. {advice}.")
+
+
+def amounts(config: Config, earlier: Tally) -> list[int]:
+    """What is left of the run, split evenly. Workers that would get nothing are left out."""
+    run = config.settings.run
+    left = max(run.goal - earlier.of(run.unit), 0)
+    each, spare = divmod(left, run.workers)
+    return [each + (worker < spare) for worker in range(min(run.workers, left))]
+
+
+def share_out(config: Config, held: Mapping[Location, Tally], manifest: Manifest) -> list[Share]:
+    """Workers take the last parts, so that a lone one writes where a plain run would."""
+    earlier = sum(held.values(), Tally())
+    split = amounts(config, earlier)
+    parts = list(held)[len(held) - len(split) :]
+    return [
+        Share(worker, amount, part, held[part], config, earlier, manifest)
+        for worker, (amount, part) in enumerate(zip(split, parts, strict=True))
+    ]

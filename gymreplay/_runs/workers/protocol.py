@@ -1,12 +1,46 @@
-"""What workers and the owner of their dataset tell each other, and who carries it."""
+"""The protocol between the coordinator and its workers: their jobs, messages and engines."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+from gymreplay._config.config import Config
+from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.manifest import Manifest
 from gymreplay._errors import GymReplayError
 from gymreplay._runs.loop import Tally
+from gymreplay._runs.resuming import derived_seed, rest_of, with_run
+
+
+@dataclass(frozen=True)
+class Share:
+    """One worker's job. A replacement gets the same, and learns from the part what is left."""
+
+    worker: int
+    amount: int  # steps or episodes, as the config counts
+    part: Location
+    held: Tally  # by the part, before this run
+    config: Config
+    earlier: Tally  # in the whole dataset, before this run
+    manifest: Manifest  # of the dataset, before this run
+
+    @property
+    def run_seed(self) -> int:
+        return rest_of(self.config, self.earlier).settings.run.seed
+
+    def rest(self, done: Tally) -> Config:
+        """The run that completes this share, of which the part has `done`."""
+        seed, unit = self.run_seed, self.config.settings.run.unit
+        if self.worker or done.steps:
+            seed = derived_seed(seed, 3, self.worker, done.steps)
+        return with_run(self.config, seed=seed, **{unit: max(self.amount - done.of(unit), 0)})
+
+    def is_met_by(self, done: Tally) -> bool:
+        return done.of(self.config.settings.run.unit) >= self.amount
+
+    def with_config(self, config: Config) -> "Share":
+        return dataclasses.replace(self, config=config)
 
 
 @dataclass(frozen=True)
