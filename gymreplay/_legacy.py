@@ -1,9 +1,10 @@
-"""Module paths that have moved, but that stored pickles, datasets and env specs still name."""
+"""Keeps stored pickles, datasets and env specs loading when private modules move."""
 
 import functools
 import importlib
 import sys
 from types import ModuleType
+from typing import Any, SupportsIndex
 
 # For each old module: the module that now has its classes, and their names.
 _MOVED: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -22,6 +23,21 @@ _MOVED: dict[str, tuple[str, tuple[str, ...]]] = {
     "wrappers._pointwise": (".wrappers", ("AbsorbingState", "BitDepth", "Quantize")),
     "wrappers._sub_envs": (".wrappers._gymnasium_compat", ("_TappedStep",)),
 }
+
+
+class PublicClass:
+    """Pickles a class by its name in `gymreplay`, not by the private module that defines it."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        reduced, name = super().__reduce_ex__(protocol), type(self).__name__
+        if getattr(sys.modules["gymreplay"], name, None) is not type(self):  # A subclass.
+            return reduced
+        return new_object, (name,), *reduced[2:]
+
+
+def new_object(name: str) -> object:
+    """Pickles name this function, so it must never move."""
+    return object.__new__(getattr(sys.modules["gymreplay"], name))
 
 
 def install_old_modules() -> None:

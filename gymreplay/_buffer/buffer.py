@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-
 from gymreplay._buffer import indexing, notebook
 from gymreplay._buffer.core import BufferCore, LocalBuffer, checked_settings
 from gymreplay._buffer.torch_dataset import Items
@@ -16,10 +14,10 @@ from gymreplay._buffer.writers.row_builder import build_rows
 from gymreplay._checks import check_bool, check_float, check_int, checked_seed
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._legacy import PublicClass
 from gymreplay._sampling import Batch, Prioritized, Transitions, View
 from gymreplay._sampling.device_transfer import checked_device
-from gymreplay._sampling.index import STEPS, ItemRule
-from gymreplay._sampling.keys import checked_keys, checked_ranks
+from gymreplay._sampling.keys import checked_keys
 from gymreplay._sampling.prefetch import BatchStream, stream_of
 from gymreplay._sampling.sampler import no_priorities
 from gymreplay._sampling.view import checked_view
@@ -27,6 +25,7 @@ from gymreplay._schema import Schema
 from gymreplay._store.backends import Storage
 from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
+from gymreplay._store.rows import Rows, Sparse
 from gymreplay._store.stats import Stats
 from gymreplay._threads import import_uninterrupted
 from gymreplay._transforms import Transform
@@ -38,29 +37,29 @@ if TYPE_CHECKING:
 _TRANSITIONS = Transitions()
 
 
-class ReplayBuffer(LocalBuffer):
+class ReplayBuffer(PublicClass, LocalBuffer):
     """Stores experience once, exactly, and samples it through any view.
 
     Args:
-        capacity: Steps held, over all envs and sources together; the oldest go first. Memory is
-            taken as it fills. None: no limit.
+        capacity: Steps held, over all envs and sources together; the oldest are evicted
+            first (FIFO). Memory is allocated as it fills. None: no limit.
         view: What `sample` returns unless it is given another view.
         device: Where batches arrive: any torch device, or "auto".
         dtype: The dtype of a batch's floating fields (None: as stored). Rewards, discounts,
             weights and values never go below float32.
         transforms: Applied when sampling, after those that a recorder found.
-        priority: Draw the items of `view` by priority. Other views are drawn uniformly.
+        priority: Prioritised replay (PER) for `view`. Other views are drawn uniformly.
         max_episodes: Also keep no more than this many finished episodes.
         compress: Lossless compression of images in RAM. "auto" compresses where that costs no
             speed; True also uses zstd, for frames under a moving camera.
         storage: "ram"; "device", to keep observations and actions on `device`; or "disk", for
             more than fits in RAM, in memory-mapped files under TMPDIR or /var/tmp.
-        path: Also stream everything recorded to this dataset, a folder or a URI, carrying on
-            from what it holds.
-        seed: Of the draws and the noise.
+        path: Also stream everything recorded to this dataset, a folder or a URI. Steps that
+            it already holds are loaded first.
+        seed: Seeds the draws, and the noise of transforms.
         flush_seconds: How long a recorded step may wait before it is written to `path`.
         observation_space: With `action_space`, what `add` will be given. By default the first
-            recorder or the first `add` settles that.
+            recorder or the first `add` decides them.
         action_space: See `observation_space`.
     """
 
@@ -100,11 +99,9 @@ class ReplayBuffer(LocalBuffer):
         self._core, self._store, self._sampler = core, core.store, core.sampler
         self._has_warned_of_update = False
 
-    # What it is
-
     @property
     def capacity(self) -> int | None:
-        """The most steps that it holds."""
+        """The maximum number of steps, or None."""
         return self._store.capacity
 
     @property
@@ -124,7 +121,7 @@ class ReplayBuffer(LocalBuffer):
 
     @property
     def action_space(self) -> Space | None:
-        """None until it is known."""
+        """The action space. None until it is known."""
         return None if self._store.layout is None else self._store.layout.action.space
 
     @property
@@ -140,11 +137,11 @@ class ReplayBuffer(LocalBuffer):
 
     @property
     def stats(self) -> Stats:
-        """What it holds now, in numbers."""
+        """Counts of steps and episodes, their lengths and returns, and memory."""
         return self._store.stats()
 
     def __len__(self) -> int:
-        """The steps held."""
+        """The number of steps held."""
         return self._store.peek(lambda: self._store.pool.steps)
 
     def __repr__(self) -> str:
@@ -182,7 +179,7 @@ class ReplayBuffer(LocalBuffer):
         return self._store.read(self._sampler.get, key, self._chosen(view), chain)
 
     def batches(self, n: int, view: View | None = None, *, shuffle: bool = True) -> Iterator[Batch]:
-        """One pass: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
+        """One epoch: every item once, `n` at a time. Unshuffled: env by env, oldest first."""
         return self._sampler.one_pass(check_int("n", n), self._chosen(view), shuffle)
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
@@ -193,7 +190,7 @@ class ReplayBuffer(LocalBuffer):
         return stream_of(self.sample, n, self._chosen(view), prefetch)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
-        """Set these items' priorities, usually to their absolute errors. Stale keys are ignored."""
+        """Set items' priorities, usually to their absolute TD errors. Evicted keys are ignored."""
         self._store.change_soon(self._sampler.update_priorities, key, priority)
 
     def count(self, view: View | None = None) -> int:
@@ -214,18 +211,7 @@ class ReplayBuffer(LocalBuffer):
 
         All NumPy, as stored: one frame rather than a stack. Steps run env by env, oldest first.
         """
-        return self._store.read(self._stored, index)
-
-    def _stored(self, index: Any) -> Any:
-        steps = self._sampler.indexes.get(ItemRule(STEPS))
-        if isinstance(index, str):
-            ranks = np.arange(steps.count, dtype=np.int64)
-            return indexing.read_field(self._store, steps.keys_at(ranks), index)
-        if isinstance(index, slice):
-            index = np.arange(*index.indices(steps.count), dtype=np.int64)
-        keys = steps.keys_at(checked_ranks(index, steps.count))
-        fields = indexing.read_steps(self._store, keys)
-        return fields if np.ndim(index) else indexing.pick(fields, 0)
+        return self._store.read(indexing.read_index, self._sampler, index)
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's steps in one call."""
@@ -270,7 +256,7 @@ class ReplayBuffer(LocalBuffer):
     ) -> None:
         """Store one step. Give each env its own `lane`.
 
-        If `obs` is not that lane's last `next_obs`, or `step` does not follow on, there is a gap:
+        If `obs` is not that lane's last `next_obs`, or `step` is not the next one, there is a gap:
         nothing reads across it, but flags, `step` and the episode count stay as given.
         """
         outcome = reward, check_bool("terminated", terminated), check_bool("truncated", truncated)
@@ -337,10 +323,16 @@ class ReplayBuffer(LocalBuffer):
         if place.kind == "disk" and get_spawning_popen() is not None:
             return {"shared": core}  # The new process maps the same files, and copies no rows.
         machine = {"device": place.device, "storage": place.kind, "compress": place.compress}
+        # Plain data and public classes, so that private names can change.
+        schema, layout = core.schema, core.schema.layout
+        spaces = layout and (layout.obs.space, layout.action.space, layout.declared)
         return {
             "arguments": {**core.settings, **machine},
-            "description": (core.schema.layout, core.schema.found, core.schema.provenance),
-            "chunks": list(self._store.export()),
+            "schema": (spaces, schema.found, schema.provenance),
+            "rows": [
+                (rows.records, {name: tuple(values) for name, values in rows.sparse.items()})
+                for rows in self._store.export()
+            ],
             "state": core.state(),
         }
 
@@ -349,7 +341,18 @@ class ReplayBuffer(LocalBuffer):
             self._use(pickled["shared"])
         else:
             ReplayBuffer.__init__(self, **pickled["arguments"])
-            self._core.adopt_schema(Schema(*pickled["description"]))
-            self._core.restore(pickled["state"], pickled["chunks"])
+            schema, chunks = _unpickled(pickled)
+            self._core.adopt_schema(schema)
+            self._core.restore(pickled["state"], chunks)
         if "copy" in pickled and self._sampler.seeds.take_copy_number(*pickled["copy"]):
             self._store.become_copy()
+
+
+def _unpickled(pickled: dict[str, Any]) -> tuple[Schema, list[Rows]]:
+    if "description" in pickled:  # Version 0.1 pickled these objects themselves.
+        return Schema(*pickled["description"]), pickled["chunks"]
+    spaces, found, provenance = pickled["schema"]
+    return Schema(spaces and Layout(*spaces), found, provenance), [
+        Rows(records, {name: Sparse(*values) for name, values in sparse.items()})
+        for records, sparse in pickled["rows"]
+    ]

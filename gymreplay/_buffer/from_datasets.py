@@ -1,4 +1,4 @@
-"""Putting datasets in an empty buffer: one as it was written, several, or a damaged one's rest."""
+"""Loading datasets into an empty buffer: a save, streams, or what is left of a damaged one."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from gymreplay._store.store import Store
 
 @dataclass(frozen=True)
 class Input:
-    """A dataset's rows. `read` takes the store that they are for."""
+    """A dataset's rows. `read` takes the destination store, to skip rows that it would evict."""
 
     path: Location
     manifest: Manifest
@@ -80,11 +80,11 @@ def fill_as_written(core: BufferCore, dataset: Dataset, *, keep_random: bool) ->
     """A save comes back with its keys, priorities and running episodes."""
     core.note(dataset.provenance)
     whole = _whole(dataset)
-    _make_ready(core, whole)
+    _prepare(core, whole)
     if dataset.kind != "save":
         _append(core, whole, first_lane=0)
         return
-    with _blamed_on(dataset.path):
+    with _naming_dataset(dataset.path):
         state = dataset.state()
         if not keep_random:
             state = {key: state[key] for key in state if not key.startswith("random")}
@@ -99,16 +99,16 @@ def fill(core: BufferCore, inputs: Sequence[Input]) -> None:
     lanes_used = 0
     for each in inputs:
         steps_before = core.store.stats().total_steps
-        with _blamed_on(each.path):
-            _make_ready(core, each)
+        with _naming_dataset(each.path):
+            _prepare(core, each)
         lanes_used = _append(core, each, lanes_used)
         if each.damage:
             warnings.warn(
-                _losses(each, core.store.stats().total_steps - steps_before), stacklevel=3
+                _damage_report(each, core.store.stats().total_steps - steps_before), stacklevel=3
             )
 
 
-def _make_ready(core: BufferCore, given: Input) -> None:
+def _prepare(core: BufferCore, given: Input) -> None:
     if given.manifest.schema.layout is not None:
         core.adopt(given.manifest.schema.layout, given.manifest.schema.found)
     budget, rows = core.store.budget, min(given.rows, core.store.capacity or given.rows)
@@ -117,9 +117,9 @@ def _make_ready(core: BufferCore, given: Input) -> None:
 
 
 def _append(core: BufferCore, given: Input, first_lane: int) -> int:
-    """A group at a time, and cuts what was running. Gives the first lane that is still free."""
+    """Append each row group, then cut the running episodes. Returns the next free lane."""
     store, lanes_used = core.store, first_lane
-    with _blamed_on(given.path):
+    with _naming_dataset(given.path):
         for rows in given.read(store):
             if len(rows):
                 rows.records["lane"] += first_lane
@@ -130,7 +130,7 @@ def _append(core: BufferCore, given: Input, first_lane: int) -> int:
 
 
 @contextmanager
-def _blamed_on(path: Location) -> Iterator[None]:
+def _naming_dataset(path: Location) -> Iterator[None]:
     try:
         yield
     except DatasetError:
@@ -139,7 +139,7 @@ def _blamed_on(path: Location) -> Iterator[None]:
         raise DatasetError(f"{path} cannot be loaded: {error}") from error
 
 
-def _losses(damaged: Input, rescued: int) -> str:
+def _damage_report(damaged: Input, rescued: int) -> str:
     lines = [f"{damaged.path} is damaged; {rescued:,} steps were rescued.", *damaged.damage]
     if beside := damaged.sound_steps - rescued:
         lines.append(f"{beside:,} steps of episodes that touch the damage were left out too")

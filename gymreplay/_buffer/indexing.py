@@ -1,4 +1,4 @@
-"""Steps and episodes as they are stored: NumPy, with no transforms and no cast."""
+"""`buffer[...]`, `episode` and `update`: steps as they are stored, as NumPy arrays."""
 
 import math
 from typing import Any
@@ -15,6 +15,9 @@ from gymreplay._sampling.extras import (
     stored_weights,
     write_stepless,
 )
+from gymreplay._sampling.index import STEPS, ItemRule
+from gymreplay._sampling.keys import checked_ranks
+from gymreplay._sampling.sampler import Sampler
 from gymreplay._store.layout import Tree
 from gymreplay._store.rows import (
     EXTRAS,
@@ -31,29 +34,42 @@ from gymreplay._store.values import as_array, extra_values
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "step", "key", "weight")
 
 
+def read_index(sampler: Sampler, index: Any) -> Any:
+    """The result of `buffer[index]`."""
+    store, steps = sampler.store, sampler.indexes.get(ItemRule(STEPS))
+    if isinstance(index, str):
+        return read_field(store, steps.keys_at(np.arange(steps.count, dtype=np.int64)), index)
+    if isinstance(index, slice):
+        index = np.arange(*index.indices(steps.count), dtype=np.int64)
+    keys = steps.keys_at(checked_ranks(index, steps.count))
+    fields = {name: read_field(store, keys, name) for name in FIELDS}
+    fields |= _read_extras(store, store.pool.rows_of(keys), store.pool.rows_of(keys + 1))
+    return fields if np.ndim(index) else pick(fields, 0)
+
+
 def read_field(store: Store, keys: Ints, name: str) -> Any:
     """One field, or one extra, of the steps with these keys."""
     pool, layout = store.pool, store.layout
-    rows, led_to = pool.rows_of(keys), pool.rows_of(keys + 1)
+    rows, next_rows = pool.rows_of(keys), pool.rows_of(keys + 1)
     if layout is not None and name in ("obs", "next_obs"):
-        return _read_tree(store, layout.obs, rows if name == "obs" else led_to)
+        return _read_tree(store, layout.obs, rows if name == "obs" else next_rows)
     if layout is not None and name == "action":
-        return _read_tree(store, layout.action, led_to)
+        return _read_tree(store, layout.action, next_rows)
     match name:
         case "obs" | "next_obs" | "action":
             return np.zeros(0)
         case "reward":
-            return pool.header("reward", led_to)
+            return pool.header("reward", next_rows)
         case "terminated" | "truncated":
             bit = TERMINATED if name == "terminated" else TRUNCATED
-            return pool.header("flags", led_to) & bit != 0
+            return pool.header("flags", next_rows) & bit != 0
         case "step":
             return pool.header("step", rows).astype(np.int64)
         case "key":
             return keys
         case "weight":
             return stored_weights(store, keys, np.dtype(np.float64))
-    extras = _read_extras(store, rows, led_to)
+    extras = _read_extras(store, rows, next_rows)
     if name in extras:
         return extras[name]
     if name in extras["extras"]:
@@ -62,14 +78,8 @@ def read_field(store: Store, keys: Ints, name: str) -> Any:
     raise KeyError(f"the buffer has no column {name!r}; it has {known}")
 
 
-def read_steps(store: Store, keys: Ints) -> dict[str, Any]:
-    pool = store.pool
-    fields = {name: read_field(store, keys, name) for name in FIELDS}
-    return fields | _read_extras(store, pool.rows_of(keys), pool.rows_of(keys + 1))
-
-
 def pick(fields: Any, place: int) -> Any:
-    """One step out of `read_steps`. Absent text is "", which a DataLoader can collate."""
+    """One step of a batch of fields. Absent text is "", which a DataLoader can collate."""
     if isinstance(fields, dict):
         return {name: pick(member, place) for name, member in fields.items()}
     if isinstance(fields, tuple):
@@ -100,7 +110,7 @@ def read_episode(store: Store, number: int) -> dict[str, Any]:
 
 def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = False) -> None:
     """Overwrite extras at the keys that are still held, or raise and change nothing."""
-    rows, led_to = store.pool.step_rows(keys.ravel())
+    rows, next_rows = store.pool.step_rows(keys.ravel())
     sparse, places = {}, {}
     for name, given in named_values(extras):
         of_obs = name in store.sparse.of_observations
@@ -113,15 +123,17 @@ def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = Fals
         flat = _flatten(column, given, keys.shape)
         places[column], values = extra_values(column, flat, keys.size, wanted=rows >= 0)
         sparse[column] = Sparse(rows[places[column]], values)
-        if not of_obs and len(stepless := rows[places[column] & (led_to < 0)]):
-            sparse[STEPLESS] = Sparse(stepless[:1], objects([{}]))  # Only to have the column made.
+        if not of_obs and len(stepless := rows[places[column] & (next_rows < 0)]):
+            sparse[STEPLESS] = Sparse(
+                stepless[:1], objects([{}])
+            )  # Only so that the column is created.
     if dry_run:
         store.sparse.admit(sparse, dry_run=True)
         return
     store.note_change()
     for column, (own_rows, values) in store.sparse.admit(sparse).items():
         if column.startswith(EXTRAS):
-            targets = led_to[places[column]]
+            targets = next_rows[places[column]]
             if (is_stepless := targets < 0).any():
                 name = column.removeprefix(EXTRAS)
                 write_stepless(store.sparse, name, own_rows[is_stepless], values[is_stepless])
@@ -146,13 +158,13 @@ def _read_tree(store: Store, tree: Tree, rows: Ints) -> Any:
     return tree.unflatten([_listed(store.gather_on_host(leaf, rows)) for leaf in tree.leaves])
 
 
-def _read_extras(store: Store, rows: Ints, led_to: Ints) -> dict[str, dict[str, Any]]:
-    own = [*step_extras(store.sparse, rows, led_to), *observation_extras(store.sparse, rows)]
+def _read_extras(store: Store, rows: Ints, next_rows: Ints) -> dict[str, dict[str, Any]]:
+    own = [*step_extras(store.sparse, rows, next_rows), *observation_extras(store.sparse, rows)]
     fields = {
         "extras": {name: _listed(values) for name, values, _ in own},
         "present": {name: present for name, _, present in own},
     }
-    if following := list(observation_extras(store.sparse, led_to)):
+    if following := list(observation_extras(store.sparse, next_rows)):
         fields["next_extras"] = {name: _listed(values) for name, values, _ in following}
         fields["next_present"] = {name: present for name, _, present in following}
     return fields

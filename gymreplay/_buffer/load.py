@@ -1,4 +1,4 @@
-"""`gr.load`: which settings a loaded buffer gets, and where it writes."""
+"""`gr.load`: opening datasets as a buffer."""
 
 import os
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ def load(
     """Opens a dataset, or several, as one buffer. Each is a folder or a URI such as `s3://...`.
 
     `view` and the other arguments of `ReplayBuffer` default to those of the buffer that wrote it,
-    but for `device` and `storage`. A save comes back as it was: its capacity, keys and random
+    except `device` and `storage`. A save comes back as it was: its capacity, keys and random
     state. A streamed dataset gets room for all of its steps, and its unfinished episodes are cut.
 
     Several datasets get room for all their steps, each in lanes of its own, with the settings of

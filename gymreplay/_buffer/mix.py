@@ -14,6 +14,7 @@ from gymreplay._buffer.writers.env_writer import named_values
 from gymreplay._checks import check_float, check_int
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
+from gymreplay._legacy import PublicClass
 from gymreplay._sampling import Batch, View
 from gymreplay._sampling.batch_ops import join_batches
 from gymreplay._sampling.keys import (
@@ -32,17 +33,17 @@ from gymreplay._store.values import as_array
 from gymreplay._transforms import Transform
 
 
-class Mix:
+class Mix(PublicClass):
     """Samples several buffers in fixed shares, such as an expert's and an agent's.
 
-    A batch has the first buffer's items first, and a field `source`: each item's place in
+    A batch has the first buffer's items first, and a field `source`: each item's index in
     `buffers`. Its keys belong to the mix, whose updates reach the buffer that they came from.
 
     Args:
         buffers: Their batches must have the same shapes and device. Kept as `buffers`.
         shares: One for each, in any unit; by default equal. Where a batch does not divide
             exactly, counts are rounded at random, so that the shares hold on average.
-        seed: For that rounding. Each buffer draws its items with its own seed.
+        seed: Seeds that rounding. Each buffer draws its items with its own seed.
     """
 
     def __init__(
@@ -123,7 +124,7 @@ class Mix:
         return stream_of(self.sample, n, None if view is None else checked_view(view), prefetch)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
-        """Set priorities by the keys of a mixed batch. Buffers that have none are passed over.
+        """Set priorities by the keys of a mixed batch. Buffers without priorities are skipped.
 
         If any key or priority is refused, no buffer changes.
         """
@@ -132,9 +133,10 @@ class Mix:
         keys, values = checked_priorities(key, priority, self._key_bound)
         parts = list(self._by_source(keys))
         for buffer, _, own_keys in parts:
-            core_of(buffer).store.read(checked_keys, core_of(buffer).store, own_keys)
-            if (priorities := core_of(buffer).sampler.priorities) is not None:
-                core_of(buffer).store.read(priorities.check, own_keys)
+            core = core_of(buffer)
+            core.store.read(checked_keys, core.store, own_keys)
+            if core.sampler.priorities is not None:
+                core.store.read(core.sampler.priorities.check, own_keys)
         for buffer, is_own, own_keys in parts:
             if core_of(buffer).sampler.priority:
                 buffer.update_priorities(own_keys, values[is_own])

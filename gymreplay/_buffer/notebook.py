@@ -1,4 +1,4 @@
-"""How a buffer shows itself: one line in a terminal, and a card of HTML in a notebook.
+"""A buffer's `repr`: one line in a terminal, and an HTML card in a notebook.
 
 Nothing here samples, so looking at a buffer never changes its next batch.
 """
@@ -114,7 +114,7 @@ def _samples(store: Store) -> Iterator[str]:
     """Frames if there are any, and otherwise a table of steps."""
     if store.layout is None or not store.pool.steps:
         return
-    caption, first, last = _stretch(store)
+    caption, first, last = _rows_to_show(store)
     leaves = store.layout.obs.leaves
     pictures = [leaf for leaf in leaves if is_picture(leaf.shape, leaf.dtype)]
     for leaf in pictures[:_MOST_PICTURES]:
@@ -123,8 +123,8 @@ def _samples(store: Store) -> Iterator[str]:
         yield _div(_FAINT, f"Steps {caption}") + _table(store, first, last)
 
 
-def _stretch(store: Store) -> tuple[str, int, int]:
-    """Words for what is shown, and the keys of its first and last rows."""
+def _rows_to_show(store: Store) -> tuple[str, int, int]:
+    """A caption, and the keys of the first and last rows to show."""
     episodes = store.pool.finished_episodes()
     if len(episodes):
         first, last, _, score = episodes[-1].tolist()
@@ -171,12 +171,12 @@ def _table(store: Store, first: int, last: int) -> str:
     assert store.layout is not None
     pool, keys = store.pool, _spread(first, last - 1)
     is_step = pool.header("flags", pool.rows_of(keys + 1)) & (START | SPENT) == 0
-    rows, led_to = pool.rows_of(keys[is_step]), pool.rows_of(keys[is_step] + 1)
+    rows, next_rows = pool.rows_of(keys[is_step]), pool.rows_of(keys[is_step] + 1)
     columns = {"step": pool.header("step", rows)}
-    for tree, at in ((store.layout.obs, rows), (store.layout.action, led_to)):
+    for tree, at in ((store.layout.obs, rows), (store.layout.action, next_rows)):
         for leaf in tree.leaves[:_MOST_COLUMNS]:
             columns[leaf.name] = store.gather_on_host(leaf, at)
-    columns["reward"] = pool.header("reward", led_to)
+    columns["reward"] = pool.header("reward", next_rows)
 
     lines = [_line("th", columns)]
     lines += [_line("td", map(_cell, step)) for step in zip(*columns.values(), strict=True)]
@@ -192,7 +192,7 @@ def _line(tag: str, cells: Iterable[str]) -> str:
     return f'<tr style="background:none">{inner}</tr>'
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, np.ndarray):
         return np.array2string(
             value, separator=", ", threshold=6, edgeitems=2, formatter={"float_kind": _number}

@@ -1,11 +1,24 @@
 """What sampling returns."""
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
+
+from gymreplay._legacy import PublicClass
+from gymreplay._store.rows import Array
+
+if TYPE_CHECKING:
+    import torch
+    import typing_extensions
+
+    Field = typing_extensions.TypeVar("Field", default=torch.Tensor)
+else:
+    Field = TypeVar("Field")
 
 # The fields that have no time axis in any view.
 PER_ITEM_FIELDS = (
@@ -16,22 +29,53 @@ _LATE_FIELDS = ("terminated", "truncated", "discount", "absorbing", "key", "weig
 _FIELDS = ("obs", "action", "reward", "next_obs", *_LATE_FIELDS)  # The order of `as_dict`.
 
 
-class Batch:
+class Batch(PublicClass, Generic[Field]):
     """Named fields, as attributes: tensors, dicts and tuples of tensors, or lists for text.
 
     Which fields there are depends on the view; `as_dict` gives them all. A batch is the caller's
     own: writing to it changes nothing else, and no later call changes it.
     """
 
+    # Declared for editors and type checkers. docs/views.md says which view has which.
+    obs: Any  # A tensor, or dicts, tuples and lists, as the space has them.
+    action: Any
+    next_obs: Any
+    reward: Field
+    terminated: Field
+    truncated: Field
+    discount: Field
+    key: Field
+    step: Field
+    weight: Field
+    probability: Field
+    absorbing: Field
+    relabelled: Field
+    source: Field
+    mask: Field
+    first: Field
+    done: Field
+    keys: Field
+    length: Field
+    value: Field
+    policy: Field
+    reward_mask: Field
+    value_mask: Field
+    extras: dict[str, Any]
+    next_extras: dict[str, Any]
+    start_extras: dict[str, Any]
+    present: dict[str, Field]
+    next_present: dict[str, Field]
+    start_present: dict[str, Field]
+
     # Fields that become tensors when they are first read. That takes as long as gathering a small
     # field, and no agent reads them all.
-    _arrays: Mapping[str, Any] = MappingProxyType({})
+    _arrays: Mapping[str, Array] = MappingProxyType({})
 
     def __init__(self, **fields: Any) -> None:
         self.__dict__ = fields
 
     @classmethod
-    def _with_arrays(cls, fields: dict[str, Any], arrays: Mapping[str, Any]) -> "Batch":
+    def _with_arrays(cls, fields: dict[str, Any], arrays: Mapping[str, Array]) -> Batch[Field]:
         batch = cls.__new__(cls)
         fields["_arrays"] = arrays
         batch.__dict__ = fields
@@ -54,23 +98,23 @@ class Batch:
 
     def __len__(self) -> int:
         """The number of items."""
-        return len(self.key)
+        return len(self.key)  # type: ignore[arg-type]
 
-    def to(self, device: Any, *, non_blocking: bool = False) -> "Batch":
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> Batch:
         """The batch as tensors on a torch device."""
         import torch
 
         return self._map(lambda array: torch.as_tensor(array).to(device, non_blocking=non_blocking))
 
-    def numpy(self) -> "Batch":
+    def numpy(self) -> Batch[Array]:
         """The batch as NumPy arrays. bfloat16, which NumPy lacks, becomes float32."""
         return self._map(_to_numpy)
 
-    def pin_memory(self) -> "Batch":
+    def pin_memory(self) -> Batch:
         """The batch in pinned memory, as a torch DataLoader asks for."""
         return self._map(lambda tensor: tensor.pin_memory())
 
-    def _map(self, change: Callable[[Any], Any]) -> "Batch":
+    def _map(self, change: Callable[[Any], Any]) -> Batch[Any]:
         return Batch(**map_arrays(change, self.as_dict()))
 
     def __repr__(self) -> str:

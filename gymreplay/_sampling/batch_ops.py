@@ -1,4 +1,4 @@
-"""Several batches of one kind of view, as one."""
+"""Concatenating, reordering and padding batches, for `Mix` and sharded buffers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,7 +30,7 @@ def join_batches(batches: Sequence[Batch], time_major: bool) -> Batch:
 
 
 def reordered(batch: Batch, order: Ints, time_major: bool) -> Batch:
-    """The items at these places."""
+    """The items at these positions."""
     places = batch.key.new_tensor(order)
 
     def take(name: str, values: Any) -> Any:
@@ -64,7 +64,7 @@ def lengthened(batch: Batch, steps: int, time_major: bool) -> Batch:
 
 
 def _changed(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
-    """With each tensor and list changed, given the name of the field that it is in."""
+    """Apply `change(field name, value)` to every tensor and list."""
 
     def visit(name: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -103,10 +103,10 @@ def _join(name: str, parts: Sequence[Any], axis: int) -> Any:
     import torch
 
     first = parts[0]
-    if any(_outline(part, axis) != _outline(first, axis) for part in parts):
-        outlines = " and ".join(str(_outline(part, axis)) for part in parts)
+    if any(_signature(part, axis) != _signature(first, axis) for part in parts):
+        signatures = " and ".join(str(_signature(part, axis)) for part in parts)
         raise InvalidInput(
-            f"the buffers' batches differ in {name}: {outlines}; give them the same spaces, "
+            f"the buffers' batches differ in {name}: {signatures}; give them the same spaces, "
             "transforms and device, and a view of fixed length"
         )
     if isinstance(first, dict):
@@ -131,7 +131,7 @@ def _promotable(tensors: Sequence[Any]) -> list[Any]:
     return [t if t.is_floating_point() else t.to(getattr(torch, common)) for t in tensors]
 
 
-def _outline(value: Any, axis: int) -> Any:
+def _signature(value: Any, axis: int) -> Any:
     """What must agree for two fields to be joined."""
     if isinstance(value, dict):
         return sorted(map(str, value))

@@ -1,8 +1,8 @@
-"""Reading extras, with those that `update` gave to observations that no step leaves.
+"""Reading extras, including those that `update` wrote at a final observation.
 
-A step's extras lie in the row that it led to. A final observation has no such row, nor has an env's
-newest, yet both have keys. So their values lie in their own row, as a dict in one reserved extra of
-observations. Such rows are few, and a second dense column would double the memory of latents.
+A step's extras are stored in the row that it led to. A final observation has no next row, nor has
+an env's newest, yet both have keys. So their values are stored in their own row, as a dict in one
+reserved extra. Such rows are few, and a second dense column would double the memory of latents.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from gymreplay._store.store import Store
 STEPLESS_NAME = "_step_extras"
 STEPLESS = OBS_EXTRAS + STEPLESS_NAME
 
-Extra = tuple[str, Array, Bools]  # Its name, its values, and where there is one.
+Extra = tuple[str, Array, Bools]  # The name, the values, and which rows have a value.
 
 
 def observation_extras(sparse: SparseColumns, rows: Ints) -> Iterator[Extra]:
@@ -26,11 +26,11 @@ def observation_extras(sparse: SparseColumns, rows: Ints) -> Iterator[Extra]:
             yield name, column.gather(rows), column.present(rows)
 
 
-def step_extras(sparse: SparseColumns, rows: Ints, led_to: Ints) -> Iterator[Extra]:
-    """Of the steps from `rows` to `led_to`. A step's own value wins over its observation's."""
+def step_extras(sparse: SparseColumns, rows: Ints, next_rows: Ints) -> Iterator[Extra]:
+    """The extras of the steps from `rows` to `next_rows`. A step's own value wins."""
     stepless = _stepless_values(sparse, rows) if STEPLESS in sparse.columns else {}
     for name, column in sparse.of_steps.items():
-        values, present = column.gather(led_to), column.present(led_to)
+        values, present = column.gather(next_rows), column.present(next_rows)
         if name in stepless:
             values = _filled(values, present, stepless.pop(name))
         yield name, values, present
@@ -50,13 +50,13 @@ def stored_weights(store: Store, keys: Ints, dtype: np.dtype[Any]) -> Array:
     weights = np.empty(keys.shape, dtype)
     weights.fill(1)
     if column := store.sparse.columns.get(WEIGHT):
-        own_rows, led_to = store.pool.step_rows(keys)
-        rows = np.where(led_to >= 0, led_to, own_rows)
+        own_rows, next_rows = store.pool.step_rows(keys)
+        rows = np.where(next_rows >= 0, next_rows, own_rows)
         present = column.present(rows)
         weights[present] = column.gather(rows[present])
         if STEPLESS in store.sparse.columns:
             own = _stepless_values(store.sparse, own_rows).get("weight", {})
-            weights = _filled(weights, present & (led_to >= 0), own).astype(dtype)
+            weights = _filled(weights, present & (next_rows >= 0), own).astype(dtype)
     return weights
 
 
@@ -70,7 +70,7 @@ def write_stepless(sparse: SparseColumns, name: str, rows: Ints, values: Array) 
 
 
 def _stepless_values(sparse: SparseColumns, rows: Ints) -> dict[str, dict[tuple[int, ...], Any]]:
-    """By name, and then by place in `rows`."""
+    """Indexed by name, and then by position in `rows`."""
     column = sparse.columns[STEPLESS]
     present = column.present(rows)
     found: dict[str, dict[tuple[int, ...], Any]] = {}
@@ -81,12 +81,12 @@ def _stepless_values(sparse: SparseColumns, rows: Ints) -> dict[str, dict[tuple[
 
 
 def _filled(values: Array, present: Bools, by_place: dict[tuple[int, ...], Any]) -> Array:
-    """`values`, with these where none is present. Marks them in `present`."""
+    """Fill the absent positions of `values` from `by_place`, and mark them in `present`."""
     for place, value in by_place.items():
         if present[place]:
             continue
         if not values.dtype.hasobject:
-            # The column may have been made anew since, in a buffer that was loaded without it.
+            # A loaded buffer may have created the column again, with another shape.
             if getattr(value, "shape", None) != values.shape[present.ndim :]:
                 continue
             values = values.astype(np.promote_types(values.dtype, value.dtype), copy=False)

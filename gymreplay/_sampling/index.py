@@ -1,4 +1,4 @@
-"""Which rows start an item, and how to get from an item's rank to its key and back.
+"""Which rows start an item, and the mapping between an item's rank and its key.
 
 An index keeps one bit for each row, and for each block a running count of the items before it in
 its lane. Ranks run lane by lane, oldest first, whatever slots the blocks happen to lie in.
@@ -34,7 +34,7 @@ _NO, _YES, _NOT_YET = range(3)
 
 # Indexes may take this many bytes together, or as many as the pool's rows if that is more.
 _INDEX_BYTES = 64 << 20
-_OBJECT_BYTES = 1024  # Of an index beside its arrays, roughly.
+_OBJECT_BYTES = 1024  # The rough size of an index without its arrays.
 _FEWEST_INDEXES = 16
 _GUESSES = 4
 
@@ -55,7 +55,7 @@ class ItemRule(NamedTuple):
 
 class IndexArrays(NamedTuple):
     blocks: Array  # _BLOCK, by slot.
-    lanes: Array  # _LANE, by lane. The ends are running counts, of items and of judged rows.
+    lanes: Array  # _LANE, by lane. `end` and `rows_end` are cumulative over lanes.
 
 
 class Index:
@@ -67,7 +67,7 @@ class Index:
         self.follow(NO_SLOTS)
 
     def reserve(self) -> None:
-        """Allocate for the pool's present room, so that `follow` need not."""
+        """Allocate for the pool's current size, so that `follow` need not."""
         table, (blocks, lanes) = self._pool.table, self.marks
         if len(blocks) < len(table.block_keys):
             self.marks = self.marks._replace(blocks=zero_padded(blocks, len(table.block_keys)))
@@ -135,7 +135,7 @@ class Indexes:
         return len(self._by_rule) * _index_bytes(pool.lane_count, pool.used_rows)
 
     def get(self, rule: ItemRule) -> Index:
-        """The rule's index, which is good until the next commit. Safe to interrupt."""
+        """The rule's index, which is valid until the next commit. Safe to interrupt."""
         index, seen = self._by_rule.get(rule, (None, -1))
         if index is None:
             self._make_room()
@@ -161,7 +161,7 @@ def _index_bytes(lanes: int, rows: int) -> int:
 
 
 def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
-    """`count` different keys, each drawn from those that are left, with non-uniform chances."""
+    """Sample without replacement from a non-uniform distribution."""
     keys, size = np.zeros(0, np.int64), count
     while len(keys) < count:
         keys = np.concatenate([keys, draw(size)])
@@ -174,20 +174,20 @@ def draw_distinct(draw: Callable[[int], Ints], count: int) -> Ints:
 def _scan(
     table: BlockTable, marks: IndexArrays, starts: int, reach: int, boundary: int, stride: int
 ) -> int:
-    """Judge the rows that are new, and give the number of items. A verdict is never revised."""
+    """Mark the new rows that start an item, and return the item count. No mark is ever revised."""
     count = rows = 0
     for number in range(len(table.lanes)):
         lane, own = table.lanes[number], marks.lanes[number]
         key = own.scanned = max(own.scanned, lane.head)
         while key < lane.tail:
-            verdict = _judge(table, lane, key, starts, reach, boundary, stride)
-            if verdict == _NOT_YET:
+            answer = _classify(table, lane, key, starts, reach, boundary, stride)
+            if answer == _NOT_YET:
                 break
             block = marks.blocks[slot_of(table, key)]
             if key & IN_BLOCK == 0 or key == lane.head:
                 block.bits, block.before = 0, own.found
-            block.bits |= verdict << (key & IN_BLOCK)
-            own.found += verdict
+            block.bits |= answer << (key & IN_BLOCK)
+            own.found += answer
             key += 1
         own.scanned = key
         own.evicted = _found_before(table, marks, lane.head)
@@ -198,7 +198,7 @@ def _scan(
 
 
 @inlined
-def _judge(
+def _classify(
     table: BlockTable, lane: Any, key: int, starts: int, reach: int, boundary: int, stride: int
 ) -> int:
     header = header_of(table, key)
@@ -217,11 +217,11 @@ def _judge(
         return _YES if boundary == PAD and has_ended else _NOT_YET
     if boundary == PAD or header_of(table, key + reach).age >= reach:
         return _YES
-    return _NO if boundary == WITHIN else _judge_crossing(table, lane, key, starts, reach)
+    return _NO if boundary == WITHIN else _classify_crossing(table, lane, key, starts, reach)
 
 
 @inlined
-def _judge_crossing(table: BlockTable, lane: Any, key: int, starts: int, reach: int) -> int:
+def _classify_crossing(table: BlockTable, lane: Any, key: int, starts: int, reach: int) -> int:
     while reach:
         key += 1
         if key == lane.tail:
@@ -236,7 +236,7 @@ def _judge_crossing(table: BlockTable, lane: Any, key: int, starts: int, reach: 
 
 @inlined
 def _found_before(table: BlockTable, marks: IndexArrays, key: int) -> Any:
-    """The items ever found in the key's lane before it. The key is at the head or past it."""
+    """How many items ever started before this key in its lane. The key must not be evicted."""
     own = marks.lanes[key >> POSITION_BITS]
     if key >= own.scanned:
         return own.found
@@ -254,7 +254,7 @@ def is_item(table: BlockTable, marks: IndexArrays, key: int) -> Any:
 
 @inlined
 def _lane_at(ends: Ints, rank: int) -> int:
-    """There is a power of two of lanes, which makes this search free of branches."""
+    """The lane of a rank. The lane count is a power of two, so the search needs no branches."""
     number, half = 0, len(ends) >> 1
     while half:
         number += half * (ends[number + half - 1] <= rank)
@@ -270,7 +270,7 @@ def _key_at(table: BlockTable, marks: IndexArrays, rank: int) -> int:
     low, high = table.lanes[number].head >> BLOCK_BITS, (own.scanned - 1) >> BLOCK_BITS
     below, above, tries = own.evicted, own.found, 0
     while True:
-        # Items are spread almost evenly, so a guess or two beats halving; halving bounds the worst.
+        # Items are spread almost evenly, so interpolate first. Bisecting bounds the worst case.
         share = (target - below + 0.5) / (above - below) if tries < _GUESSES else 0.5
         middle = min(low + int(share * (high - low + 1)), high)
         block = marks.blocks[slot_of(table, middle << BLOCK_BITS)]
@@ -302,7 +302,7 @@ def _draw(table: BlockTable, marks: IndexArrays, seed: int, keys: Ints) -> None:
         for place in range(len(keys)):
             keys[place] = _key_at(table, marks, random_below(seed, place, last.end))
         return
-    # Most rows are items, so trying rows takes at most two tries on average and beats searching.
+    # Most rows are items, so rejection sampling needs at most two tries on average.
     ends, place, tries = marks.lanes["rows_end"], 0, 0
     blocks = np.int64(marks.blocks.ctypes.data)
     while place < len(keys):

@@ -1,4 +1,4 @@
-"""Checks of the keys that users pass back, and why a key starts no item."""
+"""Checks of the keys that users pass back, and keys for batches from several buffers."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +26,7 @@ def key_bound(store: Store) -> int:
     return int(store.pool.tails[-1])
 
 
-def as_keys(key: Any, bound: Callable[[], int]) -> Ints:
+def as_keys(key: object, bound: Callable[[], int]) -> Ints:
     """A copy as int64. Refuses a dtype too narrow for the highest key, which `bound` gives.
 
     A key's upper bits name its lane, so a narrowed key would be a valid key of the first env.
@@ -45,8 +45,8 @@ def as_keys(key: Any, bound: Callable[[], int]) -> Ints:
     return keys.astype(np.int64)
 
 
-def checked_keys(store: Store, key: Any) -> Ints:
-    """Keys as int64. They may be stale, or -1, but not from the future."""
+def checked_keys(store: Store, key: object) -> Ints:
+    """Keys as int64. They may be evicted, or -1, but must have been issued."""
     keys = as_keys(key, lambda: key_bound(store))
     tails = store.pool.tails
     unknown = (keys < -1) | (keys >= tails.take(keys >> POSITION_BITS, mode="clip"))
@@ -55,7 +55,7 @@ def checked_keys(store: Store, key: Any) -> Ints:
     return keys
 
 
-def keyed_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tuple[Ints, Array]:
+def keyed_priorities(key: object, priority: object, bound: Callable[[], int]) -> tuple[Ints, Array]:
     """Flat keys, and a float64 for each."""
     keys, values = as_keys(key, bound), as_array("priority", priority)
     if values.size != keys.size and values.ndim:
@@ -103,7 +103,7 @@ def _why_no_item(pool: Pool, index: Index, view: View, key: int) -> str:
     return f"it is held, but {cause}"
 
 
-def _is_python_ints(key: Any) -> bool:
+def _is_python_ints(key: object) -> bool:
     """These are exact, whatever dtype NumPy picks for them."""
     if isinstance(key, list | tuple | range):
         return all(map(_is_python_ints, key))
@@ -114,7 +114,7 @@ _POSITION = (1 << POSITION_BITS) - 1
 
 
 def pool_keys(batch: Batch, source: int, sources: int) -> None:
-    """Rewrites the keys of one source's batch."""
+    """Interleave the lanes of several buffers in this batch's keys, so that none collide."""
     for name in ("key", "keys"):
         if (keys := getattr(batch, name, None)) is not None:
             lanes = (keys >> POSITION_BITS) * sources + source
@@ -122,12 +122,12 @@ def pool_keys(batch: Batch, source: int, sources: int) -> None:
 
 
 def pooled_bound(sources: int, of_first: Callable[[], int]) -> int:
-    """A bound on pooled keys that is good for telling whether they fit a narrow dtype."""
+    """An upper bound on pooled keys, for checking whether they fit a narrow dtype."""
     return of_first() if sources == 1 else sources << POSITION_BITS
 
 
 def by_source(keys: Ints, sources: int) -> Iterator[tuple[int, Bools, Ints]]:
-    """Each source, which of the pooled keys are its own, and those keys as it knows them."""
+    """The inverse of `pool_keys`: each source, the mask of its keys, and their local values."""
     if keys.min(initial=0) < -1:
         raise InvalidInput(f"the key {keys.min()} is not from this buffer")
     lanes, owners = np.divmod(keys >> POSITION_BITS, sources)
@@ -137,7 +137,9 @@ def by_source(keys: Ints, sources: int) -> Iterator[tuple[int, Bools, Ints]]:
         yield source, is_own, own_keys[is_own]
 
 
-def checked_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tuple[Ints, Array]:
+def checked_priorities(
+    key: object, priority: object, bound: Callable[[], int]
+) -> tuple[Ints, Array]:
     """As `keyed_priorities`, with the values checked before any source changes."""
     keys, values = keyed_priorities(key, priority, bound)
     for extreme in (values.min(initial=0), values.max(initial=0)):
@@ -146,7 +148,7 @@ def checked_priorities(key: Any, priority: Any, bound: Callable[[], int]) -> tup
 
 
 def checked_ranks(indices: Any, count: int) -> Ints:
-    """Indices into `count` things, with negative ones counted from the end."""
+    """Indices below `count`, with negative ones counted from the end."""
     ranks = np.asarray(indices)
     if ranks.dtype == bool and ranks.shape == (count,):
         return np.flatnonzero(ranks)

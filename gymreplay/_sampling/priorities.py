@@ -1,4 +1,4 @@
-"""Proportional prioritised replay, over the items of any view."""
+"""Proportional prioritised experience replay (PER), over the items of any view."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +11,16 @@ from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels import hot_kernel, inlined, kernel
 from gymreplay._kernels.intrinsics import prefetch
 from gymreplay._kernels.random import Seeds, random_fraction
+from gymreplay._legacy import PublicClass
 from gymreplay._sampling.index import NO_SLOTS, Index, IndexArrays, ItemRule, is_item
-from gymreplay._sampling.sum_tree import SumTree, descend, make_tree, mend, set_leaf, total
+from gymreplay._sampling.sum_tree import (
+    SumTree,
+    descend,
+    make_tree,
+    set_leaf,
+    total,
+    update_parents,
+)
 from gymreplay._store.addressing import (
     BLOCK,
     BLOCK_BITS,
@@ -33,7 +41,7 @@ _SEEN = np.dtype([("head", "i8"), ("scanned", "i8")])
 
 
 @dataclass(frozen=True)
-class Prioritized:
+class Prioritized(PublicClass):
     """Draws item i with probability P(i) proportional to (priority + eps)^alpha.
 
     Args:
@@ -59,14 +67,14 @@ class Prioritized:
 
 
 class Priorities:
-    """A mass for each row that starts an item, in a sum tree that follows the store."""
+    """A sum tree with each item's mass, (priority + eps)^alpha, updated at every commit."""
 
     def __init__(self, store: Store, rule: ItemRule, settings: Prioritized) -> None:
         self.settings, self.index = settings, Index(store, rule)
         self._store, self._pool = store, store.pool
         self.highest = 1.0
         self._tree = make_tree(0, settings.normalize == "buffer")
-        self._seen = np.zeros(0, _SEEN)  # By lane: how far the tree has followed.
+        self._seen = np.zeros(0, _SEEN)  # By lane: which rows the tree covers.
         self._blocks = np.zeros(0, np.int64)  # By slot: the block whose masses it has, plus one.
         self._scratch = np.empty(BLOCK, np.int64)
         # Recorded priorities that `follow` has read but not yet set, with their keys.
@@ -74,7 +82,7 @@ class Priorities:
         self.follow(NO_SLOTS)
 
     def reserve(self) -> None:
-        """Allocate for the pool's present room, so that `follow` need not."""
+        """Allocate for the pool's current size, so that `follow` need not."""
         table = self._pool.table
         self.index.reserve()
         if len(self._seen) < len(table.lanes):
@@ -97,9 +105,9 @@ class Priorities:
         if given := self._store.sparse.columns.get(PRIORITY):
             # Kept on the object, since the kernel below forgets which items were new.
             new = self._unseen_keys()
-            led_to = self._pool.step_rows(new)[1]
-            has_own = given.present(led_to)
-            priorities = given.gather(led_to[has_own]).astype(np.float64)
+            next_rows = self._pool.step_rows(new)[1]
+            has_own = given.present(next_rows)
+            priorities = given.gather(next_rows[has_own]).astype(np.float64)
             self._recorded.append((new[has_own], np.minimum(priorities, HIGHEST_PRIORITY)))
         mass = self._mass(self.highest)
         _follow(
@@ -110,7 +118,7 @@ class Priorities:
             del self._recorded[0]
 
     def _unseen_keys(self) -> Ints:
-        """The items that the tree has not met yet."""
+        """The items that are not in the tree yet."""
         index, heads = self.index, self._pool.heads
         starts = index.ranks_of(np.maximum(self._seen["scanned"], heads))
         counts = index.marks.lanes["end"] - starts
@@ -150,23 +158,23 @@ class Priorities:
         """The probabilities and the importance weights of these items."""
         exact = np.empty((2, len(keys)))
         _weigh(self._pool.table, self._tree, keys, self.index.count, beta, exact)
-        chances = exact.astype(dtype)
-        return chances[0], chances[1]
+        results = exact.astype(dtype)
+        return results[0], results[1]
 
     def update(self, keys: Ints, priorities: Array) -> None:
         """Both 1-D and contiguous, int64 and float64. Changes nothing if any of them is refused."""
         rows = np.empty(len(keys), np.int64)
         table, (alpha, eps) = self._pool.table, (self.settings.alpha, self.settings.eps)
-        fault, highest = _update(
+        invalid, highest = _update(
             table, self.index.marks, self._tree, keys, priorities, alpha, eps, rows
         )
-        if fault >= 0 and not 0 <= priorities[fault] <= HIGHEST_PRIORITY:
+        if invalid >= 0 and not 0 <= priorities[invalid] <= HIGHEST_PRIORITY:
             raise InvalidInput(
-                f"a priority must be from 0 to {HIGHEST_PRIORITY:g}, but the one at {fault} is "
-                f"{priorities[fault]}; pass the error's absolute value, and check the loss for NaN"
+                f"a priority must be from 0 to {HIGHEST_PRIORITY:g}, but the one at {invalid} is "
+                f"{priorities[invalid]}; pass the error's absolute value, and check the loss for NaN"
             )
-        if fault >= 0:
-            raise _no_item(keys[fault])
+        if invalid >= 0:
+            raise _no_item(keys[invalid])
         self.highest = max(self.highest, highest)
 
     def check(self, keys: Ints) -> None:
@@ -186,7 +194,7 @@ class Priorities:
         }
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """Take over a save's priorities, for those of its items that are items here too."""
+        """Load saved priorities, for the keys that still start an item."""
         keys, masses = state["priority_keys"], state["priority_masses"].astype(np.float64)
         alpha, eps, highest = state["priority_settings"].tolist()
         self.highest = check_float("the highest saved priority", highest, 0, HIGHEST_PRIORITY)
@@ -194,10 +202,8 @@ class Priorities:
             raise InvalidInput("the saved priorities are damaged")
         if (alpha, eps) != (self.settings.alpha, self.settings.eps):
             with np.errstate(over="ignore"):
-                priorities = (
-                    masses ** (1 / check_float("the saved alpha", alpha, 0, 2) if alpha else 0)
-                    - eps
-                )
+                exponent = 1 / check_float("the saved alpha", alpha, 0, 2) if alpha else 0
+                priorities = masses**exponent - eps
             masses = self._mass(np.clip(np.nan_to_num(priorities), 0, HIGHEST_PRIORITY))
         is_ours = self.index.has(keys)
         _set_masses(self._tree, self._pool.rows_of(keys[is_ours]), masses[is_ours])
@@ -227,7 +233,7 @@ def _follow(
             for place in range(BLOCK):
                 rows[place] = (slot << BLOCK_BITS) + place
                 set_leaf(tree, rows[place], 0.0)
-            mend(tree, rows)
+            update_parents(tree, rows)
             blocks[slot] = table.block_keys[slot] + 1
     for number in range(len(seen)):
         lane, own, scanned = table.lanes[number], seen[number], marks.lanes[number].scanned
@@ -257,7 +263,7 @@ def _set_items(
             blocks[rows[count] >> BLOCK_BITS] = (key & ~IN_BLOCK) + 1
             count += 1
         if count == len(rows) or key == stop - 1:
-            mend(tree, rows[:count])
+            update_parents(tree, rows[:count])
             count = 0
 
 
@@ -265,7 +271,7 @@ def _set_items(
 def _set_masses(tree: SumTree, rows: Ints, masses: Array) -> None:
     for place, row in enumerate(rows):
         set_leaf(tree, row, masses[place])
-    mend(tree, rows)
+    update_parents(tree, rows)
 
 
 @hot_kernel
@@ -288,11 +294,11 @@ def _draw_distinct(table: BlockTable, tree: SumTree, seed: int, masses: Array, k
         descend(tree, masses[one], keys[one])
         masses[found] = tree.sums[keys[found]]
         set_leaf(tree, keys[found], 0.0)
-        mend(tree, keys[one])
+        update_parents(tree, keys[one])
         found += 1
     for item in range(found):
         set_leaf(tree, keys[item], masses[item])
-    mend(tree, keys[:found])
+    update_parents(tree, keys[:found])
     for item in range(found):
         keys[item] = key_of(table, keys[item])
     return found
@@ -300,17 +306,17 @@ def _draw_distinct(table: BlockTable, tree: SumTree, seed: int, masses: Array, k
 
 @hot_kernel
 def _weigh(
-    table: BlockTable, tree: SumTree, keys: Ints, count: int, beta: float, chances: Array
+    table: BlockTable, tree: SumTree, keys: Ints, count: int, beta: float, results: Array
 ) -> None:
-    """(N P)^-beta over its largest is (least mass / mass)^beta."""
+    """The weight (N P)^-beta, divided by its maximum, equals (least mass / mass)^beta."""
     least = tree.least[len(tree.least) - 1] if len(tree.least) else np.inf
     for key in keys:
         mass = tree.sums[row_of(table, key)]
         least = min(least, mass if mass > 0 else np.inf)
     for item, key in enumerate(keys):
         mass = tree.sums[row_of(table, key)]
-        chances[0, item] = mass / total(tree) if total(tree) > 0 else 1 / count
-        chances[1, item] = (least / mass) ** beta if mass > 0 else 1.0
+        results[0, item] = mass / total(tree) if total(tree) > 0 else 1 / count
+        results[1, item] = (least / mass) ** beta if mass > 0 else 1.0
 
 
 @hot_kernel
@@ -324,7 +330,7 @@ def _update(
     eps: float,
     rows: Ints,
 ) -> tuple[int, float]:
-    """Gives the place of the first fault, or -1; and the highest priority that was set."""
+    """Returns the position of the first invalid pair, or -1; and the highest priority set."""
     for item, key in enumerate(keys):
         rows[item] = -1
         if not 0 <= priorities[item] <= HIGHEST_PRIORITY:
@@ -342,5 +348,5 @@ def _update(
             set_leaf(tree, row, (priorities[item] + eps) ** alpha)
             rows[count], highest = row, max(highest, priorities[item])
             count += 1
-    mend(tree, rows[:count])
+    update_parents(tree, rows[:count])
     return -1, highest

@@ -1,4 +1,4 @@
-"""Turns the rows that a view names into the fields of a batch."""
+"""The `Reader`: what a view uses to turn rows into the fields of a batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,7 @@ from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.device_transfer import DeviceTransfer
 from gymreplay._sampling.extras import observation_extras, step_extras, stored_weights
 from gymreplay._sampling.index import Indexes
+from gymreplay._store.columns import ArrayColumn
 from gymreplay._store.gather import gather_steps
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
@@ -41,8 +42,9 @@ class Reader:
         self.store, self.pool, self.layout = store, store.pool, store.layout
         self.sparse = store.sparse
         self.indexes, self.seeds, self.transfer = indexes, seeds, transfer
-        self.tensor, self.cast, self.real = transfer.exact, transfer.cast, transfer.real
-        self.low, self.high = reward_bounds(transforms)
+        self.tensor, self.cast = transfer.to_tensor, transfer.cast
+        self.float_dtype = transfer.float_dtype  # Of rewards, discounts and weights.
+        self.low, self.high = reward_bounds(transforms)  # Views clip each reward to these.
         self.absorbing = has_absorbing(transforms)
         store.keep_history(history_needed(transforms))
         self.transformed: set[str] = set()
@@ -53,25 +55,27 @@ class Reader:
         # need shifts of their own, and halves of one tensor would share autograd's version count.
         is_shifted = any(isinstance(transform, RandomShift) for transform in transforms)
         self._reads_pairs = transfer.on_host and store.storage.kind != "device" and not is_shifted
-        is_ready = all(transfer.leaves_alone(leaf.dtype) for leaf in self.layout.leaves)
+        is_ready = all(transfer.keeps_dtype(leaf.dtype) for leaf in self.layout.leaves)
         self._deliver_packed = self.tensor if is_ready else self.cast
 
-    def _packed_pair(self, transforms: Sequence[Transform]) -> tuple[Any, Any] | None:
+    def _packed_pair(
+        self, transforms: Sequence[Transform]
+    ) -> tuple[ArrayColumn, ArrayColumn] | None:
         """The observation's and the action's column, if both are plain arrays inside the rows."""
         layout = self.layout
         if any(isinstance(transform, ObservationTransform) for transform in transforms):
             return None
         if not (layout.obs.is_leaf and layout.action.is_leaf):
             return None
-        pair = self.store.columns["obs"], self.store.columns["action"]
-        return (
-            pair if all(getattr(one, "region", None) is self.pool.region for one in pair) else None
-        )
+        obs, action = self.store.columns["obs"], self.store.columns["action"]
+        if not (isinstance(obs, ArrayColumn) and isinstance(action, ArrayColumn)):
+            return None
+        return (obs, action) if obs.region is action.region is self.pool.region else None
 
     def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
-        tree, replay = self.layout.obs, ReadContext(self.store, self.seeds)
+        tree, context = self.layout.obs, ReadContext(self.store, self.seeds)
         reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
-        changed = transformed_reads(tree, reads, transforms, replay)
+        changed = transformed_reads(tree, reads, transforms, context)
         self.transformed.update(changed)
         return list((reads | changed).values())
 
@@ -81,7 +85,7 @@ class Reader:
             return gather
 
         def read_on_device(rows: Ints, batch_axis: int) -> Any:
-            """Bytes cross as they are, and the transforms expand them there."""
+            """Upload bytes, and let the transforms expand them on the device."""
             pixels = gather(rows)
             return tensor(pixels) if isinstance(pixels, np.ndarray) else pixels
 
@@ -91,13 +95,15 @@ class Reader:
         """Where these keys, which must be held, are stored. The methods below take rows."""
         return self.pool.rows_of(keys)
 
-    def item_fields(self, keys: Ints) -> Fields:
-        """The `key`, `weight` and `step` that every batch has."""
-        steps = self.pool.header("step", self.rows(keys)).astype(np.int64)
+    def item_fields(self, keys: Ints, rows: Ints | None = None) -> Fields:
+        """The `key`, `weight` and `step` that every batch has. `rows` saves looking them up."""
+        rows = self.rows(keys) if rows is None else rows
+        steps = self.pool.header("step", rows).astype(np.int64)
         arrays = {"key": keys, "weight": self.weights(keys), "step": steps}
         return {name: self.tensor(array) for name, array in arrays.items()}
 
     def obs(self, rows: Ints, batch_axis: int = 0) -> Any:
+        """The observations in these rows, transformed. Negative rows are padding."""
         tree, cast = self.layout.obs, self.cast
         if tree.is_leaf:
             return cast(self._obs_reads[0](rows, batch_axis))
@@ -111,9 +117,9 @@ class Reader:
         return tree.unflatten([cast(column.gather(rows)) for column in self._action_columns])
 
     def extras(
-        self, obs_rows: Ints, led_to: Ints | None = None, key_rows: Ints | None = None
+        self, obs_rows: Ints, next_rows: Ints | None = None, key_rows: Ints | None = None
     ) -> tuple[Fields, Fields]:
-        """The extras of these observations, and of the steps that led to `led_to`; and presence.
+        """The values and presence of these observations' extras, and their steps' extras.
 
         `key_rows` are the rows that the steps' keys name, where those are not `obs_rows`.
         """
@@ -122,16 +128,16 @@ class Reader:
         sparse = self.sparse
         if sparse.of_steps or sparse.of_observations:
             rows = obs_rows if key_rows is None else key_rows
-            of_steps = () if led_to is None else step_extras(sparse, rows, led_to)
+            of_steps = () if next_rows is None else step_extras(sparse, rows, next_rows)
             for name, found, is_there in (*of_steps, *observation_extras(sparse, obs_rows)):
                 values[name], present[name] = self.cast(found), self.tensor(is_there)
         return values, present
 
     def weights(self, keys: Ints) -> Array:
-        return stored_weights(self.store, keys, self.real)
+        return stored_weights(self.store, keys, self.float_dtype)
 
     def transition(self, rows: Ints) -> Fields:
-        """What is stored of the steps whose obs, action and next_obs are at rows[0] to rows[2]."""
+        """`obs`, `action`, `next_obs` and extras, from rows[0], rows[1] and rows[2] in turn."""
         if self._packed is not None:
             obs, action, next_obs = map(self._deliver_packed, gather_steps(*self._packed, rows))
         elif self._reads_pairs:

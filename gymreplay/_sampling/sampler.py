@@ -1,4 +1,4 @@
-"""From a request for items to a batch: count, draw, read."""
+"""Drawing a view's items, uniformly or by priority, and reading them as a batch."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -31,9 +31,9 @@ _MOST_READERS = 16
 
 
 class Sampler:
-    """Reads a store through views. `found` are the recorder's transforms, `own` the buffer's.
+    """Reads a store through views. It applies the `found` transforms, then the buffer's `own`.
 
-    Call it through the store's `read` or `change`, but for `count` and `one_pass`.
+    Call it through the store's `read` or `change`, except for `count` and `one_pass`.
     """
 
     def __init__(
@@ -101,20 +101,20 @@ class Sampler:
         if index.count < (1 if replace else count):
             raise self._too_few(view, index.count, count)
         keys = priorities.draw(count, replace, self.seeds)
-        probability, importance = priorities.weigh(keys, self.beta, reader.real)
+        probability, importance = priorities.weigh(keys, self.beta, reader.float_dtype)
         batch = view._read(reader, keys)
         batch.probability = reader.tensor(probability)
         weight = reader.tensor(importance)
         batch.weight = batch.weight * weight if WEIGHT in reader.sparse.columns else weight
         return batch
 
-    def update_priorities(self, key: Any, priority: Any) -> None:
+    def update_priorities(self, key: object, priority: object) -> None:
         if self.priorities is None:
             raise no_priorities()
         keys, values = keyed_priorities(key, priority, lambda: key_bound(self.store))
         self.priorities.update(keys, values)
 
-    def get(self, key: Any, view: View, transforms: Transforms | None) -> Batch:
+    def get(self, key: object, view: View, transforms: Transforms | None) -> Batch:
         reader = self.reader(view, transforms)
         keys = checked_keys(self.store, key).reshape(-1)
         require_items(self.store, self.indexes.get(view._rule(reader.absorbing)), view, keys)
@@ -126,7 +126,7 @@ class Sampler:
         return view._read(self.reader(view, None), keys)
 
     def one_pass(self, size: int, view: View, shuffle: bool) -> Iterator[Batch]:
-        """The items that there are now. Those evicted before their turn are left out."""
+        """One epoch over the current items. Those evicted before their turn are left out."""
         keys = self.store.read(self._all_keys, size, view, shuffle)
         parts = (keys[start : start + size] for start in range(0, len(keys), size))
         batches = (self.store.read(self._still_held, part, view) for part in parts)
@@ -146,7 +146,7 @@ class Sampler:
         return view._read(self.reader(view, None), held) if len(held) else None
 
     def state(self) -> dict[str, Array]:
-        """What decides the next draws, beside the rows."""
+        """Everything but the rows that determines the next draws."""
         state = snapshot(self.store) | {"random": np.array([self.seeds.state])}
         if self.priorities is None:
             del state["blocks"], state["free"]
@@ -182,7 +182,7 @@ class Sampler:
 
 
 def too_few(view: View, items: int, wanted: int, if_none: str) -> NotEnoughData:
-    """`if_none` follows on from what the view needs."""
+    """`if_none` is appended to the message when the view has no items at all."""
     if items:
         return NotEnoughData(
             f"{wanted} different items were asked for, but {view} has {items}; "

@@ -1,15 +1,16 @@
-"""What every view provides."""
+"""The interface of a view. docs/architecture.md shows how to add one."""
 
 from abc import ABC, abstractmethod
 
 from gymreplay._errors import InvalidInput
+from gymreplay._legacy import PublicClass
 from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.index import Index, ItemRule
 from gymreplay._sampling.reader import Reader
 from gymreplay._store.rows import Ints
 
 
-class View(ABC):
+class View(PublicClass, ABC):
     """The type of every view, for annotations and `isinstance`. It is not for subclassing."""
 
     @abstractmethod
@@ -22,18 +23,18 @@ class View(ABC):
 
     @abstractmethod
     def _needs(self) -> str:
-        """What must be held for there to be an item, in words."""
+        """What one item needs, for error messages: "two steps in one episode"."""
 
     def _for_datasets(self) -> "View":
-        """What a dataset notes as its view. It never holds code."""
+        """The view that a dataset stores in place of this one, since it cannot hold code."""
         return self
 
     def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
-        """The keys of `count` items, chosen uniformly unless the view knows better."""
+        """The keys of `count` items, uniform unless the view overrides this."""
         return index.draw(count, replace, reader.seeds)
 
     def _choices(self, reader: Reader, index: Index) -> int | None:
-        """If `_draw` is not uniform over the items: among how many things it first chooses."""
+        """If `_draw` first picks a group, such as an episode: the number of groups."""
         return None
 
 

@@ -10,7 +10,7 @@ from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.index import WHOLE_EPISODES, ItemRule
 from gymreplay._sampling.reader import Reader
 from gymreplay._sampling.view import View
-from gymreplay._sampling.views.time_axis import lay_out, step_fields
+from gymreplay._sampling.views.time_axis import read_window, step_fields
 from gymreplay._store.addressing import BlockTable, header_of, lane_of, prefetch_row, row_of
 from gymreplay._store.rows import Ints
 
@@ -49,11 +49,11 @@ class Episodes(View):
             spare = np.maximum(lengths - self.max_length, 0)
             lengths, offsets = lengths - spare, reader.seeds.generator().integers(spare + 1)
         steps = self.max_length or int(lengths.max(initial=1))
-        window = lay_out(reader, keys + offsets, steps, time_major=self.time_major)
+        window = read_window(reader, keys + offsets, steps, time_major=self.time_major)
         batch_axis = int(self.time_major)
         first_rows = window.rows[:1] if self.time_major else window.rows[:, :1]
-        obs_rows = np.concatenate([first_rows, window.led_to], axis=1 - batch_axis)
-        next_extras, next_present = reader.extras(window.led_to)
+        obs_rows = np.concatenate([first_rows, window.next_rows], axis=1 - batch_axis)
+        next_extras, next_present = reader.extras(window.next_rows)
         return Batch(
             obs=reader.obs(obs_rows, batch_axis),
             **step_fields(reader, window),
@@ -68,7 +68,7 @@ class Episodes(View):
 
 
 def steps_left(table: BlockTable, keys: Ints) -> Ints:
-    """How many steps follow on from each key without a break, its own among them."""
+    """The number of steps from each key to its episode's end or next gap."""
     counts = np.empty(len(keys), np.int64)
     _count_steps_left(table, keys, counts)
     return counts
@@ -80,7 +80,7 @@ def _count_steps_left(table: BlockTable, keys: Ints, counts: Ints) -> None:
         for ahead in (0, 2, 4, 8, 16, 32, 64):
             prefetch_row(table, row_of(table, min(key + ahead, lane_of(table, key).tail - 1)))
     for item, key in enumerate(keys):
-        # The row k on is in the same run exactly if it is k older: gallop, then bisect.
+        # Row key + k has no gap before it iff its age is k more. Search exponentially.
         age, limit = header_of(table, key).age, lane_of(table, key).tail - key
         inside, beyond = 1, 2
         while beyond < limit and header_of(table, key + beyond).age == age + beyond:

@@ -1,4 +1,4 @@
-"""Hindsight experience replay: steps whose goal is replaced by one that was reached."""
+"""Hindsight experience replay (HER): steps whose goal is replaced by one that was reached."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -88,21 +88,25 @@ class Hindsight(View):
         random = reader.seeds.generator()
         chosen = random.random(len(keys)) < self.share
         goal_rows = pool.rows_of(self._goal_keys(reader, keys[chosen], random))
-        led_to = pool.rows_of(keys + 1)
+        next_rows = pool.rows_of(keys + 1)
         goals = gather(achieved, goal_rows).astype(desired.dtype)
-        reward = pool.header("reward", led_to)
-        terminated = pool.header("flags", led_to) & TERMINATED != 0
+        reward = pool.header("reward", next_rows)
+        terminated = pool.header("flags", next_rows) & TERMINATED != 0
         if chosen.any():
-            arguments = gather(achieved, led_to[chosen]), goals, _infos(reader, keys[chosen])
+            arguments = gather(achieved, next_rows[chosen]), goals, _infos(reader, keys[chosen])
             reward[chosen] = _for_each(self.compute_reward, *arguments)
             if self.compute_terminated is not None:
                 terminated[chosen] = _for_each(self.compute_terminated, *arguments)
 
         batch = Transitions(gamma=self.gamma)._read(reader, keys)
         batch.relabelled = reader.tensor(chosen)
-        batch.reward = reader.tensor(np.clip(reward, reader.low, reader.high).astype(reader.real))
+        batch.reward = reader.tensor(
+            np.clip(reward, reader.low, reader.high).astype(reader.float_dtype)
+        )
         batch.terminated = reader.tensor(terminated)
-        batch.discount = reader.tensor(np.where(terminated, 0, self.gamma).astype(reader.real))
+        batch.discount = reader.tensor(
+            np.where(terminated, 0, self.gamma).astype(reader.float_dtype)
+        )
         for obs in (batch.obs, batch.next_obs):
             as_signed(obs[self.desired])[batch.relabelled] = as_signed(reader.cast(goals))
         return batch
@@ -158,7 +162,7 @@ def _for_each(function: Callable[..., Any], achieved: Array, goals: Array, infos
         if results.shape == (len(goals),) and len(goals) not in goals.shape[1:]:
             return results
     except (TypeError, ValueError, AttributeError, IndexError):
-        pass  # A real fault is raised again below.
+        pass  # A real error is raised again below.
     return np.array([function(*one) for one in zip(achieved, goals, infos, strict=True)]).reshape(
         -1
     )

@@ -11,7 +11,7 @@ from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.index import CROSS, OBSERVATIONS, PAD, STEPS, WITHIN, ItemRule
 from gymreplay._sampling.reader import Reader
 from gymreplay._sampling.view import View
-from gymreplay._sampling.views.time_axis import lay_out, step_fields
+from gymreplay._sampling.views.time_axis import read_window, step_fields
 from gymreplay._store.rows import Ints
 
 _BOUNDARIES = {"cross": CROSS, "within": WITHIN, "pad": PAD}
@@ -77,7 +77,7 @@ class Sequences(View):
         return f"{rows} {where[self.boundary]}{start}"
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
-        window = lay_out(
+        window = read_window(
             reader,
             keys,
             self.length,
@@ -87,22 +87,19 @@ class Sequences(View):
             arrivals=self.align == "arrival",
         )
         batch_axis = int(self.time_major)
-        rows, led_to = (a.T if self.time_major else a for a in (window.rows, window.led_to))
+        rows, next_rows = (a.T if self.time_major else a for a in (window.rows, window.next_rows))
         first_real = np.arange(len(keys)), (rows[:, : self.burn_in] < 0).sum(axis=1)
-        start_extras, start_present = reader.extras(rows[first_real], led_to[first_real])
-        steps = reader.pool.header("step", rows[:, self.burn_in])
+        start_extras, start_present = reader.extras(rows[first_real], next_rows[first_real])
         batch = Batch(
             obs=reader.obs(window.rows, batch_axis),
             **step_fields(reader, window),
             first=reader.tensor(window.first),
-            key=reader.tensor(keys),
-            weight=reader.tensor(reader.weights(keys)),
-            step=reader.tensor(steps.astype(np.int64)),
+            **reader.item_fields(keys, rows[:, self.burn_in]),
             start_extras=start_extras,
             start_present=start_present,
         )
         if self.align == "action":
-            batch.next_extras, batch.next_present = reader.extras(window.led_to)
+            batch.next_extras, batch.next_present = reader.extras(window.next_rows)
         if self.next_obs:
-            batch.next_obs = reader.obs(window.led_to, batch_axis)
+            batch.next_obs = reader.obs(window.next_rows, batch_axis)
         return batch

@@ -1,4 +1,4 @@
-"""Runs of consecutive steps, laid along a time axis. Sequences and Episodes are both made here."""
+"""Windows of consecutive steps along a time axis, for `Sequences` and `Episodes`."""
 
 from typing import Any, NamedTuple
 
@@ -26,8 +26,8 @@ class Window(NamedTuple):
 
     keys: Ints
     rows: Ints  # The observations.
-    led_to: Ints  # Where the steps that leave them arrive.
-    shown: Ints  # Whose action, reward and flags are shown: `led_to`, or `rows` for arrivals.
+    next_rows: Ints  # The next observations.
+    shown: Ints  # Whose action, reward and flags are shown: `next_rows`, or `rows` for arrivals.
     reward: Array
     terminated: Bools
     truncated: Bools
@@ -35,7 +35,7 @@ class Window(NamedTuple):
     mask: Bools
 
 
-def lay_out(
+def read_window(
     reader: Reader,
     keys: Ints,
     length: int,
@@ -52,21 +52,23 @@ def lay_out(
         reader.store.allocator.take(3 * count * steps * 8).view(np.int64).reshape(3, count * steps)
     )
     places.fill(PADDING)
-    reward = np.zeros(count * steps, reader.real)
+    reward = np.zeros(count * steps, reader.float_dtype)
     flags = np.zeros((4, count * steps), bool)
     strides = (1, count) if time_major else (steps, 1)
     settings = length, burn_in, cross, arrivals, reader.low, reader.high
     _walk(reader.pool.table, keys, strides[0], strides[1], *settings, places, reward, flags)
-    step_keys, rows, led_to = places.reshape(3, *shape)
-    shown = led_to
+    step_keys, rows, next_rows = places.reshape(3, *shape)
+    shown = next_rows
     if arrivals:
         shown = np.where(reader.pool.header("flags", rows) & START, PADDING, rows)
-    return Window(step_keys, rows, led_to, shown, reward.reshape(shape), *flags.reshape(4, *shape))
+    return Window(
+        step_keys, rows, next_rows, shown, reward.reshape(shape), *flags.reshape(4, *shape)
+    )
 
 
 def step_fields(reader: Reader, window: Window) -> dict[str, Any]:
     """The fields that every view with a time axis has."""
-    extras, present = reader.extras(window.rows, window.led_to)
+    extras, present = reader.extras(window.rows, window.next_rows)
     return {
         "action": reader.action(window.shown),
         "reward": reader.tensor(window.reward),
@@ -95,7 +97,7 @@ def _walk(
     reward: Array,
     flags: Bools,
 ) -> None:
-    step_keys, rows, led_tos = places[0], places[1], places[2]
+    step_keys, rows, all_next_rows = places[0], places[1], places[2]
     terminated, truncated, first, mask = flags[0], flags[1], flags[2], flags[3]
     for item, start in enumerate(keys):
         earlier = min(burn_in, header_of(table, start).age, start - lane_of(table, start).head)
@@ -104,17 +106,22 @@ def _walk(
         for time in range(burn_in - earlier, burn_in + length):
             place, own = np.uint64(item * item_stride + time * time_stride), table.headers[row]
             prefetch_row(table, row + _ROWS_AHEAD)
-            led_to = _row_after(table, key, row) if own.flags & STEPPED else PADDING
-            step_keys[place], rows[place], led_tos[place], mask[place] = key, row, led_to, True
+            next_rows = _row_after(table, key, row) if own.flags & STEPPED else PADDING
+            step_keys[place], rows[place], all_next_rows[place], mask[place] = (
+                key,
+                row,
+                next_rows,
+                True,
+            )
             first[place] = own.flags & FIRST != 0 and own.step == 0
-            shown = own if arrivals else table.headers[led_to]
+            shown = own if arrivals else table.headers[next_rows]
             if not shown.flags & START:
                 reward[place] = clipped(shown.reward, low, high)
                 terminated[place] = shown.flags & TERMINATED != 0
                 truncated[place] = shown.flags & TRUNCATED != 0
-            if led_to >= 0 and (arrivals or shown.flags & STEPPED):
-                key, row = key + 1, led_to
-            elif cross and time + 1 < burn_in + length:  # The index has seen that it fits.
+            if next_rows >= 0 and (arrivals or shown.flags & STEPPED):
+                key, row = key + 1, next_rows
+            elif cross and time + 1 < burn_in + length:  # The index has checked that it fits.
                 key += 1 if arrivals else 2
                 row = row_of(table, key)
             else:

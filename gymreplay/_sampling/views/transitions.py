@@ -59,7 +59,7 @@ class Transitions(View):
         flags = np.empty((3, count), bool)
         settings = self.n_step, self.gamma, reader.low, reader.high, reader.absorbing
         _sum_steps(reader.pool.table, keys, *settings, places, sums, flags)
-        sums = sums.astype(reader.real)
+        sums = sums.astype(reader.float_dtype)
         fields = reader.transition(places)
         if reader.absorbing and STEPLESS in reader.sparse.columns:
             key_rows = reader.pool.rows_of(keys)

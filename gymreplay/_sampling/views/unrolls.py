@@ -88,51 +88,44 @@ class Unrolls(View):
     def _choices(self, reader: Reader, index: Index) -> int | None:
         if self.by == "step":
             return None
-        firsts, torn = _episode_starts(reader)
-        return firsts.count + len(torn)
+        firsts, partly_evicted = _episode_starts(reader)
+        return firsts.count + len(partly_evicted)
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
-        policies, values = (
-            _extra(reader, "policy", self.policy),
-            _extra(reader, "value", self.value),
-        )
+        policies = _extra(reader, "policy", self.policy)
+        values = _extra(reader, "value", self.value)
         if values.shape not in ((), (1,)) or not policies.shape:
             raise InvalidInput(
                 f"Unrolls needs a vector as {self.policy!r} and one number as {self.value!r}, "
                 f"but their shapes are {policies.shape} and {values.shape}"
             )
         shape, tensor = (len(keys), self.unroll + 1), reader.tensor
-        places, sums, ended = (
-            np.full((4, *shape), PADDING, np.int64),
-            np.zeros((3, *shape)),
-            np.zeros(shape, bool),
-        )
+        places = np.full((4, *shape), PADDING, np.int64)
+        sums, ended = np.zeros((3, *shape)), np.zeros(shape, bool)
         settings = self.n_step, self.gamma, reader.low, reader.high
         _unroll(reader.pool.table, keys, *settings, places, sums, ended)
-        step_keys, obs_rows, led_to, value_rows = places
+        step_keys, obs_rows, next_rows, value_rows = places
         reward, partial, factor = sums
-        is_real = led_to >= 0
+        is_real = next_rows >= 0
 
         has_value = values.present(value_rows)
         value = partial + factor * values.gather(value_rows).reshape(shape)
         value_mask = has_value | ended | (is_real & (factor < 0))
-        policy = policies.gather(led_to)
-        policy = policy if policy.dtype.kind == "f" else policy.astype(reader.real)
+        policy = policies.gather(next_rows)
+        policy = policy if policy.dtype.kind == "f" else policy.astype(reader.float_dtype)
         policy[ended] = 1 / policies.shape[-1]
-        extras, present = reader.extras(np.where(is_real, obs_rows, PADDING), led_to)
+        extras, present = reader.extras(np.where(is_real, obs_rows, PADDING), next_rows)
         return Batch(
             obs=reader.obs(obs_rows if self.all_obs else obs_rows[:, 0]),
-            action=_actions(reader, led_to[:, :-1], ended[:, :-1], policies.shape[-1]),
-            reward=tensor(reward[:, :-1].astype(reader.real)),
+            action=_actions(reader, next_rows[:, :-1], ended[:, :-1], policies.shape[-1]),
+            reward=tensor(reward[:, :-1].astype(reader.float_dtype)),
             reward_mask=tensor((is_real | ended)[:, :-1].copy()),
-            value=tensor(np.where(value_mask, value, 0).astype(reader.real)),
+            value=tensor(np.where(value_mask, value, 0).astype(reader.float_dtype)),
             value_mask=tensor(value_mask),
             policy=reader.cast(policy),
-            mask=tensor(policies.present(led_to)),
-            key=tensor(keys),
+            mask=tensor(policies.present(next_rows)),
             keys=tensor(step_keys),
-            weight=reader.tensor(reader.weights(keys)),
-            step=tensor(reader.pool.header("step", obs_rows[:, 0]).astype(np.int64)),
+            **reader.item_fields(keys, obs_rows[:, 0]),
             extras=extras,
             present=present,
         )
@@ -173,7 +166,7 @@ def _random_actions(reader: Reader, leaf: Leaf, count: int, choices: int) -> Any
         return random.integers(choices, size=size)
     if isinstance(space, spaces.Box) and leaf.dtype.kind == "f" and space.is_bounded():
         return random.uniform(space.low, space.high, size)
-    # There is no uniform law here, so borrow the actions of other steps.
+    # This space has no uniform distribution, so use the actions of random steps.
     keys = reader.indexes.get(ItemRule(STEPS)).draw(count, True, reader.seeds)
     return reader.store.gather_on_host(leaf, reader.pool.rows_of(keys + 1))
 
@@ -186,14 +179,14 @@ def _episode_starts(reader: Reader) -> tuple[Index, Ints]:
 
 
 def _draw_by_episode(reader: Reader, steps: Index, count: int) -> Ints:
-    """Every episode with a step held is equally likely, be it running or partly evicted."""
-    firsts, torn = _episode_starts(reader)
+    """Every episode with a step held is equally likely, even if it is running or partly evicted."""
+    firsts, partly_evicted = _episode_starts(reader)
     random = reader.seeds.generator()
-    chosen = random.integers(firsts.count + len(torn), size=count)
-    is_torn = chosen >= firsts.count
+    chosen = random.integers(firsts.count + len(partly_evicted), size=count)
+    is_partial = chosen >= firsts.count
     starts = np.empty(count, np.int64)
-    starts[is_torn] = torn[chosen[is_torn] - firsts.count]
-    starts[~is_torn] = firsts.keys_at(chosen[~is_torn])
+    starts[is_partial] = partly_evicted[chosen[is_partial] - firsts.count]
+    starts[~is_partial] = firsts.keys_at(chosen[~is_partial])
     ends = reader.pool.tails[starts >> POSITION_BITS]
     following = firsts.ranks_of(starts + 1)
     has_next = following < firsts.count
@@ -219,7 +212,7 @@ def _unroll(
         for ahead in range(min(width + n_step, 16)):
             prefetch_row(table, row_of(table, root) + ahead)
     for item, root in enumerate(keys):
-        steps = 0  # How many follow from the root, as far as any target looks.
+        steps = 0  # Steps after the root, up to the furthest that any target needs.
         while steps < width + n_step and header_of(table, root + steps).flags & STEPPED:
             steps += 1
         terminates = header_of(table, root + steps).flags & TERMINATED != 0
