@@ -171,7 +171,7 @@ class Priorities:
         if invalid >= 0 and not 0 <= priorities[invalid] <= HIGHEST_PRIORITY:
             raise InvalidInput(
                 f"a priority must be from 0 to {HIGHEST_PRIORITY:g}, but the one at {invalid} is "
-                f"{priorities[invalid]}; pass the error's absolute value, and check the loss for NaN"
+                f"{priorities[invalid]}; pass the absolute error, and check the loss for NaN"
             )
         if invalid >= 0:
             raise _no_item(keys[invalid])
