@@ -1,8 +1,8 @@
-"""Experience to and from other tools' formats. docs/converting.md describes each.
+"""Import and export other tools' formats. docs/converting.md describes each.
 
-A reader gives a `ReplayBuffer` with room for everything, and takes that class's arguments. A writer
-makes its target whole or not at all, and never replaces one. Whatever either had to assume or drop
-comes as a `ConversionWarning`.
+An importer returns a `ReplayBuffer` large enough for all steps, and takes that class's arguments.
+An exporter writes its target atomically, and never overwrites one. Both report what they had to
+assume or drop with a `ConversionWarning`.
 """
 
 from gymreplay.formats._d4rl import from_d4rl, to_d4rl

@@ -1,9 +1,8 @@
-"""Arrow and Parquet files as arrays. Each is weighed before Arrow unpacks it."""
+"""Reading Arrow and Parquet files as arrays. Sizes are checked before Arrow decompresses."""
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +13,13 @@ from gymreplay._datasets.parquet.size_guard import SizeEstimator
 from gymreplay._store.rows import Array
 from gymreplay.formats._files import require_file
 
-_Spend = Callable[[int], None]  # Takes bytes, and raises once they are too many in all.
+_Spend = Callable[[int], None]  # Counts bytes, and raises once the total is over the limit.
 
 _MAGIC = b"ARROW1\0\0"
-_OBJECT_BYTES = 64  # What a value takes in Python, beside its text.
+_OBJECT_BYTES = 64  # The overhead of a Python object, on top of its text.
 _TEXTS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
-# Fields of the tables in Arrow's Message.fbs, by their places.
+# Field indices of the tables in Arrow's Message.fbs.
 _HEADER, _DICTIONARY_DATA, _BUFFERS, _COMPRESSION = 2, 1, 2, 3
 _OLD_COMPRESSION = b"ARROW:experimental_compression"
 
@@ -56,22 +55,22 @@ def _read_parquet(data: pa.Buffer, spend: _Spend) -> pa.Table:
     parquet = pq.ParquetFile(opened, pre_buffer=False)
     metadata = parquet.metadata
     groups = range(metadata.num_row_groups)
-    weighed, _ = SizeEstimator(opened, parquet, data.size).estimate(
+    estimate, _ = SizeEstimator(opened, parquet, data.size).estimate(
         groups, range(metadata.num_columns)
     )
     rows = sum(max(metadata.row_group(group).num_rows, 0) for group in groups)
     # A null list of a fixed size is one value in the file, and all of them in memory.
-    spend(max(weighed, rows * sum(map(_width, parquet.schema_arrow.types))))
+    spend(max(estimate, rows * sum(map(_width, parquet.schema_arrow.types))))
     return parquet.read(use_threads=False)
 
 
 def _read_arrow(data: pa.Buffer, spend: _Spend) -> pa.Table:
-    """As a stream, since the footer could list any batch any number of times."""
+    """Read it as a stream, since the footer could list any batch any number of times."""
     if data[: len(_MAGIC)].to_pybytes() != _MAGIC:
         raise ValueError("an episode is not an Arrow file")
     stream = data[len(_MAGIC) :]
     for message in pa.ipc.MessageReader.open_stream(stream):
-        spend(_compressed_size(message))
+        spend(_unpacked_size(message))
     reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
     limits.at_most(len(reader.schema), limits.COLUMNS, "columns")
     table = reader.read_all()
@@ -79,8 +78,8 @@ def _read_arrow(data: pa.Buffer, spend: _Spend) -> pa.Table:
     return table
 
 
-def _compressed_size(message: pa.Message) -> int:
-    """What its compressed buffers unpack to, which each says in its first eight bytes."""
+def _unpacked_size(message: pa.Message) -> int:
+    """The size of its compressed buffers once unpacked, which each has in its first eight bytes."""
     if message.type not in ("record batch", "dictionary"):
         return 0
     header = message.metadata.to_pybytes()
@@ -88,12 +87,12 @@ def _compressed_size(message: pa.Message) -> int:
     def follow(at: int) -> int:
         return at + int(struct.unpack_from("<I", header, at)[0])
 
-    def field(table: int, place: int) -> int:
-        """Where a FlatBuffers table keeps this field; 0 if it has none."""
-        listing = table - struct.unpack_from("<i", header, table)[0]
-        if 4 + 2 * place >= struct.unpack_from("<H", header, listing)[0]:
+    def field(table: int, index: int) -> int:
+        """The offset of a FlatBuffers table's field, or 0 if it is absent."""
+        vtable = table - struct.unpack_from("<i", header, table)[0]
+        if 4 + 2 * index >= struct.unpack_from("<H", header, vtable)[0]:
             return 0
-        offset: int = struct.unpack_from("<H", header, listing + 4 + 2 * place)[0]
+        offset: int = struct.unpack_from("<H", header, vtable + 4 + 2 * index)[0]
         return offset and table + offset
 
     batch = follow(field(follow(0), _HEADER))
@@ -109,7 +108,7 @@ def _compressed_size(message: pa.Message) -> int:
 
 
 def _width(kind: pa.DataType) -> int:
-    """The bytes that any row takes. At least one, or a file could have any number of rows."""
+    """The minimum bytes of a row. At least one, or a file could have any number of rows."""
     if pa.types.is_fixed_size_list(kind):
         return max(int(kind.list_size), 1) * _width(kind.value_type)
     if pa.types.is_struct(kind):
@@ -125,10 +124,12 @@ def _is_number(kind: pa.DataType) -> bool:
     )
 
 
-def _arrays(path: str, field: pa.Field, values: Any, spend: _Spend) -> Iterator[tuple[str, Array]]:
+def _arrays(
+    path: str, field: pa.Field, values: pa.Array, spend: _Spend
+) -> Iterator[tuple[str, Array]]:
     if pa.types.is_struct(field.type):
-        for place, inner in enumerate(field.type):
-            yield from _arrays(f"{path}/{inner.name}", inner, values.field(place), spend)
+        for index, inner in enumerate(field.type):
+            yield from _arrays(f"{path}/{inner.name}", inner, values.field(index), spend)
     elif pa.types.is_fixed_size_list(field.type):
         listed = (field.metadata or {}).get(b"shape", b"-1")
         shape = tuple(int(length) for length in listed.split(b",") if length)
@@ -138,8 +139,8 @@ def _arrays(path: str, field: pa.Field, values: Any, spend: _Spend) -> Iterator[
         yield path, _flat(values, spend)
 
 
-def _flat(values: Any, spend: _Spend) -> Array:
-    """Numbers and strings. Values of any other type, which nothing can use, are None."""
+def _flat(values: pa.Array, spend: _Spend) -> Array:
+    """Numbers and strings. Values of any other type are unusable, and become None."""
     kind = values.type
     if pa.types.is_dictionary(kind) and not values.null_count:
         entries, chosen = _flat(values.dictionary, spend), values.indices.to_numpy()

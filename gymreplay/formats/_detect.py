@@ -1,4 +1,4 @@
-"""Which format a source is in, by what it holds rather than by its name."""
+"""Detecting a source's format from its contents."""
 
 import zipfile
 from pathlib import Path
@@ -19,7 +19,7 @@ def detect(source: Location) -> str:
     from gymreplay._datasets.reader import Dataset
 
     if is_uri(source) and isinstance(as_location(source), RemotePath):
-        Dataset(source)  # Only ours are read from a URI. This says what is wrong with any other.
+        Dataset(source)  # Only gymreplay datasets are read from a URI. This raises for any other.
         return "gymreplay"
     path = as_path(source)
     if path.is_dir() and holds_dataset(path):

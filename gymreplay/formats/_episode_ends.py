@@ -1,25 +1,24 @@
-"""The arrays with which tools mark where episodes end, beside a format's own flags.
+"""Finding episode ends in the extra arrays that other tools add to a format, such as `dones`.
 
-They are known by their names. One that cannot be read for certain is refused, since dropping it
-could join two episodes.
+Such arrays are recognised by name. An ambiguous one is refused, since ignoring it could join two
+episodes.
 """
 
 import re
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from gymreplay._errors import counted
 from gymreplay._store.rows import Array, Bools
 from gymreplay._store.values import NUMERIC_KINDS
+from gymreplay.formats._arrays import Columns, LazyArray, flags, numbers, take_flags
 from gymreplay.formats._notes import note
-from gymreplay.formats._table import Columns, flags, numbers, take_flags
 
 _INFOS = "infos/"
 _EPISODE = r"(episode|ep|eps|traj|trajectory|rollout|demo|path)"
 _TIMEOUTS = r"(is)?(timeouts?|(timelimit)?truncat(eds?|ions?))"
-_PLACES = ("start", "starts", "end", "ends")  # With a vector a row, these are positions.
+_POSITION_NAMES = ("start", "starts", "end", "ends")  # If rows are vectors, these are positions.
 _MAY_MARK_ENDS = re.compile(r"done|termin|trunc|timeout|episode|traj|reset|first|last|boundar")
 
 
@@ -39,12 +38,12 @@ def take_terminals_and_timeouts(
 def take_ends(
     columns: Columns, terminated: Bools, truncated: Bools | None, *, has_next: bool
 ) -> tuple[Bools, Bools]:
-    """The flags with every end that `columns` marks. Removes the arrays that it has read.
+    """Return (terminated, truncated) with the ends that `columns` mark. Removes those it reads.
 
     Args:
-        columns: The arrays that the format itself has no use for.
+        columns: The arrays that the format itself does not use.
         terminated: The format's own flags.
-        truncated: Likewise, or None if the source has none. Only then do infos count.
+        truncated: Likewise, or None if the source has none. Only then are infos read too.
         has_next: Whether rows have their next observations, and so may be in any order.
     """
     count = len(terminated)
@@ -53,7 +52,7 @@ def take_ends(
     if not count:
         return terminated, truncated
     unknown = []
-    for name in sorted(names, key=lambda name: not re.fullmatch(_TIMEOUTS, _plain(name))):
+    for name in sorted(names, key=lambda name: not re.fullmatch(_TIMEOUTS, _normalized(name))):
         column = columns[name]
         if (ends := _read(name, column, count)) is None:
             unknown.append(name)
@@ -63,7 +62,7 @@ def take_ends(
         added = ends & ~terminated & ~truncated
         if _reader(name) is _ids and not has_next and added.any():
             _refuse_mixed_episodes(name, column, ends)
-        truncated |= ends if re.fullmatch(_TIMEOUTS, _plain(name)) else added
+        truncated |= ends if re.fullmatch(_TIMEOUTS, _normalized(name)) else added
         if added.any():
             note(f"{name} ends {counted(int(added.sum()), 'episode')}, read as truncated")
     for name in unknown:
@@ -74,64 +73,66 @@ def take_ends(
     return terminated, truncated
 
 
-def _plain(name: str) -> str:
-    """So that `is_last`, `isLast` and `infos/is_last` are one name."""
+def _normalized(name: str) -> str:
+    """Map `is_last`, `isLast` and `infos/is_last` to one name."""
     return re.sub(r"[^a-z0-9]", "", re.sub(r"^(infos|meta|metadata|next)/", "", name).lower())
 
 
-def _is_per_row(column: Any, count: int) -> bool:
-    return tuple(column.shape) in ((count,), (count, 1))
+def _is_per_row(column: LazyArray, count: int) -> bool:
+    return column.shape in ((count,), (count, 1))
 
 
-def _is_numeric(column: Any) -> bool:
-    return bool(column.dtype.kind in NUMERIC_KINDS)
+def _is_numeric(column: LazyArray) -> bool:
+    return column.dtype.kind in NUMERIC_KINDS
 
 
-def _marked_rows(name: str, column: Any, count: int, shift: int) -> Bools | None:
-    """From a flag for each row, or from a list of row numbers that are `shift` too high."""
-    if not column.shape or (column.shape[1:] not in ((), (1,)) and _plain(name) in _PLACES):
+def _marked_rows(name: str, column: LazyArray, count: int, shift: int) -> Bools | None:
+    """A mask, from a flag for each row or from a list of row numbers plus `shift`."""
+    if not column.shape or (
+        column.shape[1:] not in ((), (1,)) and _normalized(name) in _POSITION_NAMES
+    ):
         return None
-    if not _is_numeric(column) or tuple(column.shape[1:]) not in ((), (1,)):
-        raise _unreadable(name, f"it is {column.dtype} {tuple(column.shape)}")
+    if not _is_numeric(column) or column.shape[1:] not in ((), (1,)):
+        raise _unreadable(name, f"it is {column.dtype} {column.shape}")
     if column.shape[0] == count and (numbers(column) <= 1).all():
         return flags(name, column)
     return _at_rows(name, numbers(column), count, shift)
 
 
 def _at_rows(name: str, rows: Array, count: int, shift: int) -> Bools:
-    """A list of ends must reach the last row; else it is not clear whether they are included."""
-    places = rows.astype(np.float64)
-    is_whole = len(places) and (places[-1] == count if shift else places[0] == 0)
-    if not is_whole or (places % 1 != 0).any() or (np.diff(places) <= 0).any():
+    """A list of ends must reach the last row, or it could be either inclusive or exclusive."""
+    indices = rows.astype(np.float64)
+    covers_all = len(indices) and (indices[-1] == count if shift else indices[0] == 0)
+    if not covers_all or (indices % 1 != 0).any() or (np.diff(indices) <= 0).any():
         raise _unreadable(name, f"it is neither {count:,} flags nor rising row numbers for all")
-    if places[0] < shift or places[-1] - shift >= count:
+    if indices[0] < shift or indices[-1] - shift >= count:
         raise _unreadable(name, f"it points outside the {count:,} rows")
     marked = np.zeros(count, bool)
-    marked[places.astype(np.int64) - shift] = True
+    marked[indices.astype(np.int64) - shift] = True
     return marked
 
 
-def _last_rows(name: str, column: Any, count: int) -> Bools | None:
+def _last_rows(name: str, column: LazyArray, count: int) -> Bools | None:
     return _marked_rows(name, column, count, shift=1)
 
 
-def _first_rows(name: str, column: Any, count: int) -> Bools | None:
+def _first_rows(name: str, column: LazyArray, count: int) -> Bools | None:
     firsts = _marked_rows(name, column, count, shift=0)
     return None if firsts is None else np.append(firsts[1:], False)
 
 
-def _zeros(name: str, column: Any, count: int) -> Bools | None:
+def _zeros(name: str, column: LazyArray, count: int) -> Bools | None:
     return numbers(column) == 0 if _is_per_row(column, count) and _is_numeric(column) else None
 
 
-def _ids(name: str, column: Any, count: int) -> Bools | None:
+def _ids(name: str, column: LazyArray, count: int) -> Bools | None:
     if not _is_per_row(column, count):
         return None
     ids = numbers(column)
     return np.append(ids[1:] != ids[:-1], False)
 
 
-def _counters(name: str, column: Any, count: int) -> Bools | None:
+def _counters(name: str, column: LazyArray, count: int) -> Bools | None:
     if not _is_per_row(column, count) or column.dtype.kind not in "iuf":
         return None
     steps = numbers(column)
@@ -140,13 +141,13 @@ def _counters(name: str, column: Any, count: int) -> Bools | None:
     return np.append(steps[1:] <= steps[:-1], False)
 
 
-def _lengths(name: str, column: Any, count: int) -> Bools | None:
+def _lengths(name: str, column: LazyArray, count: int) -> Bools | None:
     if len(column.shape) != 1 or not _is_numeric(column) or column.shape[0] == count:
         return None
     return _at_rows(name, np.cumsum(numbers(column), dtype=np.float64), count, shift=1)
 
 
-def _step_types(name: str, column: Any, count: int) -> Bools | None:
+def _step_types(name: str, column: LazyArray, count: int) -> Bools | None:
     """dm_env's: 0 for an episode's first row, 1 for those between, and 2 for its last."""
     if not _is_per_row(column, count) or not _is_numeric(column):
         return None
@@ -155,7 +156,7 @@ def _step_types(name: str, column: Any, count: int) -> Bools | None:
     return ends
 
 
-_Reader = Callable[[str, Any, int], Bools | None]
+_Reader = Callable[[str, LazyArray, int], Bools | None]
 _READERS: dict[str, _Reader] = {
     _TIMEOUTS: _last_rows,
     rf"(is)?{_EPISODE}?(terminals?|terminat(eds?|ions?)|dones?(float)?|lasts?|ends?)": _last_rows,
@@ -169,12 +170,12 @@ _READERS: dict[str, _Reader] = {
 
 
 def _reader(name: str) -> _Reader | None:
-    plain = _plain(name)
+    plain = _normalized(name)
     return next((read for names, read in _READERS.items() if re.fullmatch(names, plain)), None)
 
 
-def _read(name: str, column: Any, count: int) -> Bools | None:
-    """The rows that end an episode, or None if this is no array that says so."""
+def _read(name: str, column: LazyArray, count: int) -> Bools | None:
+    """The rows that end an episode, or None if this array does not mark ends."""
     if (read := _reader(name)) is None or name.startswith(f"{_INFOS}_"):  # `_NAME` is a mask.
         return None
     try:
@@ -185,7 +186,7 @@ def _read(name: str, column: Any, count: int) -> Bools | None:
         raise
 
 
-def _with_masks(column: Any, terminated: Bools, truncated: Bools) -> tuple[Bools, Bools]:
+def _with_masks(column: LazyArray, terminated: Bools, truncated: Bools) -> tuple[Bools, Bools]:
     """Learners bootstrap where a mask is 1, and their `terminals` may then be any end."""
     bootstraps = flags("masks", column)
     if (~bootstraps & ~terminated & ~truncated).any():
@@ -195,7 +196,7 @@ def _with_masks(column: Any, terminated: Bools, truncated: Bools) -> tuple[Bools
     return terminated & ~timeouts, truncated | timeouts
 
 
-def _refuse_mixed_episodes(name: str, column: Any, ends: Bools) -> None:
+def _refuse_mixed_episodes(name: str, column: LazyArray, ends: Bools) -> None:
     ids = numbers(column)[np.append(ends[:-1], True)].tolist()
     if len(set(ids)) < len(ids):
         raise ValueError(
@@ -204,10 +205,10 @@ def _refuse_mixed_episodes(name: str, column: Any, ends: Bools) -> None:
         )
 
 
-def _refuse_if_it_may_mark_ends(name: str, column: Any, ends: Bools) -> None:
-    """Flags under a telling name pass only if they are on rows that end or open an episode."""
+def _refuse_if_it_may_mark_ends(name: str, column: LazyArray, ends: Bools) -> None:
+    """Flags whose name suggests ends are accepted only on episodes' first or last rows."""
     is_candidate = _is_per_row(column, len(ends)) and _is_numeric(column)
-    if name.startswith(_INFOS) or not is_candidate or not _MAY_MARK_ENDS.search(_plain(name)):
+    if name.startswith(_INFOS) or not is_candidate or not _MAY_MARK_ENDS.search(_normalized(name)):
         return
     values = numbers(column)
     if ((values == 0) | (values == 1)).all():

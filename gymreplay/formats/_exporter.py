@@ -1,8 +1,7 @@
-"""The way out of a buffer: its steps, lane by lane and oldest first, as the agent saw them."""
+"""Reading all of a buffer's steps, lane by lane and oldest first. Every exporter starts here."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,31 +15,52 @@ from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse
 from gymreplay._transforms import Dequantize, Read, ReadContext, Transform
 from gymreplay._transforms.chain import transformed_reads, transformed_space
+from gymreplay.formats._arrays import Chunked
 from gymreplay.formats._infos import can_write
 from gymreplay.formats._notes import note, note_count, note_dropped
-from gymreplay.formats._npz import Chunked
+
+Result = TypeVar("Result")
+
+
+def export(buffer: ReplayBuffer, write: Callable[[], Result]) -> Result:
+    """Call `write` as one read of the store, so that no recorder evicts what it is reading."""
+    if not isinstance(buffer, ReplayBuffer):
+        raise InvalidInput(
+            f"give a ReplayBuffer, not a {type(buffer).__name__}; gr.load opens a dataset as one"
+        )
+
+    def checked() -> Result:
+        if not len(buffer):
+            raise NotEnoughData("there are no steps to convert; record some first")
+        return write()
+
+    return core_of(buffer).store.read(checked)
 
 
 class Exporter:
-    """A buffer's steps, with observations read through `chain`. Each array has a row a step."""
+    """A buffer's steps, with `chain` applied to observations. Use it only inside `export`.
+
+    Each array has an entry for each step. `rows` locates a step's observation in the store, and
+    `next_rows` its action, extras and next observation.
+    """
 
     def __init__(self, buffer: ReplayBuffer, chain: Sequence[Transform]) -> None:
         self.store = store = core_of(buffer).store
         assert store.layout is not None
         keys = buffer["key"]
-        self.rows, self.led_to = store.pool.rows_of(keys), store.pool.rows_of(keys + 1)
+        self.rows, self.next_rows = store.pool.rows_of(keys), store.pool.rows_of(keys + 1)
         self.reward, self.step = buffer["reward"], buffer["step"]
         self.terminated: Bools = buffer["terminated"]
         self.truncated: Bools = buffer["truncated"]
         self.done = self.terminated | self.truncated
         self.ends_episode: Bools = self.done | (np.diff(keys >> POSITION_BITS, append=-1) != 0)
         self.keys: Ints = keys
-        # A run is steps that follow on. Its last observation has a key, so the next run's jump.
+        # A run is consecutive steps. Its last observation takes a key, so keys jump between runs.
         self.ends_run: Bools = np.diff(keys, append=-1) != 1
         self.first: Bools = np.roll(self.ends_episode, 1)
-        tree, replay = store.layout.obs, ReadContext(store, Seeds(0))
+        tree, context = store.layout.obs, ReadContext(store, Seeds(0))
         self._reads = {leaf.name: self._stored(leaf) for leaf in store.layout.leaves}
-        self._reads |= transformed_reads(tree, self._reads, chain, replay)
+        self._reads |= transformed_reads(tree, self._reads, chain, context)
         seen = transformed_space(tree.space, chain)
         self.layout = Layout(seen, store.layout.action.space, store.layout.declared)
         self.extras = {
@@ -86,8 +106,8 @@ class Exporter:
         return Sparse(index, column.gather(rows[index]))
 
     def writable_extras(self) -> list[str]:
-        """The columns that HDF5 can hold. Says which it cannot."""
-        rows, writable = np.concatenate([self.rows, self.led_to[self.ends_run]]), []
+        """The extras that HDF5 can hold. Warns about the others."""
+        rows, writable = np.concatenate([self.rows, self.next_rows[self.ends_run]]), []
         short = {name: name.partition("/")[2] for name in self.extras}
         for name, column in self.extras.items():
             values = self.sparse(name, rows if column.dtype.hasobject else rows[:0]).values
@@ -99,7 +119,7 @@ class Exporter:
         return writable
 
     def note_lost(self, kept: Sequence[str], form: str) -> None:
-        """Say which extras are not among the `kept`, and that seeds have no place."""
+        """Warn that reset seeds, and the extras that are not in `kept`, are dropped."""
         lost = [name.partition("/")[2] for name in self.extras if name not in kept]
         seeds = ["the resets' seeds"] if RESETS in self.store.sparse.columns else []
         note_dropped(lost + seeds, f"{form} has no place for them")
@@ -108,27 +128,14 @@ class Exporter:
         note_count(
             (self.step[self.first] > 0).sum(),
             "episode",
-            "the first steps of {} are not held, which the target cannot tell",
+            "the first steps of {} are not in the buffer, and the target cannot record that",
         )
-
-
-@contextlib.contextmanager
-def locked(buffer: Any) -> Iterator[None]:
-    """Keep recorders from evicting what is being read."""
-    if not isinstance(buffer, ReplayBuffer):
-        raise InvalidInput(
-            f"give a ReplayBuffer, not a {type(buffer).__name__}; gr.load opens a dataset as one"
-        )
-    with core_of(buffer).store.lock:
-        if not len(buffer):
-            raise NotEnoughData("there are no steps to convert; record some first")
-        yield
 
 
 def as_seen(buffer: ReplayBuffer, also: Sequence[Transform] = ()) -> Exporter:
-    """Through the recorder's transforms, and those of the buffer's own that are in `also`."""
-    chain = []
-    for transform in core_of(buffer).schema.found:
+    """An exporter that applies the found transforms, then those of the buffer's own in `also`."""
+    core, chain = core_of(buffer), []
+    for transform in core.schema.found:
         if isinstance(transform, Dequantize):
             note(
                 f"dequantised observations are written as bytes, since their noise is not stored; "
@@ -136,7 +143,7 @@ def as_seen(buffer: ReplayBuffer, also: Sequence[Transform] = ()) -> Exporter:
             )
         else:
             chain.append(transform)
-    note_unapplied([transform for transform in core_of(buffer).transforms if transform not in also])
+    note_unapplied([transform for transform in core.transforms if transform not in also])
     return Exporter(buffer, [*chain, *also])
 
 

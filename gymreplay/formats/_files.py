@@ -1,4 +1,4 @@
-"""Sources that may be damaged, and targets that appear whole or not at all."""
+"""Paths, errors for damaged sources, and atomic writing of targets."""
 
 import contextlib
 import os
@@ -10,21 +10,20 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from gymreplay._datasets.filesystem.retry import retried
 from gymreplay._errors import DatasetError, GymReplayError, InvalidInput
 
 Location = str | os.PathLike[str]
 
-# What the parsers of HDF5, zip, Arrow and JSON raise for a file that is not as it should be.
-_FAULTS = (
+# What the parsers of HDF5, zip, Arrow and JSON raise for a malformed file.
+_PARSE_ERRORS = (
     *(ArithmeticError, AssertionError, AttributeError, EOFError, LookupError, OSError),
     *(RuntimeError, TypeError, ValueError, struct.error, zipfile.BadZipFile, zlib.error),
 )
 
 
-def as_path(location: Any) -> Path:
+def as_path(location: Location) -> Path:
     from gymreplay._datasets.filesystem.locations import as_local, is_uri
 
     if not isinstance(location, str | os.PathLike) or not os.fspath(location):
@@ -36,7 +35,7 @@ def as_path(location: Any) -> Path:
 
 @contextlib.contextmanager
 def reading(path: Path, form: str) -> Iterator[None]:
-    """Turn whatever goes wrong with a source into one error that names it."""
+    """Convert any error from parsing a source into a `DatasetError` that names it."""
     if not path.exists():
         raise DatasetError(f"{path} does not exist; check the path")
     try:
@@ -50,7 +49,7 @@ def reading(path: Path, form: str) -> Iterator[None]:
             f"{path} needs more memory than this process can have; read it where there is more, "
             'or give storage="disk" (--storage disk)'
         ) from error
-    except _FAULTS as error:
+    except _PARSE_ERRORS as error:
         cause = f"it lacks {error}" if type(error) is KeyError else error
         raise DatasetError(f"{path} cannot be read as {form}: {cause}") from error
 
@@ -69,7 +68,7 @@ def refuse_existing(target: Path) -> None:
 
 @contextlib.contextmanager
 def whole_target(target: Path) -> Iterator[Path]:
-    """A path to write a file or a folder at, which becomes `target` if the block succeeds."""
+    """Yield a temporary path for a file or folder, which becomes `target` if the block succeeds."""
     refuse_existing(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""HDF5 files, read without following them to any other file."""
+"""Reading untrusted HDF5 files: sizes are checked, and links are never followed."""
 
 import math
 from pathlib import Path
@@ -9,14 +9,15 @@ import numpy as np
 from gymreplay._datasets.limits import COLUMNS, at_most
 from gymreplay._optional import require
 from gymreplay._store.rows import Array
+from gymreplay.formats._arrays import Columns
 from gymreplay.formats._files import require_file
-from gymreplay.formats._size_guard import Allowance, check_size
+from gymreplay.formats._size_guard import SizeBudget, check_size
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 # HDF5 takes kilobytes for each chunk that it reads, even for one that was never written.
-_HARMLESS_CHUNKS = 1 << 16
-_LEAST_CHUNK_BYTES = 8
-_LENGTHS_AT_ONCE = 1024
+_FREE_CHUNKS = 1 << 16
+_MIN_CHUNK_BYTES = 8
+_STRINGS_PER_READ = 1024
 
 
 def open_hdf5(path: Path, mode: str = "r") -> Any:
@@ -24,15 +25,15 @@ def open_hdf5(path: Path, mode: str = "r") -> Any:
 
 
 class Contents:
-    """The groups and arrays of one open file, each checked before it is given."""
+    """The groups and arrays of one open file, each checked before it is returned."""
 
     def __init__(self, file: Any) -> None:
-        self._allowance = Allowance(file.id.get_filesize())
+        self._budget = SizeBudget(file.id.get_filesize())
         self._groups = {hash(file["/"].id)}
         self._chunks = 0
 
     def member(self, group: Any, name: str) -> Any:
-        """A group or an array that lies in this file."""
+        """A group or an array that is stored in this file."""
         h5py = require("h5py", "hdf5")
         link = group.get(name, getlink=True)
         if link is None:
@@ -48,15 +49,15 @@ class Contents:
                 raise ValueError(f"{name} is a second link to a group; copy the group instead")
             self._groups.add(hash(found.id))
         elif isinstance(found, h5py.Dataset):
-            self._admit(name, found)
+            self._check(name, found)
             if found.dtype.hasobject and found.shape is not None:
-                return _Varying(name, found, self._allowance)
+                return _VariableLength(name, found, self._budget)
         return found
 
-    def arrays_in(self, group: Any, depth: int = 0) -> dict[str, Any]:
-        """Every array under a group by its path, unread."""
-        if depth > _DEEPEST:
-            raise ValueError(f"its groups nest more than {_DEEPEST} deep")
+    def arrays_in(self, group: Any, depth: int = 0) -> Columns:
+        """Every array under a group, by its path. None is read yet."""
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"its groups nest more than {_MAX_DEPTH} deep")
         arrays = {}
         for name in group:
             found = self.member(group, name)
@@ -68,35 +69,31 @@ class Contents:
             at_most(len(arrays), COLUMNS, "arrays")
         return arrays
 
-    def _admit(self, name: str, array: Any) -> None:
+    def _check(self, name: str, array: Any) -> None:
         if array.is_virtual or array.external:
             raise ValueError(f"{name} lies in another file; copy its data into this one")
-        shape, itemsize, stored = (
-            array.shape or (),
-            array.dtype.itemsize,
-            array.id.get_storage_size(),
-        )
-        self._allowance.admit(name, shape, itemsize, stored)
+        shape, itemsize = array.shape or (), array.dtype.itemsize
+        self._budget.admit(name, shape, itemsize, array.id.get_storage_size())
         if array.chunks is None:
             return
-        check_size(f"a chunk of {name}", array.chunks, itemsize, self._allowance.file_size)
+        check_size(f"a chunk of {name}", array.chunks, itemsize, self._budget.file_size)
         self._chunks += math.prod(
             -(-length // each) for length, each in zip(shape, array.chunks, strict=True)
         )
-        most = _HARMLESS_CHUNKS + self._allowance.file_size // _LEAST_CHUNK_BYTES
+        most = _FREE_CHUNKS + self._budget.file_size // _MIN_CHUNK_BYTES
         at_most(self._chunks, most, "chunks")
         # Deflate runs to the end of its stream, whatever size the chunk should have.
         settings = array.id.get_create_plist()
-        filters = [settings.get_filter(place)[0] for place in range(settings.get_nfilters())]
+        filters = [settings.get_filter(index)[0] for index in range(settings.get_nfilters())]
         if len(set(filters)) < len(filters):
             raise ValueError(f"{name} is compressed twice over; write it with one compression")
 
 
-class _Varying:
-    """Values of any length. All may be one string in the file, so they are counted as they come."""
+class _VariableLength:
+    """Strings, charged to the budget as they are read, since all may share the same bytes."""
 
-    def __init__(self, name: str, array: Any, allowance: Allowance) -> None:
-        self._name, self._array, self._allowance = name, array, allowance
+    def __init__(self, name: str, array: Any, budget: SizeBudget) -> None:
+        self._name, self._array, self._budget = name, array, budget
         self.shape, self.dtype = array.shape, array.dtype
 
     def __getitem__(self, rows: slice) -> Array:
@@ -104,11 +101,11 @@ class _Varying:
             raise ValueError(f"{self._name} must have one string a row")
         start, stop, _ = rows.indices(self.shape[0])
         pieces = [np.zeros(0, object)]
-        for at in range(start, stop, _LENGTHS_AT_ONCE):
-            pieces.append(self._array[at : min(at + _LENGTHS_AT_ONCE, stop)])
-            self._allowance.spend(sum(map(_size, pieces[-1])))
+        for at in range(start, stop, _STRINGS_PER_READ):
+            pieces.append(self._array[at : min(at + _STRINGS_PER_READ, stop)])
+            self._budget.spend(sum(map(_size, pieces[-1])))
         return np.concatenate(pieces)
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     return len(value) if isinstance(value, bytes) else int(getattr(value, "nbytes", 0))

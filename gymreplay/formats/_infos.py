@@ -3,23 +3,23 @@
 As in Gymnasium's vector envs, `_name` is the mask of a value that only some rows have.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gymreplay._store.rows import Array, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS
+from gymreplay.formats._arrays import Columns, LazyArray
 
 
 class Info(NamedTuple):
-    """The column of one extra, unread, and its mask if it has one."""
+    """The column of one extra, and its mask if it has one."""
 
-    values: Any
-    mask: Any = None
+    values: LazyArray
+    mask: LazyArray | None = None
 
     def at(self, rows: Ints) -> Sparse:
-        """The values of these ascending rows, indexed by their place among them."""
+        """The values of these ascending rows, indexed by position in `rows`."""
         span, inside = slice(int(rows[0]), int(rows[-1]) + 1), rows - rows[0]
         present = np.ones(len(rows), bool) if self.mask is None else self.mask[span][inside]
         values = np.asarray(self.values[span])[inside[present]]
@@ -30,9 +30,9 @@ class Info(NamedTuple):
         return Sparse(np.flatnonzero(present), values)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     if not isinstance(value, str | bytes):
-        raise ValueError(f"{value!r:.60} stands where text should")
+        raise ValueError(f"{value!r:.60} is not text")
     return value.decode() if isinstance(value, bytes) else str(value)
 
 
@@ -41,7 +41,7 @@ def mask_name(name: str) -> str:
     return f"{groups}{slash}_{last}"
 
 
-def read_infos(columns: Mapping[str, Any]) -> tuple[dict[str, Info], set[str]]:
+def read_infos(columns: Columns) -> tuple[dict[str, Info], set[str]]:
     """The columns that can be extras, each with its mask, and the names of the rest."""
     usable = {name: column for name, column in columns.items() if _is_usable(column)}
     infos = {}
@@ -54,7 +54,7 @@ def read_infos(columns: Mapping[str, Any]) -> tuple[dict[str, Info], set[str]]:
     return infos, columns.keys() - usable.keys()
 
 
-def _is_usable(column: Any) -> bool:
+def _is_usable(column: LazyArray) -> bool:
     if column.dtype.kind in NUMERIC_KINDS:
         return bool(column.shape and column.dtype.itemsize <= 8)
     is_series = len(column.shape) == 1 and column.shape[0] > 0
@@ -71,5 +71,5 @@ def can_write(name: str, values: Array) -> bool:
 
 
 def without_none(values: Array) -> Array:
-    """Absent text as "", which HDF5 can hold."""
+    """Replace missing text with "", since HDF5 has no None."""
     return objects([text or "" for text in values]) if values.dtype.hasobject else values

@@ -1,8 +1,9 @@
 """Minari's folders, read as plain arrays.
 
-Minari's own loader follows HDF5 links, and makes the dataset's env if a space is missing.
+Minari's own loader is not used: it follows HDF5 links, and creates the env if a space is missing.
 """
 
+import math
 import io
 import json
 import os
@@ -19,23 +20,24 @@ from gymreplay._datasets.json_codec import counted, numeric_dtype
 from gymreplay._optional import require
 from gymreplay._store.layout import Layout, Leaf
 from gymreplay._store.rows import Array
+from gymreplay.formats._arrays import Columns, LazyArray
 from gymreplay.formats._arrow import read_columns
 from gymreplay.formats._files import Location, as_path, require_file
 from gymreplay.formats._hdf5 import Contents, open_hdf5
 
 METADATA = "metadata.json"
-# The metadata's list of infos that belong to steps, whose first entry is only there to make T+1.
+# The metadata key that lists the infos of steps. Their first entry is padding, to make T+1.
 STEP_INFOS = "gymreplay_step_infos"
 DATASET_ID = re.compile(r"([-\w][-\w/]*[-\w]/)?[-\w]+-v\d+")
 
 
 class Episode(NamedTuple):
-    """Columns by their paths, such as "observations/image", and what its reset was given."""
+    """An episode's arrays, and the arguments of its reset. Nothing is validated yet."""
 
     number: int
-    columns: dict[str, Any]
-    seed: Any
-    options: Any
+    columns: Columns
+    seed: object
+    options: object
 
 
 def datasets_root() -> Path:
@@ -63,7 +65,7 @@ def read_layout(metadata: Mapping[str, Any]) -> Layout:
         data = json.loads(data) if isinstance(data, str) else data
         inner = data.get("subspaces", ())
         pending += inner.values() if isinstance(inner, dict) else inner
-        numeric_dtype(data.get("dtype", "int64"))  # One of text could have any size.
+        numeric_dtype(data.get("dtype", "int64"))  # A text dtype could have any size.
         shape = data["n"] if data["type"] == "MultiBinary" else data.get("shape", [])
         limits.check_shape(tuple(map(counted, shape if isinstance(shape, list) else [shape])))
     observation, action = map(
@@ -73,7 +75,7 @@ def read_layout(metadata: Mapping[str, Any]) -> Layout:
 
 
 def episodes(folder: Path, metadata: Mapping[str, Any]) -> Generator[Episode, None, None]:
-    """Those of the first `total_episodes` that are there."""
+    """The episodes that exist on disk, among the first `total_episodes`."""
     form, total = metadata.get("data_format", "hdf5"), counted(metadata["total_episodes"])
     if form not in ("hdf5", "arrow", "parquet"):
         raise ValueError(f"its data_format is {form!r}, not hdf5, arrow or parquet")
@@ -98,10 +100,10 @@ def _hdf5_episode(contents: Contents, file: Any, number: int) -> Episode:
     for name in group.attrs:
         if name.startswith("options/"):
             *parents, last = name.split("/")[1:]
-            place = options
+            nested = options
             for parent in parents:
-                place = place.setdefault(parent, {})
-            place[last] = group.attrs[name]
+                nested = nested.setdefault(parent, {})
+            nested[last] = group.attrs[name]
     # Tuples are named as in Arrow.
     columns = {
         re.sub(r"/_index_(?=\d+(/|$))", "/", path): array
@@ -113,30 +115,30 @@ def _hdf5_episode(contents: Contents, file: Any, number: int) -> Episode:
 def _arrow_episode(folder: Path, form: str, number: int) -> Episode:
     folder /= str(number)
     described = read_metadata(folder) if (folder / METADATA).exists() else {}
-    # The steps' columns are padded to the observations' length: by one row, unless that is odd.
+    # The steps' columns are padded to the observations' length: normally by one row.
     steps = described.get("total_steps")
     stop = steps if isinstance(steps, int) and steps >= 0 else -1
-    columns = {
+    columns: Columns = {
         path: values if path.partition("/")[0] in ("observations", "infos") else values[:stop]
         for path, values in read_columns(sorted(folder.glob(f"part-*.{form}")), form).items()
     }
     return Episode(number, columns, described.get("seed"), described.get("options"))
 
 
-def is_jpeg(leaf: Leaf, column: Any) -> bool:
+def is_jpeg(leaf: Leaf, column: LazyArray) -> bool:
     """Whether a column holds a string of bytes for each image, rather than its pixels."""
     if leaf.dtype != np.uint8 or len(leaf.shape) < 2:
         return False
-    row = tuple(column.shape[1:])
-    is_bytes = len(row) == 1 and row != (np.prod(leaf.shape),)
+    row = column.shape[1:]
+    is_bytes = len(row) == 1 and row != (math.prod(leaf.shape),)
     return bool(column.dtype.hasobject or is_bytes)
 
 
 def decode_jpeg(leaf: Leaf, encoded: Array) -> Array:
-    """With Pillow, as Minari does, since decoders round differently."""
+    """Decode with Pillow, as Minari does, since decoders round differently."""
     pillow = require("PIL.Image", "minari")
     frames = np.empty((len(encoded), *leaf.shape), np.uint8)
-    for place, data in enumerate(encoded):
+    for index, data in enumerate(encoded):
         try:
             image = pillow.open(io.BytesIO(data), formats=["JPEG"])
         except pillow.DecompressionBombError as error:
@@ -144,5 +146,5 @@ def decode_jpeg(leaf: Leaf, encoded: Array) -> Array:
         with image:
             if (image.height, image.width) != leaf.shape[:2]:
                 raise ValueError(f"an image of {leaf.name} is {image.size}, unlike its space")
-            frames[place] = np.asarray(image)
+            frames[index] = np.asarray(image)
     return frames

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,14 +18,22 @@ from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, leaf_array, storable_copy
 from gymreplay.formats import _minari_files as files
-from gymreplay.formats import _table
+from gymreplay.formats._arrays import (
+    Columns,
+    LazyArray,
+    flags,
+    numbers,
+    take_scalars,
+)
 from gymreplay.formats._files import Location, reading
-from gymreplay.formats._importer import ORIGIN, Importer, filling
+from gymreplay.formats._importer import ORIGIN, Importer, importing
 from gymreplay.formats._infos import Info, as_text, read_infos
 from gymreplay.formats._notes import listed, note, note_count
 
-_VOTERS = 3  # Enough episodes to outvote an odd one on the form of each info.
-_CARRIED = (
+_INFOS = "infos/"
+_PER_STEP = ("rewards", "terminations", "truncations")
+_SURVEYED = 3  # Episodes that vote on each info's format: enough to outvote a malformed one.
+_KEPT_METADATA = (
     *("env_spec", "eval_env_spec", "algorithm_name", "code_permalink", "description"),
     *("author", "author_email", "requirements", "ref_min_score", "ref_max_score"),
 )
@@ -35,7 +43,7 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
     """Read a Minari dataset, from its folder or by the id of a local one. Nothing is downloaded.
 
     Infos with T+1 entries become extras of observations, and those with T extras of steps. The env
-    that the dataset names is never made. What is odd in an episode is left out, with a warning.
+    that the dataset names is never created. Malformed data is dropped, with a warning.
     """
     folder = files.data_folder(source)
     if folder is None:
@@ -46,37 +54,33 @@ def from_minari(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
     with reading(folder, "minari"):
         metadata = files.read_metadata(folder)
         layout = files.read_layout(metadata)
-        carried = {key: metadata[key] for key in _CARRIED if key in metadata}
+        carried = {key: metadata[key] for key in _KEPT_METADATA if key in metadata}
         origin = {"format": "minari", "name": metadata.get("dataset_id"), "metadata": carried}
         storable_copy(str(folder / files.METADATA), origin)  # Refuses nesting too deep to save.
         missing = total = metadata["total_episodes"]
         with contextlib.closing(files.episodes(folder, metadata)) as episodes:
             step_infos = metadata.get(files.STEP_INFOS, ())
-            forms = usual_infos(itertools.islice(episodes, _VOTERS), layout, step_infos)
+            formats = _usual_formats(itertools.islice(episodes, _SURVEYED), layout, step_infos)
         with (
-            filling(buffer_arguments, layout, (), {ORIGIN: origin}) as importer,
+            importing(buffer_arguments, layout, (), {ORIGIN: origin}) as importer,
             contextlib.closing(files.episodes(folder, metadata)) as episodes,
         ):
-            reader = EpisodeReader(importer, step_infos, forms)
+            reader = _EpisodeReader(importer, step_infos, formats)
             for episode in episodes:
                 reader.add(episode)
                 missing -= 1
             if 2 * missing > total:
                 raise ValueError(f"it lacks {missing:,} of its {total:,} episodes; copy it again")
             if total and not importer.buffer.stats.total_steps:
-                raise reader.first_fault or ValueError(f"none of its {total:,} episodes has a step")
+                raise reader.first_error or ValueError(f"none of its {total:,} episodes has a step")
     note_count(missing, "episode", "the files lack {} of those that the metadata counts")
-    for message, numbers in reader.notes.items():
-        note(f"{message} (episode{'s' * (len(numbers) > 1)} {listed(numbers)})")
+    for message, affected in reader.notes.items():
+        note(f"{message} (episode{'s' * (len(affected) > 1)} {listed(affected)})")
     return importer.buffer
 
 
-_INFOS = "infos/"
-_PER_STEP = ("rewards", "terminations", "truncations")
-
-
-class Form(NamedTuple):
-    """What an info must have in common in all episodes, to be one column."""
+class InfoFormat(NamedTuple):
+    """What must match across episodes for an info to be stored as one extra."""
 
     prefix: str  # EXTRAS or OBS_EXTRAS
     shape: tuple[int, ...] | None  # None for text
@@ -88,14 +92,14 @@ class Form(NamedTuple):
 
 class _Extra(NamedTuple):
     info: Info
-    form: Form
-    skipped: int  # Entries before that of the first step, or of the first observation.
+    form: InfoFormat
+    skipped: int  # Padding entries at the start.
 
 
-def usual_infos(
-    episodes: Iterable[files.Episode], layout: Layout, step_infos: Any
-) -> dict[str, Form]:
-    """The form that each info has in most of these episodes."""
+def _usual_formats(
+    episodes: Iterable[files.Episode], layout: Layout, step_infos: Container[str]
+) -> dict[str, InfoFormat]:
+    """The format that each info has in most of these episodes."""
     votes = Counter(
         (name, extra.form)
         for episode in episodes
@@ -104,14 +108,16 @@ def usual_infos(
     return dict(vote for vote, _ in reversed(votes.most_common()))
 
 
-class EpisodeReader:
-    """Appends as much of each episode as is sound. `notes` has the episodes that each is about."""
+class _EpisodeReader:
+    """Appends the valid part of each episode. `notes` maps each warning to its episodes."""
 
-    def __init__(self, importer: Importer, step_infos: Any, forms: dict[str, Form]) -> None:
-        self._importer, self._step_infos, self._forms = importer, step_infos, forms
+    def __init__(
+        self, importer: Importer, step_infos: Container[str], formats: dict[str, InfoFormat]
+    ) -> None:
+        self._importer, self._step_infos, self._formats = importer, step_infos, formats
         self._number = 0
         self.notes: dict[str, dict[int, None]] = defaultdict(dict)
-        self.first_fault: Exception | None = None
+        self.first_error: Exception | None = None
 
     def add(self, episode: files.Episode) -> None:
         self._number, chunks, kept = episode.number, self._chunks(episode), 0
@@ -132,10 +138,10 @@ class EpisodeReader:
         self.notes[message][self._number] = None
 
     def _drop_rest(self, kept: int, error: Exception) -> None:
-        self.first_fault = self.first_fault or error
+        self.first_error = self.first_error or error
         cause = f"it lacks {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
         if kept:
-            self._importer.cut()
+            self._importer.store.cut_all()
         self._note(f"dropped {f'all after step {kept:,} of ' * bool(kept)}an episode: {cause}")
 
     def _append(self, steps: Steps) -> None:
@@ -144,7 +150,7 @@ class EpisodeReader:
         except InvalidInput:
             refused = set()
             for name, extra in (*steps.obs_extras.items(), *steps.extras.items()):
-                if name != RESETS and self._importer.refusal_of(name, extra):
+                if name != RESETS and not self._importer.accepts(name, extra):
                     refused.add(name)
                     short = name.partition("/")[2]
                     self._note(f"dropped the info {short}: an extra of that name cannot hold it")
@@ -160,7 +166,7 @@ class EpisodeReader:
         if length < 1:
             self._note("dropped an episode: it has no whole step")
             return
-        reward = _table.numbers(_per_step(columns, "rewards"))[:length]
+        reward = numbers(_per_step(columns, "rewards"))[:length]
         terminated, truncated = self._ends(columns, length)
         first = np.roll(terminated | truncated, 1)
         if first[1:].any():
@@ -187,34 +193,34 @@ class EpisodeReader:
                 extras=after,
             )
 
-    def _length(self, columns: Mapping[str, Any]) -> int:
-        """The steps that every array has. Minari pairs entries by their place from the start."""
+    def _length(self, columns: Columns) -> int:
+        """The number of steps that every array has. Minari aligns arrays at their start."""
         layout = self._importer.layout
-        spare = {_path("observations", leaf): 1 for leaf in layout.obs.leaves}
-        spare |= {_path("actions", leaf): 0 for leaf in layout.action.leaves}
-        spare |= dict.fromkeys(_PER_STEP, 0)
-        lengths = {path: columns[path].shape[0] - more for path, more in spare.items()}
+        extra_rows = {_path("observations", leaf): 1 for leaf in layout.obs.leaves}
+        extra_rows |= {_path("actions", leaf): 0 for leaf in layout.action.leaves}
+        extra_rows |= dict.fromkeys(_PER_STEP, 0)
+        lengths = {path: columns[path].shape[0] - more for path, more in extra_rows.items()}
         shortest = min(lengths, key=lengths.__getitem__)
         if len(set(lengths.values())) > 1:
             self._note(
                 f"an episode has too few {shortest} for its other arrays, and was cut to the "
                 "steps that all of them have"
             )
-        for path in columns.keys() - spare.keys():
+        for path in columns.keys() - extra_rows.keys():
             if not path.startswith(_INFOS):
                 self._note(f"dropped {path}: it is neither in the spaces nor an info")
         return int(lengths[shortest])
 
-    def _ends(self, columns: Mapping[str, Any], length: int) -> tuple[Bools, Bools]:
+    def _ends(self, columns: Columns, length: int) -> tuple[Bools, Bools]:
         terminated, truncated = (
-            _table.flags(name, _per_step(columns, name))[:length] for name in _PER_STEP[1:]
+            flags(name, _per_step(columns, name))[:length] for name in _PER_STEP[1:]
         )
         if not (terminated[-1] or truncated[-1]):
             self._note("an episode that ends with neither flag is read as truncated")
             truncated[-1] = True
         return terminated, truncated
 
-    def _reset(self, episode: files.Episode) -> dict[str, Any] | None:
+    def _reset(self, episode: files.Episode) -> dict[str, object] | None:
         seed = options = None
         if isinstance(episode.seed, int | np.integer) and episode.seed >= 0:
             seed = int(episode.seed)
@@ -228,12 +234,12 @@ class EpisodeReader:
             self._note("dropped a reset's options: they are not plain data")
         return None if seed is None and options is None else {"seed": seed, "options": options}
 
-    def _usable_extras(self, columns: Mapping[str, Any]) -> dict[str, _Extra]:
+    def _usable_extras(self, columns: Columns) -> dict[str, _Extra]:
         extras, unusable = _extras(columns, self._importer.layout, self._step_infos)
         for name in sorted(unusable):
             self._note(f"dropped the info {name}: it is not numbers or text for each step")
         for name, extra in list(extras.items()):
-            if extra.form != (usual := self._forms.setdefault(name, extra.form)):
+            if extra.form != (usual := self._formats.setdefault(name, extra.form)):
                 self._note(f"dropped the info {name} where it is not {usual}")
                 del extras[name]
         return extras
@@ -257,14 +263,14 @@ class EpisodeReader:
         return before, after
 
     def _leaves(
-        self, tree: Tree, columns: Mapping[str, Any], root: str, start: int, stop: int
+        self, tree: Tree, columns: Columns, root: str, start: int, stop: int
     ) -> list[Array]:
         leaves = []
         for leaf in tree.leaves:
             column = columns[_path(root, leaf)]
             values = column[start:stop]
             if not leaf.fixed:
-                values = [as_text(text) for text in values]
+                values = objects([as_text(text) for text in values])
             elif files.is_jpeg(leaf, column):
                 self._note("the source's images are JPEG, so they are not quite what the agent saw")
                 values = files.decode_jpeg(leaf, values)
@@ -283,8 +289,8 @@ def _path(root: str, leaf: Leaf) -> str:
     return "/".join([root, *map(str, leaf.path)])
 
 
-def _per_step(columns: Mapping[str, Any], name: str) -> Any:
-    return _table.take_scalars({name: columns[name]}, name, columns[name].shape[0])
+def _per_step(columns: Columns, name: str) -> LazyArray:
+    return take_scalars({name: columns[name]}, name, columns[name].shape[0])
 
 
 def _has_same_order(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
@@ -294,7 +300,7 @@ def _has_same_order(given: tuple[int, ...], shape: tuple[int, ...]) -> bool:
 
 
 def _extras(
-    columns: Mapping[str, Any], layout: Layout, step_infos: Any
+    columns: Columns, layout: Layout, step_infos: Container[str]
 ) -> tuple[dict[str, _Extra], set[str]]:
     """The infos that have an entry for each step or each observation, and the others' names."""
     named = {path[len(_INFOS) :]: columns[path] for path in columns if path.startswith(_INFOS)}
@@ -304,12 +310,12 @@ def _extras(
     steps, observations = counts[0], counts[-1]
     extras = {}
     for name, info in infos.items():
-        count, shape = info.values.shape[:1], info.values.shape[1:]
-        shape = shape if info.values.dtype.kind in NUMERIC_KINDS else None
+        count = info.values.shape[:1]
+        shape = info.values.shape[1:] if info.values.dtype.kind in NUMERIC_KINDS else None
         if count == observations and name not in step_infos:
-            extras[name] = _Extra(info, Form(OBS_EXTRAS, shape), 0)
+            extras[name] = _Extra(info, InfoFormat(OBS_EXTRAS, shape), 0)
         elif count in (steps, observations):
-            extras[name] = _Extra(info, Form(EXTRAS, shape), int(count != steps))
+            extras[name] = _Extra(info, InfoFormat(EXTRAS, shape), int(count != steps))
         else:
             unusable.add(name)
     return extras, unusable

@@ -1,4 +1,4 @@
-"""Writing Minari datasets, through Minari's own storage class and without JPEG."""
+"""Exporting Minari datasets, through Minari's own storage class and without JPEG."""
 
 import contextlib
 import dataclasses
@@ -18,51 +18,58 @@ from gymreplay._optional import require
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import EXTRAS, RESETS, Ints
 from gymreplay.formats import _minari_files as files
-from gymreplay.formats._exporter import Exporter, as_seen, locked
+from gymreplay.formats._exporter import Exporter, as_seen, export
 from gymreplay.formats._files import Location, as_path, whole_target
 from gymreplay.formats._importer import ORIGIN
 from gymreplay.formats._infos import mask_name, without_none
 from gymreplay.formats._notes import note, note_count
 
 _MADE_BY_GYMNASIUM = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit"}
-_LARGEST_ATTRIBUTE = 32_000  # HDF5 keeps attributes in an object's header.
+_MAX_ATTRIBUTE_BYTES = 32_000  # HDF5 keeps attributes in an object's header.
 
 
 def to_minari(buffer: ReplayBuffer, target: Location) -> Path:
-    """Write a lossless Minari dataset, with extras as infos, and give its folder.
+    """Write a lossless Minari dataset, with extras as infos, and return its folder.
 
     A string such as "cartpole/random-v0" is an id, for `minari.load_dataset`, unless its namespace
     is a folder here. Anything else is a folder. Each run of consecutive steps is an episode.
     """
-    minari = require("minari", "minari")
+    require("minari", "minari")
     require("h5py", "minari")
-    storages = require("minari.dataset.minari_storage", "minari")
     folder = target_folder(target)
-    with locked(buffer), whole_target(folder) as draft:
-        held = as_seen(buffer)
-        spaces = [_checked_space(tree) for tree in (held.layout.obs, held.layout.action)]
-        infos = held.writable_extras()
+    export(buffer, lambda: _write_dataset(buffer, folder))
+    return folder
+
+
+def _write_dataset(buffer: ReplayBuffer, folder: Path) -> None:
+    minari = require("minari", "minari")
+    storages = require("minari.dataset.minari_storage", "minari")
+    with whole_target(folder) as draft:
+        exporter = as_seen(buffer)
+        spaces = [_checked_space(tree) for tree in (exporter.layout.obs, exporter.layout.action)]
+        infos = exporter.writable_extras()
         draft.mkdir()
         storage = storages.MinariStorage.new(draft / "data", *spaces, jpeg_encoding=False)
         episode_type = require("minari.data_collector", "minari").EpisodeBuffer
-        storage.update_episodes(episode_type(**fields) for fields in _episodes(held, infos))
-        described = draft / "data" / files.METADATA
-        metadata = _description(buffer) | json.loads(described.read_bytes())
+        storage.update_episodes(episode_type(**fields) for fields in _episodes(exporter, infos))
+        metadata_file = draft / "data" / files.METADATA
+        metadata = _metadata(core_of(buffer).schema.provenance) | json.loads(
+            metadata_file.read_bytes()
+        )
         metadata |= {"dataset_id": _dataset_id(folder), "minari_version": minari.__version__}
         step_infos = [name.removeprefix(EXTRAS) for name in infos if name.startswith(EXTRAS)]
-        described.write_text(json.dumps(metadata | {files.STEP_INFOS: step_infos}))
-        held.note_late_starts()
+        metadata_file.write_text(json.dumps(metadata | {files.STEP_INFOS: step_infos}))
+        exporter.note_late_starts()
         note_count(
-            (held.ends_run & ~held.done).sum(),
+            (exporter.ends_run & ~exporter.done).sum(),
             "step",
             "marked {} as truncated, at gaps and unfinished ends: Minari holds whole episodes",
         )
         _create_namespaces(folder)
-    return folder
 
 
 def _create_namespaces(folder: Path) -> None:
-    """Minari lists a namespace only if it has a file of metadata, as must those around it."""
+    """Minari lists a namespace only if it and its parents each have a metadata file."""
     root, name = files.datasets_root().resolve(), "namespace_metadata.json"
     for parent in folder.resolve().parents:
         if root in parent.parents:
@@ -105,7 +112,7 @@ def _checked_space(tree: Tree) -> gym.Space[Any]:
 
 
 def _check_keys(tree: Tree, leaf: Leaf) -> None:
-    """Minari takes a Dict's keys as HDF5 names, and could not read back what a slash split."""
+    """Minari uses a Dict's keys as HDF5 names, and cannot read back a key that has a slash."""
     space: Any = tree.space
     for key in leaf.path:
         if isinstance(space, gym.spaces.Dict) and (not isinstance(key, str) or "/" in key):
@@ -116,48 +123,49 @@ def _check_keys(tree: Tree, leaf: Leaf) -> None:
         space = space[key]
 
 
-def _episodes(held: Exporter, infos: list[str]) -> Iterator[dict[str, Any]]:
-    """In the order in which they ended."""
-    stops = np.flatnonzero(held.ends_run) + 1
+def _episodes(exporter: Exporter, infos: list[str]) -> Iterator[dict[str, object]]:
+    """The fields of each episode's `EpisodeBuffer`, in the order in which episodes ended."""
+    stops = np.flatnonzero(exporter.ends_run) + 1
     starts = np.append(0, stops[:-1])
-    order = np.argsort(held.store.pool.header("serial", held.led_to[stops - 1]))
-    masked = {name for name in infos if not _is_everywhere(held, name)}
+    order = np.argsort(exporter.store.pool.header("serial", exporter.next_rows[stops - 1]))
+    masked = {name for name in infos if not _is_always_present(exporter, name)}
     lost_resets = 0
     for start, stop in zip(starts[order], stops[order], strict=True):
-        rows = np.append(held.rows[start], held.led_to[start:stop])
-        truncations = held.truncated[start:stop].copy()
-        truncations[-1] |= not held.done[stop - 1]
-        reset, is_whole = _reset(held, rows[:1])
-        lost_resets += not is_whole
+        rows = np.append(exporter.rows[start], exporter.next_rows[start:stop])
+        truncations = exporter.truncated[start:stop].copy()
+        truncations[-1] |= not exporter.done[stop - 1]
+        reset, is_complete = _reset(exporter, rows[:1])
+        lost_resets += not is_complete
         yield reset | {
-            "observations": _values(held, held.layout.obs, rows),
-            "actions": _values(held, held.layout.action, rows[1:]),
-            "rewards": held.reward[start:stop],
-            "terminations": held.terminated[start:stop],
+            "observations": _values(exporter, exporter.layout.obs, rows),
+            "actions": _values(exporter, exporter.layout.action, rows[1:]),
+            "rewards": exporter.reward[start:stop],
+            "terminations": exporter.terminated[start:stop],
             "truncations": truncations,
-            "infos": dict(_infos(held, infos, masked, rows)),
+            "infos": dict(_infos(exporter, infos, masked, rows)),
         }
     note_count(lost_resets, "episode", "Minari cannot hold all the reset seeds and options of {}")
 
 
-def _values(held: Exporter, tree: Tree, rows: Ints) -> Any:
-    leaves = held.leaves(tree, rows)
+def _values(exporter: Exporter, tree: Tree, rows: Ints) -> object:
+    leaves = exporter.leaves(tree, rows)
     return tree.unflatten([leaf.tolist() if leaf.dtype.hasobject else leaf for leaf in leaves])
 
 
-def _is_everywhere(held: Exporter, name: str) -> bool:
-    present = held.extras[name].present
+def _is_always_present(exporter: Exporter, name: str) -> bool:
+    present = exporter.extras[name].present
     return bool(
-        present(held.led_to).all() and (name.startswith(EXTRAS) or present(held.rows).all())
+        present(exporter.next_rows).all()
+        and (name.startswith(EXTRAS) or present(exporter.rows).all())
     )
 
 
 def _infos(
-    held: Exporter, names: list[str], masked: set[str], rows: Ints
-) -> Iterator[tuple[str, Any]]:
+    exporter: Exporter, names: list[str], masked: set[str], rows: Ints
+) -> Iterator[tuple[str, object]]:
     """T+1 entries each, as Minari's collector writes them: the first is the reset's."""
     for name in names:
-        column, short = held.extras[name], name.partition("/")[2]
+        column, short = exporter.extras[name], name.partition("/")[2]
         own_rows = np.append(-1, rows[1:]) if name.startswith(EXTRAS) else rows
         values = without_none(column.gather(own_rows))
         yield short, values.tolist() if values.dtype.hasobject else values
@@ -165,9 +173,11 @@ def _infos(
             yield mask_name(short), column.present(own_rows)
 
 
-def _reset(held: Exporter, row: Ints) -> tuple[dict[str, Any], bool]:
-    """The seed and options that Minari can hold, and whether those are all that there were."""
-    if RESETS not in held.store.sparse.columns or not len(found := held.sparse(RESETS, row).values):
+def _reset(exporter: Exporter, row: Ints) -> tuple[dict[str, object], bool]:
+    """The seed and options that Minari can hold, and whether nothing had to be dropped."""
+    if RESETS not in exporter.store.sparse.columns or not len(
+        found := exporter.sparse(RESETS, row).values
+    ):
         return {}, True
     *earlier, call = found[0]
     seed, options = call.get("seed"), call.get("options")
@@ -178,7 +188,7 @@ def _reset(held: Exporter, row: Ints) -> tuple[dict[str, Any], bool]:
     return kept, not earlier and kept["seed"] is seed and kept["options"] is (options or None)
 
 
-def _fits_attributes(value: Any) -> bool:
+def _fits_attributes(value: object) -> bool:
     if isinstance(value, Mapping):
         return all(map(_fits_attributes, value.values()))
     try:
@@ -186,13 +196,12 @@ def _fits_attributes(value: Any) -> bool:
     except ValueError:
         return False
     is_plain = isinstance(value, str) or array.dtype.kind in "biuf"
-    return is_plain and array.nbytes <= _LARGEST_ATTRIBUTE
+    return is_plain and array.nbytes <= _MAX_ATTRIBUTE_BYTES
 
 
-def _description(buffer: ReplayBuffer) -> dict[str, Any]:
-    """What a Minari source said of itself, or else the spec of the env that was recorded."""
-    sources = core_of(buffer).schema.provenance.get("sources", [])
-    origin = core_of(buffer).schema.provenance.get(ORIGIN, {})
+def _metadata(provenance: Mapping[str, Any]) -> dict[str, object]:
+    """The metadata of a Minari source, or else the spec of the recorded env."""
+    sources, origin = provenance.get("sources", []), provenance.get(ORIGIN, {})
     if origin.get("format") == "minari" and not sources:
         return dict(origin.get("metadata", {}))
     specs = {_env_spec(source) for source in sources}
@@ -210,7 +219,7 @@ def _env_spec(source: Mapping[str, Any]) -> str | None:
     has_objects = '"<' in json.dumps(kwargs)  # Provenance keeps only their names.
     if spec is None or has_objects or not wrappers or wrappers.keys() - _MADE_BY_GYMNASIUM:
         return None
-    if source.get("vector_wrappers") or "sub_envs" in source:  # The rest describes one env of many.
+    if source.get("vector_wrappers") or "sub_envs" in source:  # A spec describes only one env.
         return None
     limit = wrappers.get("TimeLimit", {}).get("max_episode_steps")
     try:

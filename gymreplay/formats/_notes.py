@@ -1,10 +1,13 @@
-"""How a conversion says what it assumed or dropped."""
+"""Warnings about what a conversion assumed or dropped."""
 
 import inspect
 import warnings
 from collections.abc import Iterable
 
-_MOST_LISTED = 20
+from gymreplay._errors import counted
+
+_MAX_LISTED = 20
+_OWN_MODULES = ("gymreplay.formats", "gymreplay._store.")  # An export runs inside `Store.read`.
 
 
 class ConversionWarning(UserWarning):
@@ -12,17 +15,17 @@ class ConversionWarning(UserWarning):
 
 
 def note(message: str) -> None:
-    """Warn, from the line that called into this package."""
+    """Warn, pointing at the user's call."""
     frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("gymreplay.formats"):
+    while frame and frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, ConversionWarning, stacklevel=level)
 
 
 def note_count(count: float, noun: str, message: str) -> None:
-    """Warn unless `count` is 0. The counted noun takes the place of {} in the message."""
+    """Warn unless `count` is 0. The count and noun replace {} in the message."""
     if count:
-        note(message.format(f"{int(count):,} {noun}{'' if count == 1 else 's'}"))
+        note(message.format(counted(int(count), noun)))
 
 
 def note_dropped(names: Iterable[str], reason: str) -> None:
@@ -31,7 +34,7 @@ def note_dropped(names: Iterable[str], reason: str) -> None:
 
 
 def listed(names: Iterable[object]) -> str:
-    """Each name once, and only the first few of many."""
+    """The distinct names, separated by commas and cut short if there are many."""
     distinct = [str(name) for name in dict.fromkeys(names)]
-    others = len(distinct) - _MOST_LISTED
-    return ", ".join(distinct[:_MOST_LISTED]) + (f" and {others:,} more" if others > 0 else "")
+    others = len(distinct) - _MAX_LISTED
+    return ", ".join(distinct[:_MAX_LISTED]) + (f" and {others:,} more" if others > 0 else "")

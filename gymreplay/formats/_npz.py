@@ -3,50 +3,31 @@
 import contextlib
 import math
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
 
 from gymreplay._datasets.save_state import read_header
 from gymreplay._store.rows import Array
-from gymreplay.formats._size_guard import Allowance, check_members
-
-
-class Chunked(NamedTuple):
-    """An array that is made while it is written."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype[Any]
-    chunks: Iterable[Array]
-
-    @classmethod
-    def of(cls, values: Any) -> "Chunked":
-        array = np.asarray(values)
-        return cls(array.shape, array.dtype, [array])
-
-    def whole(self) -> Array:
-        array, start = np.empty(self.shape, self.dtype), 0
-        for chunk in self.chunks:
-            array.reshape(-1)[start : start + chunk.size] = chunk.reshape(-1)
-            start += chunk.size
-        return array
+from gymreplay.formats._arrays import Chunked, Columns
+from gymreplay.formats._size_guard import SizeBudget, check_members
 
 
 class _Member:
-    """One array of an npz file. Only `[start:stop]` and `[()]` index it."""
+    """One array of an npz file. It supports only `[start:stop]` and `[()]`."""
 
-    def __init__(self, name: str, file: IO[bytes], stored: int, allowance: Allowance) -> None:
+    def __init__(self, name: str, file: IO[bytes], stored: int, budget: SizeBudget) -> None:
         self.shape, self._is_fortran, self.dtype = read_header(file)
-        allowance.admit(name, self.shape, self.dtype.itemsize, stored)
+        budget.admit(name, self.shape, self.dtype.itemsize, stored)
         self._name, self._file, self._origin = name, file, file.tell()
         self._row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         self._whole: Array | None = None
         self._last_row = b""
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: slice | tuple[()]) -> Array:
         if self.dtype.hasobject:
             raise ValueError(f"{self._name} is a pickle, which is never loaded; save plain arrays")
         if self._is_fortran or not isinstance(index, slice):
@@ -59,7 +40,7 @@ class _Member:
         return data.reshape(stop - start, *self.shape[1:])
 
     def _read(self, offset: int, size: int) -> Array:
-        # Chunks overlap by a row, and to seek back in a zip is to read it again from its start.
+        # Chunks overlap by a row, and seeking backwards in a zip decompresses it from the start.
         if size and self._origin + offset == self._file.tell() - len(self._last_row):
             data = self._last_row + self._file.read(size - len(self._last_row))
         else:
@@ -72,17 +53,15 @@ class _Member:
 
 
 @contextlib.contextmanager
-def open_npz(path: Path) -> Iterator[dict[str, Any]]:
-    """The file's arrays by name, unread."""
+def open_npz(path: Path) -> Iterator[Columns]:
     with zipfile.ZipFile(path) as archive, contextlib.ExitStack() as files:
         check_members(archive.infolist())
-        arrays, allowance = {}, Allowance(path.stat().st_size)
+        arrays: Columns = {}
+        budget = SizeBudget(path.stat().st_size)
         for entry in archive.infolist():
             if entry.filename.endswith(".npy"):
                 name, file = entry.filename.removesuffix(".npy"), archive.open(entry)
-                arrays[name] = _Member(
-                    name, files.enter_context(file), entry.compress_size, allowance
-                )
+                arrays[name] = _Member(name, files.enter_context(file), entry.compress_size, budget)
         yield arrays
 
 

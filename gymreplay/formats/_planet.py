@@ -1,4 +1,4 @@
-"""PlaNet's replay memory as an npz file: a ring of frames at a reduced bit depth."""
+"""PlaNet's replay memory as an npz file: a ring buffer of frames at a reduced bit depth."""
 
 from typing import Any, Literal
 
@@ -10,21 +10,33 @@ from gymreplay._checks import check_choice
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array
 from gymreplay._transforms import Dequantize, Levels
-from gymreplay.formats import _table
+from gymreplay.formats._arrays import (
+    Chunked,
+    Columns,
+    LazyArray,
+    Nested,
+    flags,
+    numbers,
+    require_arrays,
+    row_count,
+    take,
+    take_scalars,
+    take_whole_number,
+)
 from gymreplay.formats._episode_ends import take_ends
-from gymreplay.formats._exporter import Exporter, locked, note_unapplied
+from gymreplay.formats._exporter import Exporter, export, note_unapplied
 from gymreplay.formats._files import Location, as_path, reading, whole_target
-from gymreplay.formats._importer import ORIGIN, filling
 from gymreplay.formats._notes import note, note_count, note_dropped
-from gymreplay.formats._npz import Chunked, open_npz, write_npz
+from gymreplay.formats._npz import open_npz, write_npz
+from gymreplay.formats._table import Table, import_table
 
 _FRAME = (3, 64, 64)
 
 
 class _Ring:
-    """The rows of a column that have been written, oldest first."""
+    """The filled rows of a ring buffer's column, oldest first."""
 
-    def __init__(self, column: Any, idx: int, full: bool) -> None:
+    def __init__(self, column: LazyArray, idx: int, full: bool) -> None:
         self._column, self._size = column, column.shape[0]
         self._oldest = idx if full else 0
         self.shape, self.dtype = (self._size if full else idx, *column.shape[1:]), column.dtype
@@ -50,8 +62,8 @@ def from_planet(
 
     Args:
         source: The npz file.
-        ends: What `nonterminal` 0 means; "terminated" unless it is given. DeepMind Control's
-            episodes are "truncated".
+        ends: What `nonterminal` 0 means; "terminated" by default. DeepMind Control's episodes
+            are "truncated".
         buffer_arguments: For `ReplayBuffer`.
     """
     path = as_path(source)
@@ -60,31 +72,32 @@ def from_planet(
     )
     with reading(path, "planet"), open_npz(path) as columns:
         flag = "nonterminals" if "nonterminals" in columns else "nonterminal"
-        _table.require_arrays(columns, "observations", "actions", "rewards", flag, "idx", "full")
-        size = _table.row_count(columns, "rewards")
-        idx, full = (_table.take_whole_number(columns, name) for name in ("idx", "full"))
+        require_arrays(columns, "observations", "actions", "rewards", flag, "idx", "full")
+        size = row_count(columns, "rewards")
+        idx, full = (take_whole_number(columns, name) for name in ("idx", "full"))
         if idx > size or full > 1:
             raise ValueError(f"idx={idx}, full={full} suit no ring of {size} rows")
         found = _take_bit_depth(columns)
         totals: dict[str, int] = {
-            name: _table.take_whole_number(columns, name)
+            name: take_whole_number(columns, name)
             for name in ("steps", "episodes")
             if name in columns and columns[name].shape in ((), (1,))
         }
-        obs, action, reward, nonterminal = (
-            _Ring(column, idx, bool(full))
-            for column in (
-                _table.take(columns, "observations", size),
-                _table.take(columns, "actions", size),
-                _table.take_scalars(columns, "rewards", size),
-                _table.take_scalars(columns, flag, size),
-            )
+
+        def unrolled(column: Nested) -> LazyArray:
+            if isinstance(column, dict | tuple):
+                raise ValueError("actions must be one array")
+            return _Ring(column, idx, bool(full))
+
+        obs, action = (unrolled(take(columns, name, size)) for name in ("observations", "actions"))
+        reward, nonterminal = (
+            unrolled(take_scalars(columns, name, size)) for name in ("rewards", flag)
         )
         others = {
-            name: _Ring(column, idx, bool(full)) if column.shape[:1] == (size,) else column
+            name: unrolled(column) if column.shape[:1] == (size,) else column
             for name, column in columns.items()
         }
-        done = ~_table.flags(flag, nonterminal)
+        done = ~flags(flag, nonterminal)
         terminated, truncated = take_ends(others, done, np.zeros_like(done), has_next=False)
         terminated = terminated & ~truncated & terminates
         if ends is None and terminated.any() and not (done & truncated).any():
@@ -94,24 +107,22 @@ def from_planet(
             )
         if full and totals.get("steps", size + idx) > size:
             note("the ring has wrapped; its oldest row is taken as an episode's first step")
-        note_dropped(others, "they are no part of planet")
+        note_dropped(others, "they are not part of the planet format")
         truncated |= done & ~terminated
-        table = _table.Table(obs, action, _table.numbers(reward), terminated, truncated)
-        origin: dict[str, Any] = {"format": "planet", "name": path.name, **totals}
-        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as importer:
-            _table.fill(importer, table)
-    return importer.buffer
+        table = Table(obs, action, numbers(reward), terminated, truncated)
+        origin = {"format": "planet", "name": path.name, **totals}
+        return import_table(table, origin, buffer_arguments, found)
 
 
-def _take_bit_depth(columns: _table.Columns) -> tuple[Dequantize, ...]:
-    """What makes floats of frames. PlaNet keeps states as floats, and ignores `bit_depth` there."""
+def _take_bit_depth(columns: Columns) -> tuple[Dequantize, ...]:
+    """The transform that dequantises frames. PlaNet ignores `bit_depth` for float states."""
     if "observations" not in columns:
         raise ValueError("observations must be one array, of frames or of states")
     if columns["observations"].dtype != np.uint8:
         columns.pop("bit_depth", None)
         return ()
-    _table.require_arrays(columns, "bit_depth")
-    bits = _table.take_whole_number(columns, "bit_depth")
+    require_arrays(columns, "bit_depth")
+    bits = take_whole_number(columns, "bit_depth")
     if not 1 <= bits <= 8:
         raise ValueError(f"bit_depth must be from 1 to 8, not {bits}")
     return (Dequantize(bits),)
@@ -122,43 +133,52 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
 
     `bit_depth` is that of `BitDepth` or `gr.Dequantize`, and otherwise 8.
     """
-    with locked(buffer), whole_target(as_path(target)) as draft:
-        found, own = core_of(buffer).schema.found, core_of(buffer).transforms
-        held = Exporter(buffer, [one for one in found if not isinstance(one, Dequantize | Levels)])
-        tree = held.layout.obs
+    export(buffer, lambda: _write_ring(buffer, target))
+
+
+def _write_ring(buffer: ReplayBuffer, target: Location) -> None:
+    core = core_of(buffer)
+    found, own = core.schema.found, core.transforms
+    with whole_target(as_path(target)) as draft:
+        exporter = Exporter(
+            buffer, [one for one in found if not isinstance(one, Dequantize | Levels)]
+        )
+        tree = exporter.layout.obs
         if not tree.is_leaf or tree.leaves[0].shape != _FRAME or tree.leaves[0].dtype != np.uint8:
             raise InvalidInput(
                 f"planet holds uint8 frames of the shape {_FRAME}, not "
                 f"{', '.join(map(str, tree.leaves))}; record through Pixels(env) with no frame "
                 "stack, or choose another format"
             )
-        if not held.layout.action.is_leaf:
+        if not exporter.layout.action.is_leaf:
             raise InvalidInput("planet holds one array of actions; choose another format")
         bits = next((one.bits for one in (*found, *own) if isinstance(one, Dequantize)), 8)
         high_bits = np.uint8(256 - 2 ** (8 - bits))
-        [frames] = held.columns("observations", tree, held.rows).values()
-        ends = held.ends_run.copy()
-        ends[-1] = held.done[-1]  # The newest episode may go on.
+        [frames] = exporter.columns("observations", tree, exporter.rows).values()
+        ends = exporter.ends_run.copy()
+        ends[-1] = exporter.done[-1]  # The newest episode may still be running.
         arrays = {
             "observations": frames._replace(chunks=(part & high_bits for part in frames.chunks)),
-            **held.columns("actions", held.layout.action, held.led_to),
-            "rewards": Chunked.of(held.reward),
+            **exporter.columns("actions", exporter.layout.action, exporter.next_rows),
+            "rewards": Chunked.of(exporter.reward),
             "nonterminal": Chunked.of((~ends).astype(np.float32)[:, None]),
             "idx": Chunked.of(np.int64(0)),
             "full": Chunked.of(True),
-            "steps": Chunked.of(np.int64(len(held))),
+            "steps": Chunked.of(np.int64(len(exporter))),
             "episodes": Chunked.of(ends.sum(dtype=np.int64)),
             "bit_depth": Chunked.of(np.int64(bits)),
         }
         note_unapplied([one for one in own if not isinstance(one, Dequantize)])
-        _note_losses(held, int((ends & ~held.terminated).sum()))
+        _note_losses(exporter, int((ends & ~exporter.terminated).sum()))
         write_npz(draft, arrays)
 
 
-def _note_losses(held: Exporter, other_ends: int) -> None:
-    held.note_lost((), "planet")
-    held.note_late_starts()
-    note_count(held.ends_run.sum(), "final observation", "dropped {}: planet has no place for them")
+def _note_losses(exporter: Exporter, other_ends: int) -> None:
+    exporter.note_lost((), "planet")
+    exporter.note_late_starts()
+    note_count(
+        exporter.ends_run.sum(), "final observation", "dropped {}: planet has no place for them"
+    )
     note_count(
         other_ends,
         "step",

@@ -1,24 +1,24 @@
-"""How much a file from elsewhere may unpack to. docs/limits.md gives the rule."""
+"""Guards against decompression bombs in imported files. docs/limits.md states the rule."""
 
 import zipfile
 from collections.abc import Sequence
 
 from gymreplay._datasets.limits import AXES, BEST_RATIO, COLUMNS, at_most, extent
 
-_HARMLESS_BYTES = 64 << 20
+_FREE_BYTES = 64 << 20
 
 
 def check_size(name: str, shape: tuple[int, ...], itemsize: int, stored: int) -> int:
     """The bytes of an array. Refuses one that declares far more than the file holds for it."""
     at_most(len(shape), AXES, f"axes in {name}")
     declared = extent(shape) * max(itemsize, 1)
-    if min(shape, default=0) < 0 or declared > max(_HARMLESS_BYTES, stored * BEST_RATIO):
+    if min(shape, default=0) < 0 or declared > max(_FREE_BYTES, stored * BEST_RATIO):
         raise ValueError(f"{name} declares the shape {shape}, but holds only {stored:,} bytes")
     return declared
 
 
-class Allowance:
-    """For all of a file's arrays together, since any number of them can share its bytes."""
+class SizeBudget:
+    """Limits the total size of a file's arrays, since any number of them can share its bytes."""
 
     def __init__(self, file_size: int) -> None:
         self.file_size = file_size
@@ -26,7 +26,7 @@ class Allowance:
 
     def spend(self, size: int) -> None:
         self._spent += size
-        most = _HARMLESS_BYTES + BEST_RATIO * self.file_size
+        most = _FREE_BYTES + BEST_RATIO * self.file_size
         at_most(self._spent, most, f"bytes unpacked from a file of {self.file_size:,}")
 
     def admit(self, name: str, shape: tuple[int, ...], itemsize: int, stored: int) -> None:

@@ -1,4 +1,4 @@
-"""A dict of transitions that need not be consecutive, as imitation learning keeps expert data."""
+"""A dict of transitions, not necessarily consecutive: the usual form of imitation data."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import core_of
@@ -16,23 +17,32 @@ from gymreplay._checks import check_bool
 from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._store.addressing import ABSORBED, PADDING
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.rows import objects
+from gymreplay._store.rows import Array, objects
 from gymreplay._store.values import as_array
 from gymreplay._transforms import Absorbing
 from gymreplay._transforms.chain import has_absorbing
-from gymreplay.formats import _table
 from gymreplay.formats._absorbing import unwrapped
+from gymreplay.formats._arrays import (
+    Chunked,
+    Columns,
+    require_arrays,
+    row_count,
+    take,
+    take_numbers,
+    take_whole_number,
+)
 from gymreplay.formats._episode_ends import take_terminals_and_timeouts
-from gymreplay.formats._exporter import as_seen, locked
+from gymreplay.formats._exporter import as_seen, export
 from gymreplay.formats._files import Location, as_path, reading, whole_target
-from gymreplay.formats._importer import ORIGIN, filling
+from gymreplay.formats._importer import ORIGIN
 from gymreplay.formats._infos import Info
 from gymreplay.formats._notes import note, note_count, note_dropped
-from gymreplay.formats._npz import Chunked, open_npz, write_npz
-from gymreplay.formats._size_guard import Allowance, check_members, check_size
+from gymreplay.formats._npz import open_npz, write_npz
+from gymreplay.formats._size_guard import SizeBudget, check_members, check_size
+from gymreplay.formats._table import Table, import_table
 
 _TORCH_SUFFIXES = (".pt", ".pth")
-_OBJECT_BYTES = 512  # What each value in a pickle counts as.
+_OBJECT_BYTES = 512  # The memory charged for each value in a pickle.
 
 
 def from_transitions(
@@ -52,18 +62,17 @@ def from_transitions(
     origin: dict[str, Any] = {"format": "transitions"}
     with _opened(source) as columns:
         if "num_trajectories" in columns:
-            origin["num_trajectories"] = _table.take_whole_number(columns, "num_trajectories")
+            origin["num_trajectories"] = take_whole_number(columns, "num_trajectories")
         table = _read_table(columns)
-        plain = None if absorbing is False else unwrapped(table, required=bool(absorbing))
-        found = () if plain is None else (Absorbing(),)
-        table = plain or table
+        unwrapped_table = None if absorbing is False else unwrapped(table, required=bool(absorbing))
+        found = () if unwrapped_table is None else (Absorbing(),)
+        table = unwrapped_table or table
         origin["steps"] = int(table.is_step.sum())
-        if plain is not None:  # The buffer would otherwise append a second indicator.
+        if unwrapped_table is not None:  # The buffer would otherwise append a second indicator.
             own = buffer_arguments.get("transforms", ())
             own = own if isinstance(own, list | tuple) else [own]
             buffer_arguments["transforms"] = [one for one in own if one != Absorbing()]
-        with filling(buffer_arguments, table.layout(), found, {ORIGIN: origin}) as importer:
-            _table.fill(importer, table)
+        buffer = import_table(table, origin, buffer_arguments, found)
     done = (table.terminated | table.truncated)[table.is_step]
     marked = int(done[:-1].sum()) + bool(len(done))
     if origin.get("num_trajectories", marked) != marked:
@@ -71,30 +80,30 @@ def from_transitions(
             f"num_trajectories is {origin['num_trajectories']:,}, but terminals and timeouts "
             f"mark {marked:,}; episodes end only where they say"
         )
-    return importer.buffer
+    return buffer
 
 
-def _read_table(columns: _table.Columns) -> _table.Table:
-    _table.require_arrays(columns, "states", "actions", "rewards", "next_states", "terminals")
-    count = _table.row_count(columns, "rewards")
+def _read_table(columns: Columns) -> Table:
+    require_arrays(columns, "states", "actions", "rewards", "next_states", "terminals")
+    count = row_count(columns, "rewards")
     obs, action, next_obs = (
-        _table.take(columns, name, count) for name in ("states", "actions", "next_states")
+        take(columns, name, count) for name in ("states", "actions", "next_states")
     )
-    reward = _table.numbers(_table.take_scalars(columns, "rewards", count))
+    reward = take_numbers(columns, "rewards", count)
     ends = take_terminals_and_timeouts(columns, count, has_next=True)
-    table = _table.Table(obs, action, reward, *ends, next_obs)
+    table = Table(obs, action, reward, *ends, next_obs)
     if "weights" in columns:
-        weights = _table.numbers(_table.take_scalars(columns, "weights", count))
+        weights = take_numbers(columns, "weights", count)
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError("weights must be finite and at least 0")
         if (weights != 1).any():
             table = dataclasses.replace(table, extras={WEIGHT: Info(weights)})
-    note_dropped(columns, "they are no part of transitions")
+    note_dropped(columns, "they are not part of the transitions format")
     return table
 
 
 @contextlib.contextmanager
-def _opened(source: Any) -> Iterator[_table.Columns]:
+def _opened(source: Location | Mapping[str, object]) -> Iterator[Columns]:
     if isinstance(source, Mapping):
         try:
             yield dict(_flattened(source))
@@ -120,14 +129,14 @@ def is_torch_file(path: Path) -> bool:
             return any(name.endswith("/data.pkl") for name in archive.namelist())
 
 
-def _load_tensors(path: Path) -> Mapping[str, Any]:
+def _load_tensors(path: Path) -> Mapping[str, object]:
     import torch
 
     size = path.stat().st_size
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             check_members(archive.infolist())
-            Allowance(size).spend(sum(entry.file_size for entry in archive.infolist()))
+            SizeBudget(size).spend(sum(entry.file_size for entry in archive.infolist()))
     try:
         loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError:
@@ -137,30 +146,30 @@ def _load_tensors(path: Path) -> Mapping[str, Any]:
         ) from None
     if not isinstance(loaded, Mapping):
         raise ValueError(f"it holds a {type(loaded).__name__}; save a dict of tensors")
-    _count(loaded, Allowance(size))
+    _charge(loaded, SizeBudget(size))
     return loaded
 
 
-def _count(value: Any, allowance: Allowance) -> None:
-    """A pickle can name one list or tensor any number of times."""
-    allowance.spend(_OBJECT_BYTES)
+def _charge(value: Any, budget: SizeBudget) -> None:
+    """Count every reference, since a pickle can repeat one list or tensor any number of times."""
+    budget.spend(_OBJECT_BYTES)
     if isinstance(value, Mapping | list | tuple):
         for member in value.items() if isinstance(value, Mapping) else value:
-            _count(member, allowance)
+            _charge(member, budget)
     elif hasattr(value, "untyped_storage"):
-        allowance.admit("a tensor", tuple(value.shape), value.element_size(), allowance.file_size)
+        budget.admit("a tensor", tuple(value.shape), value.element_size(), budget.file_size)
     elif isinstance(value, str | bytes):
-        allowance.spend(len(value))
+        budget.spend(len(value))
 
 
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Array]]:
     for key, value in values.items():
         name = prefix + str(key).replace("%", "%25").replace("/", "%2F") if prefix else str(key)
         if isinstance(value, Mapping | tuple):
             members = value if isinstance(value, Mapping) else dict(enumerate(value))
             yield from _flattened(members, f"{name}/")
             continue
-        if hasattr(value, "untyped_storage"):  # A stride of 0 makes any shape of a few bytes.
+        if hasattr(value, "untyped_storage"):  # With stride 0, a few bytes can have any shape.
             stored = value.untyped_storage().nbytes()
             check_size(name, tuple(value.shape), value.element_size(), stored)
         try:
@@ -169,8 +178,8 @@ def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield name, _as_text(value)
 
 
-def _as_text(value: Any) -> Any:
-    """Ids of episodes may be text. Anything else that is not numbers is of no use."""
+def _as_text(value: Any) -> Array:
+    """Episode ids may be text. Any other non-numeric value becomes a placeholder."""
     is_series = isinstance(value, list) or getattr(value, "ndim", 0) == 1
     is_text = is_series and all(isinstance(each, str | bytes) for each in value)
     return objects(list(value)) if is_text else np.array("")
@@ -181,31 +190,34 @@ def to_transitions(buffer: ReplayBuffer, target: None = None) -> dict[str, Any]:
 @overload
 def to_transitions(buffer: ReplayBuffer, target: Location) -> None: ...
 def to_transitions(buffer: ReplayBuffer, target: Location | None = None) -> dict[str, Any] | None:
-    """Write an .npz or a .pt file, or with no target give a dict of NumPy arrays.
+    """Write an .npz or a .pt file, or with no target return a dict of NumPy arrays.
 
     With `AbsorbingState` or `gr.Absorbing`, the rows are those of `gr.Transitions`: a terminated
     episode leads to the absorbing state, and one more row stays there.
     """
-    with locked(buffer):
-        if target is None:
-            return _in_memory(_arrays(buffer))
-        path = as_path(target)
-        if path.suffix not in (".npz", *_TORCH_SUFFIXES):
-            raise InvalidInput(f"{path} does not say which kind of file; end it in .npz or .pt")
-        with whole_target(path) as draft:
-            if path.suffix == ".npz":
-                write_npz(draft, _arrays(buffer))
-            else:
-                _save_tensors(_in_memory(_arrays(buffer)), draft)
+    return export(buffer, lambda: _write(buffer, target))
+
+
+def _write(buffer: ReplayBuffer, target: Location | None) -> dict[str, ArrayLike] | None:
+    if target is None:
+        return _in_memory(_arrays(buffer))
+    path = as_path(target)
+    if path.suffix not in (".npz", *_TORCH_SUFFIXES):
+        raise InvalidInput(f"{path} does not say which kind of file; end it in .npz or .pt")
+    with whole_target(path) as draft:
+        if path.suffix == ".npz":
+            write_npz(draft, _arrays(buffer))
+        else:
+            _save_tensors(_in_memory(_arrays(buffer)), draft)
     return None
 
 
-def _in_memory(arrays: Mapping[str, Chunked]) -> dict[str, Any]:
+def _in_memory(arrays: Mapping[str, Chunked]) -> dict[str, ArrayLike]:
     wholes = {name: array.whole() for name, array in arrays.items()}
     return {name: array if array.ndim else array.item() for name, array in wholes.items()}
 
 
-def _save_tensors(arrays: Mapping[str, Any], path: Path) -> None:
+def _save_tensors(arrays: Mapping[str, ArrayLike], path: Path) -> None:
     import torch
 
     tensors = {
@@ -217,29 +229,32 @@ def _save_tensors(arrays: Mapping[str, Any], path: Path) -> None:
 
 
 def _arrays(buffer: ReplayBuffer) -> dict[str, Chunked]:
-    own = [one for one in core_of(buffer).transforms if isinstance(one, Absorbing)]
-    held = as_seen(buffer, also=own)
-    unfinished = held.ends_episode & ~held.done
+    core = core_of(buffer)
+    own = [one for one in core.transforms if isinstance(one, Absorbing)]
+    exporter = as_seen(buffer, also=own)
+    unfinished = exporter.ends_episode & ~exporter.done
     unfinished[-1] = False  # No row follows the last.
-    absorbed = held.terminated & has_absorbing([*core_of(buffer).schema.found, *own])
-    steps = np.repeat(np.arange(len(held), dtype=np.int64), 1 + absorbed)
+    absorbed = exporter.terminated & has_absorbing([*core.schema.found, *own])
+    steps = np.repeat(np.arange(len(exporter), dtype=np.int64), 1 + absorbed)
     stays = np.diff(steps, prepend=-1) == 0
-    origin = core_of(buffer).schema.provenance.get(ORIGIN, {})
-    episodes = int(held.ends_episode.sum())
-    if origin.get("steps") == len(held) == buffer.stats.total_steps:
+    origin = core.schema.provenance.get(ORIGIN, {})
+    episodes = int(exporter.ends_episode.sum())
+    if origin.get("steps") == len(exporter) == buffer.stats.total_steps:
         episodes = origin.get("num_trajectories", episodes)
-    obs, action = held.layout.obs, held.layout.action
+    obs, action = exporter.layout.obs, exporter.layout.action
     arrays = {
-        **held.columns("states", obs, np.where(stays, ABSORBED, held.rows[steps])),
-        **held.columns("actions", action, np.where(stays, PADDING, held.led_to[steps])),
-        "rewards": Chunked.of(np.where(stays, 0.0, held.reward[steps])),
-        **held.columns("next_states", obs, np.where(absorbed, ABSORBED, held.led_to)[steps]),
-        "terminals": Chunked.of((held.terminated & ~absorbed)[steps]),
-        "timeouts": Chunked.of((held.truncated | unfinished)[steps] & ~stays),
+        **exporter.columns("states", obs, np.where(stays, ABSORBED, exporter.rows[steps])),
+        **exporter.columns("actions", action, np.where(stays, PADDING, exporter.next_rows[steps])),
+        "rewards": Chunked.of(np.where(stays, 0.0, exporter.reward[steps])),
+        **exporter.columns(
+            "next_states", obs, np.where(absorbed, ABSORBED, exporter.next_rows)[steps]
+        ),
+        "terminals": Chunked.of((exporter.terminated & ~absorbed)[steps]),
+        "timeouts": Chunked.of((exporter.truncated | unfinished)[steps] & ~stays),
         "weights": Chunked.of(buffer["weight"][steps]),
         "num_trajectories": Chunked.of(np.int64(episodes)),
     }
-    held.note_lost([WEIGHT], "transitions")
+    exporter.note_lost([WEIGHT], "transitions")
     note_count(unfinished.sum(), "unfinished episode", "marked the last step of {} as a timeout")
     note_count(absorbed.sum(), "final observation", "the absorbing state takes the place of {}")
     return arrays

@@ -1,0 +1,130 @@
+"""A file's arrays, which are read and written in chunks, and the checks of those that are read."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol, TypeAlias, cast
+from urllib.parse import unquote
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from gymreplay._datasets.limits import ELEMENTS
+from gymreplay._store.rows import Array, Bools
+from gymreplay._store.values import NUMERIC_KINDS
+from gymreplay.formats._notes import listed
+
+
+class LazyArray(Protocol):
+    """An array whose rows are read only when it is sliced. NumPy's and h5py's arrays fit."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+Columns = dict[str, LazyArray]  # By path, such as "observations/image".
+Nested: TypeAlias = "LazyArray | dict[str, Nested] | tuple[Nested, ...]"
+
+
+class Chunked(NamedTuple):
+    """An array to export, whose chunks are produced as they are written."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    chunks: Iterable[Array]
+
+    @classmethod
+    def of(cls, values: ArrayLike) -> "Chunked":
+        array = np.asarray(values)
+        return cls(array.shape, array.dtype, [array])
+
+    def whole(self) -> Array:
+        array, start = np.empty(self.shape, self.dtype), 0
+        for chunk in self.chunks:
+            array.reshape(-1)[start : start + chunk.size] = chunk.reshape(-1)
+            start += chunk.size
+        return array
+
+
+def require_arrays(columns: Columns, *names: str) -> None:
+    """Call this before taking any column, so that the error lists all that the source has."""
+    for name in names:
+        if not under(columns, name):
+            held = listed(path.partition("/")[0] for path in columns)
+            raise ValueError(
+                f"it has no array {name!r}, only {held or 'nothing'}; it needs {', '.join(names)}"
+            )
+
+
+def row_count(columns: Columns, name: str) -> int:
+    """The number of rows in this column."""
+    if name not in columns or not columns[name].shape:
+        raise ValueError(f"it has no array {name!r} with a row for each step")
+    return int(columns[name].shape[0])
+
+
+def take(columns: Columns, name: str, count: int) -> Nested:
+    """Remove and return a column, or those under `name/` as a dict or a tuple."""
+    if name not in columns:
+        keys = {path[len(name) + 1 :].split("/")[0] for path in under(columns, name)}
+        if not keys:
+            raise ValueError(f"it has no array {name!r}")
+        if keys == set(map(str, range(len(keys)))):
+            return tuple(take(columns, f"{name}/{place}", count) for place in range(len(keys)))
+        return {unquote(key): take(columns, f"{name}/{key}", count) for key in sorted(keys)}
+    return _take_one(columns, name, count)
+
+
+def _take_one(columns: Columns, name: str, count: int) -> LazyArray:
+    column = columns.pop(name)
+    if column.dtype.hasobject:
+        raise ValueError(f"{name} holds objects, and no pickle is loaded; save plain arrays")
+    if column.dtype.kind not in NUMERIC_KINDS or column.shape[:1] != (count,):
+        raise ValueError(
+            f"{name} must be {count:,} rows of numbers, not {column.dtype} {column.shape}"
+        )
+    if np.prod(column.shape[1:], dtype=float) > ELEMENTS:
+        raise ValueError(f"{name} has rows of the shape {column.shape[1:]}, which is too large")
+    return column
+
+
+def under(columns: Columns, name: str) -> list[str]:
+    return [path for path in columns if path == name or path.startswith(f"{name}/")]
+
+
+def take_scalars(columns: Columns, name: str, count: int) -> LazyArray:
+    """Remove and return a column of shape (N,) or (N, 1), without reading it."""
+    row_count(columns, name)
+    column = _take_one(columns, name, count)
+    if column.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{name} must have one number a row, not the shape {column.shape}")
+    return column
+
+
+def numbers(column: LazyArray) -> Array:
+    """Read a whole column as a flat array."""
+    return np.asarray(column[0 : column.shape[0]]).reshape(-1)
+
+
+def flags(name: str, column: LazyArray) -> Bools:
+    values = numbers(column)
+    if len(wrong := np.flatnonzero((values != 0) & (values != 1))):
+        raise ValueError(f"{name} must be 0 or 1, but row {wrong[0]} is {values[wrong[0]]}")
+    return values.astype(bool)
+
+
+def take_numbers(columns: Columns, name: str, count: int) -> Array:
+    return numbers(take_scalars(columns, name, count))
+
+
+def take_flags(columns: Columns, name: str, count: int) -> Bools:
+    return flags(name, take_scalars(columns, name, count))
+
+
+def take_whole_number(columns: Columns, name: str) -> int:
+    column = cast(Array, columns.pop(name))  # The arrays of files also take the index `()`.
+    is_number = column.dtype.kind in NUMERIC_KINDS and column.shape in ((), (1,))
+    if not is_number or (value := np.asarray(column[()]).item()) != int(value) or value < 0:
+        raise ValueError(f"{name} must be one whole number of at least 0")
+    return int(value)
