@@ -185,6 +185,11 @@ class Priorities:
         if len(refused := keys[~is_stale & ~self.index.has(keys)]):
             raise _no_item(refused[0])
 
+    def is_indexed(self, keys: Ints) -> Array:
+        """Whether the index has reached each key, so that it knows if an item starts there."""
+        scanned, lanes = self.index.marks.lanes["scanned"], keys >> POSITION_BITS
+        return np.asarray(keys < np.append(scanned, 0)[np.minimum(lanes, len(scanned))])
+
     def state(self) -> dict[str, Array]:
         keys = self.index.keys_at(np.arange(self.index.count))
         return {

@@ -5,8 +5,8 @@ import os
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -31,21 +31,26 @@ from gymreplay._transforms.chain import checked_transforms
 from gymreplay.distributed._destination import ShardDestination
 from gymreplay.distributed._ray import (
     RETRY_SECONDS,
+    Result,
     Stalled,
-    answer,
-    answers,
+    available_results,
     load_ray,
     on_this_node,
     refuse_fork,
+    result,
+    submit,
 )
-from gymreplay.distributed._registry import RateLimit, Registry
+from gymreplay.distributed._registry import RateLimit, Registry, RegistryHandle
 from gymreplay.distributed._sampling import Request, sample_shards
-from gymreplay.distributed._shard import Shard
+from gymreplay.distributed._shard import Shard, ShardHandle, ShardSettings
+
+if TYPE_CHECKING:
+    import torch
 
 _TRANSITIONS = Transitions()
 _FLUSH_SECONDS = 5.0
 _SLACK = 1000
-# About what an empty shard takes. Ray spreads only actors that ask for something.
+# The memory is about that of an empty shard. Ray spreads only actors that request a resource.
 _SHARD_OPTIONS = {
     "num_cpus": 0,
     "memory": 400 << 20,
@@ -63,8 +68,8 @@ class ShardedBuffer(Recordable):
     `ReplayBuffer`.
 
     Args:
-        capacity: Steps held in all; each shard holds an equal share. None: no limit.
-        shards: How many. A recorder writes to one, so have at least as many recorders.
+        capacity: The total number of steps held; each shard holds an equal share. None: no limit.
+        shards: The number of shards. A recorder writes to one, so use at least as many recorders.
         path: A dataset, with a part for each shard, that all machines can reach. A shard that is
             lost restarts from it and loses no step. Without one it restarts empty.
         samples_per_insert: Recorders and learners wait for each other, so that this many items
@@ -110,10 +115,10 @@ class ShardedBuffer(Recordable):
             raise InvalidInput(f"capacity must be at least shards, {count}, not {capacity}")
         if samples_per_insert is not None:
             samples_per_insert = check_float("samples_per_insert", samples_per_insert, 1e-9, 1e9)
-        pace = RateLimit(
+        limit = RateLimit(
             samples_per_insert, check_int("min_steps", min_steps, 0), check_int("slack", slack, 0)
         )
-        self._is_paced = samples_per_insert is not None or pace.min_steps > 0
+        self._is_rate_limited = samples_per_insert is not None or limit.min_steps > 0
         self._timeout = check_float("timeout", timeout, 0.001, 1e6)
         self._priority, self._beta = priority, priority.beta if priority else 0.0
         own_seed, *seeds = (
@@ -124,7 +129,7 @@ class ShardedBuffer(Recordable):
         folder = None if path is None else as_location(path)
         if folder is not None:
             settings_to_data(settings)  # Its warnings would otherwise reach only an actor's log.
-        of_shards = [
+        shard_settings: list[ShardSettings] = [
             {
                 **settings,
                 "capacity": _share(self._capacity, count, at),
@@ -134,34 +139,36 @@ class ShardedBuffer(Recordable):
             for at, own in enumerate(seeds)
         ]
         options = _SHARD_OPTIONS | dict(shard_options or {})
-        self._start(settings, pace, folder, of_shards, options, flush_seconds)
+        self._start(settings, limit, folder, shard_settings, options, flush_seconds)
 
     def _start(
         self,
         settings: Settings,
-        pace: RateLimit,
+        limit: RateLimit,
         folder: Location | None,
-        of_shards: list[dict[str, Any]],
-        options: dict[str, Any],
+        shard_settings: list[ShardSettings],
+        options: Mapping[str, object],
         flush_seconds: float,
     ) -> None:
         ray = load_ray()
-        here = on_this_node()  # Beside its owner, with whom Ray would end it anyway.
+        here = on_this_node()  # On its owner's node, since Ray ends it with its owner anyway.
         registry = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=10**6)(Registry)
-        # Shards find it by name: Ray cannot promise to restart an actor that was given a handle.
+        # Shards find it by name: Ray cannot reliably restart an actor that was given a handle.
         name = f"gymreplay-{uuid.uuid4().hex}"
-        self._registry = registry.options(name=name).remote(len(of_shards), settings, pace)
-        self._shards: list[Any] = []
+        self._registry: RegistryHandle = registry.options(name=name).remote(
+            len(shard_settings), settings, limit
+        )
+        self._shards: list[ShardHandle] = []
         self._recorders = ShardDestination(
-            self._registry, self._shards, self._is_paced, self._timeout
+            self._registry, self._shards, self._is_rate_limited, self._timeout
         )
         try:
             if folder is not None:
-                answer(self._registry.open_dataset.remote(folder), self._timeout)
+                result(submit(self._registry.open_dataset, folder), self._timeout)
             shard = ray.remote(Shard).options(**options)
-            for number, own in enumerate(of_shards):
+            for number, own in enumerate(shard_settings):
                 self._shards.append(shard.remote(number, name, own, flush_seconds))
-            self._ask_all(lambda each: each.stats.remote())
+            self._call_all(lambda each: submit(each.stats))
         except BaseException:
             for actor in (self._registry, *self._shards):
                 ray.kill(actor)
@@ -171,7 +178,7 @@ class ShardedBuffer(Recordable):
 
     @property
     def capacity(self) -> int | None:
-        """The most steps that it holds."""
+        """The maximum number of steps held."""
         return self._capacity
 
     @property
@@ -180,9 +187,10 @@ class ShardedBuffer(Recordable):
         return self._view
 
     @property
-    def device(self) -> Any:
+    def device(self) -> "torch.device":
         """The torch device where batches arrive."""
-        return resolve_device(self._device)
+        device: torch.device = resolve_device(self._device)
+        return device
 
     @property
     def beta(self) -> float:
@@ -196,8 +204,8 @@ class ShardedBuffer(Recordable):
 
     @property
     def stats(self) -> Stats:
-        """What it holds now, but for any shard that is restarting."""
-        return summed(list(self._ask_present(lambda shard: shard.stats.remote()).values()))
+        """Current totals, without any shard that is restarting."""
+        return summed(list(self._call_available(lambda shard: submit(shard.stats)).values()))
 
     def __len__(self) -> int:
         """The steps held."""
@@ -210,7 +218,7 @@ class ShardedBuffer(Recordable):
     def count(self, view: View | None = None) -> int:
         """How many items the view has now."""
         chosen = self._chosen(view)
-        sizes = self._ask_present(lambda shard: shard.size.remote(chosen, None))
+        sizes = self._call_available(lambda shard: submit(shard.size, chosen, None))
         return sum(size.count for size in sizes.values())
 
     def sample(
@@ -227,15 +235,15 @@ class ShardedBuffer(Recordable):
         """
         chain = None if transforms is None else checked_transforms(transforms)
         view, replace = self._chosen(view), check_bool("replace", replace)
-        request = Request(check_int("n", n), view, view == self._view, replace, chain)
-        self._recorders.settle()
-        self._wait_for_pace(request.count)
+        count, is_own_view = check_int("n", n), view == self._view
+        self._recorders.wait_until_sent()
+        self._wait_for_rate_limit(count)
         try:
-            learner = self.device, self._beta, self._seeds.generator()
-            return sample_shards(self._shards, request, *learner, self._timeout)
+            request = Request(count, view, is_own_view, replace, chain, self.device, self._beta)
+            return sample_shards(self._shards, request, self._seeds.generator(), self._timeout)
         except BaseException:
-            if self._is_paced:
-                self._registry.count.remote(0, -request.count)
+            if self._is_rate_limited:
+                submit(self._registry.count, 0, -count)
             raise
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
@@ -249,15 +257,15 @@ class ShardedBuffer(Recordable):
         keys, values = checked_priorities(key, priority, self._key_bound)
         highest = float(values[keys >= 0].max(initial=0))
         calls = {
-            number: self._shards[number].update_priorities.remote(own, values[is_own], highest)
+            number: submit(self._shards[number].update_priorities, own, values[is_own], highest)
             for number, is_own, own in by_source(keys, len(self._shards))
         }
-        answers(calls, self._timeout)
+        available_results(calls, self._timeout)
 
     def lift_pace(self) -> None:
-        """End all waiting for `samples_per_insert` and `min_steps`, so that actors can finish."""
+        """Turn off the `samples_per_insert` and `min_steps` limits, so that actors can finish."""
         refuse_fork(self._pid)
-        answer(self._registry.lift_pace.remote(), self._timeout)
+        result(submit(self._registry.lift_pace), self._timeout)
 
     def flush(self) -> None:
         """Return once the dataset has the steps of this process, and all that the shards hold."""
@@ -265,11 +273,14 @@ class ShardedBuffer(Recordable):
         if self._recorders.defer(self.flush):
             return
         self._recorders.flush()
-        self._ask_all(lambda shard: shard.flush.remote())
+        self._call_all(lambda shard: submit(shard.flush))
 
     def close(self) -> None:
-        """Finish this process's recording. Where the buffer was made, also finish the dataset; so
-        let the actors close first. Sampling goes on working."""
+        """Close this process's recorders. Sampling still works afterwards.
+
+        In the process that created the buffer, this also closes the dataset, so let the actors
+        close first.
+        """
         if os.getpid() != self._pid:  # A forked child has nothing of its own to finish.
             return
         if self._recorders.defer(self.close):
@@ -286,11 +297,11 @@ class ShardedBuffer(Recordable):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         seeds = Seeds(self._seeds.next())  # So that each copy draws differently.
         return vars(self) | {"_is_owner": False, "_seeds": seeds}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _pid=os.getpid())
 
     def _destination(self) -> ShardDestination:
@@ -300,44 +311,49 @@ class ShardedBuffer(Recordable):
         return self._view if view is None else checked_view(view)
 
     def _key_bound(self) -> int:
-        def of_first() -> int:
-            return int(answer(self._shards[0].key_bound.remote(), self._timeout))
-
-        return pooled_bound(len(self._shards), of_first)
+        first = self._shards[0]
+        return pooled_bound(
+            len(self._shards), lambda: result(submit(first.key_bound), self._timeout)
+        )
 
     def _require_priorities(self) -> None:
         if self._priority is None:
             raise no_priorities()
 
-    def _wait_for_pace(self, count: int) -> None:
-        if not self._is_paced:
+    def _wait_for_rate_limit(self, count: int) -> None:
+        if not self._is_rate_limited:
             return
-        if pace := answer(self._registry.wait_to_sample.remote(count, self._timeout), None):
+        if limit := result(submit(self._registry.wait_to_sample, count, self._timeout), None):
             raise Stalled(
-                f"sampling has waited {self._timeout:g} s for new steps: {pace.inserted:,} were "
-                f"recorded and {pace.sampled:,} items sampled, with min_steps={pace.min_steps} and "
-                f"samples_per_insert={pace.samples_per_insert}; see that the actors are running"
+                f"sampling has waited {self._timeout:g} s for new steps: {limit.inserted:,} were "
+                f"recorded and {limit.sampled:,} items sampled, with min_steps={limit.min_steps} "
+                f"and samples_per_insert={limit.samples_per_insert}; check that the actors are "
+                "running"
             )
 
-    def _ask_present(self, call: Callable[[Any], Any]) -> dict[int, Any]:
-        self._recorders.settle()
-        return answers(dict(enumerate(map(call, self._shards))), self._timeout)
+    def _call_available(
+        self, call: Callable[[ShardHandle], Awaitable[Result]]
+    ) -> dict[int, Result]:
+        self._recorders.wait_until_sent()
+        return available_results(dict(enumerate(map(call, self._shards))), self._timeout)
 
-    def _ask_all(self, call: Callable[[Any], Any]) -> None:
-        """Waits for shards that are away."""
+    def _call_all(self, call: Callable[[ShardHandle], Awaitable[object]]) -> None:
+        """Call every shard, retrying those that are unavailable."""
         left, deadline = set(range(len(self._shards))), time.monotonic() + self._timeout
-        while left := left - set(answers({n: call(self._shards[n]) for n in left}, self._timeout)):
+        while left := left - set(
+            available_results({n: call(self._shards[n]) for n in left}, self._timeout)
+        ):
             if time.monotonic() > deadline:
                 raise Stalled(
-                    f"shard {min(left)} has been loading or away for {self._timeout:g} s; "
+                    f"shard {min(left)} has been loading or unavailable for {self._timeout:g} s; "
                     "see `ray status`, or give a longer timeout"
                 )
             time.sleep(RETRY_SECONDS)
 
     def _close_shards(self) -> None:
         atexit.unregister(self._close_at_exit)
-        self._ask_all(lambda shard: shard.close.remote())
-        answer(self._registry.close.remote(), self._timeout)
+        self._call_all(lambda shard: submit(shard.close))
+        result(submit(self._registry.close), self._timeout)
         self._is_owner = False
 
     def _close_at_exit(self) -> None:

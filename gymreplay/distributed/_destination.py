@@ -4,33 +4,44 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from gymreplay._buffer.writers.env_writer import EnvWriter
 from gymreplay._buffer.writers.vector_writer import VectorWriter
 from gymreplay._schema import Source
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._ray import answer, answers, refuse_fork
+from gymreplay.distributed._ray import available_results, refuse_fork, result, submit
+from gymreplay.distributed._registry import RegistryHandle
 from gymreplay.distributed._sender import Route, Sender
+from gymreplay.distributed._shard import ShardHandle
 
 
 class ShardDestination:
     is_in_memory_only = False
 
-    def __init__(self, registry: Any, shards: list[Any], is_paced: bool, timeout: float) -> None:
+    def __init__(
+        self,
+        registry: RegistryHandle,
+        shards: list[ShardHandle],
+        is_rate_limited: bool,
+        timeout: float,
+    ) -> None:
         self._registry, self._shards = registry, shards
-        self._is_paced, self._timeout = is_paced, timeout
+        self._is_rate_limited, self._timeout = is_rate_limited, timeout
         self._senders: list[tuple[Sender, weakref.ref[EnvWriter | VectorWriter]]] = []
         self._pid = os.getpid()
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """Another process has recorders of its own."""
-        return ShardDestination, (self._registry, self._shards, self._is_paced, self._timeout)
+        """Senders are not copied: each process has its own."""
+        return ShardDestination, (
+            self._registry,
+            self._shards,
+            self._is_rate_limited,
+            self._timeout,
+        )
 
     def attach(self, source: Source) -> Transforms:
         refuse_fork(self._pid)
-        found: Transforms = answer(self._registry.attach.remote(source), self._timeout)
-        return found
+        return result(submit(self._registry.attach, source), self._timeout)
 
     def open_writer(self) -> EnvWriter:
         sender = self._new_sender(1)
@@ -44,14 +55,14 @@ class ShardDestination:
         self._track(sender, writer)
         return writer
 
-    def settle(self) -> None:
+    def wait_until_sent(self) -> None:
         """Wait until the shards have this process's steps, so that it can sample them."""
         refuse_fork(self._pid)
         for sender, _ in self._senders:
-            sender.settle()
+            sender.wait_until_sent()
 
     def defer(self, call: Callable[[], None]) -> bool:
-        """If a signal handler has interrupted a recorder's commit, leave the call until its end."""
+        """If a signal handler has interrupted a recorder's commit, defer the call until it ends."""
         for sender, _ in self._senders:
             if sender.store.is_interrupted:
                 sender.store.defer(call)
@@ -64,21 +75,21 @@ class ShardDestination:
 
     def close(self) -> None:
         senders, self._senders = self._senders, []
-        with ExitStack() as stack:  # One recorder's failure must not cost the others their steps.
+        with ExitStack() as stack:  # One recorder's failure must not lose the others' steps.
             for sender, reference in senders:
                 stack.callback(sender.close)
                 if (writer := reference()) is not None:
                     stack.callback(writer.close)
 
     def _new_sender(self, lanes: int) -> Sender:
-        self.settle()
-        calls = {number: shard.silences.remote() for number, shard in enumerate(self._shards)}
-        silences = answers(calls, self._timeout)
-        lease = answer(self._registry.lease.remote(lanes, silences), self._timeout)
+        self.wait_until_sent()
+        calls = {number: submit(shard.idle_seconds) for number, shard in enumerate(self._shards)}
+        idle_seconds = available_results(calls, self._timeout)
+        lease = result(submit(self._registry.lease, lanes, idle_seconds), self._timeout)
         shard = self._shards[lease.shard]
-        return Sender(Route(lease, shard, self._registry, self._is_paced, self._timeout))
+        return Sender(Route(lease, shard, self._registry, self._is_rate_limited, self._timeout))
 
     def _track(self, sender: Sender, writer: EnvWriter | VectorWriter) -> None:
-        weakref.finalize(writer, sender.leave)
+        weakref.finalize(writer, sender.stop)
         running = [pair for pair in self._senders if not pair[0].is_done]
         self._senders = [*running, (sender, weakref.ref(writer))]

@@ -1,25 +1,33 @@
-"""Rows on the wire.
+"""What is sent to and from shards: blocks of rows from recorders, and batches to learners."""
 
-A block says where in each lane it starts. A shard knows how many rows each lane has, in memory and
-after a restart from its dataset alike, so it can tell exactly which rows of any block it lacks.
-"""
-
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
 
 from gymreplay._datasets.episodes import is_step
+from gymreplay._sampling import Batch
+from gymreplay._sampling.batch import map_arrays
+from gymreplay._store.device import upload
 from gymreplay._store.rows import CUT, Array, Ints, Rows, Sparse
 
-# Its window holds a whole block, so each frame costs about what is new in it.
+if TYPE_CHECKING:
+    import torch
+
+# zstd's window holds a whole block, so a frame costs little more than the pixels that changed.
 _CODEC = "zstd"
+_BFLOAT16 = np.dtype("V2")  # NumPy has no such type, and this one is never stored.
 
 
 @dataclass(frozen=True)
 class Block:
-    """Rows of one recorder, whose lanes are numbered from 0."""
+    """Compressed rows of one recorder, whose lanes are numbered from 0.
+
+    `starts` and `stops` are positions in each lane. A shard knows each lane's length, also after a
+    restart from its dataset, so it can tell exactly which rows of a block it lacks.
+    """
 
     starts: Ints
     stops: Ints
@@ -43,10 +51,53 @@ class Block:
 
 
 def positions(records: Array, starts: Ints) -> Ints:
-    """Each row's position in its lane. A CUT has that of the row that will follow it."""
+    """Each row's position in its lane. A CUT marker has the position of the next row."""
     order = np.argsort(records["lane"], kind="stable")
     lanes, is_row = records["lane"][order], records["flags"][order] != CUT
     before = np.cumsum(is_row, dtype=np.int64) - is_row
     found = np.empty(len(records), np.int64)
     found[order] = starts[lanes] + before - before[np.searchsorted(lanes, lanes)]
     return found
+
+
+@dataclass(frozen=True)
+class ShardSize:
+    """A shard's items. A shard is sampled in proportion to `mass`: its count or total priority."""
+
+    count: int
+    mass: float
+    is_uniform: bool
+    least: float = math.inf  # The lowest priority mass, where weights need it.
+
+
+@dataclass(frozen=True)
+class ShardBatch:
+    """A packed batch and, with priorities, each item's probability within its shard."""
+
+    fields: dict[str, Any]
+    probabilities: Array | None
+
+
+def pack_batch(batch: Batch) -> dict[str, Any]:
+    """The batch's fields as NumPy arrays, which Ray sends without pickling their contents."""
+    import torch
+
+    def as_array(tensor: torch.Tensor) -> Array:
+        if tensor.dtype is torch.bfloat16:
+            return np.asarray(tensor.view(torch.int16).numpy().view(_BFLOAT16))
+        return np.asarray(tensor.numpy())
+
+    fields: dict[str, Any] = map_arrays(as_array, batch.as_dict())
+    return fields
+
+
+def unpack_batch(fields: dict[str, Any], device: "torch.device") -> Batch:
+    import torch
+
+    def as_tensor(array: Array) -> torch.Tensor:
+        # A copy, since Ray's arrays are read-only.
+        own = (array.view(np.int16) if array.dtype == _BFLOAT16 else array).copy()
+        tensor = torch.from_numpy(own) if device.type == "cpu" else upload(device, own)
+        return tensor.view(torch.bfloat16) if array.dtype == _BFLOAT16 else tensor
+
+    return Batch(**map_arrays(as_tensor, fields))

@@ -1,22 +1,29 @@
-"""Calling Ray: placing an actor, awaiting answers, and telling an absent shard from a refusal."""
+"""Typed calls to Ray actors, and the errors that they can raise.
+
+An actor's handle is annotated as the actor's class, and its methods are called only through
+`submit`. So mypy checks each remote call against the method's own signature.
+"""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._optional import require
 
 RETRY_SECONDS = 0.1
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
 
 class Stalled(GymReplayError, TimeoutError):
     """A sharded buffer waited for longer than its `timeout`."""
 
 
-class Away(GymReplayError):
-    """The actor is dead, restarting or still loading its dataset. Ask again later."""
+class Unavailable(GymReplayError):
+    """The actor is dead, restarting or still loading its dataset. Try again later."""
 
 
 def load_ray() -> ModuleType:
@@ -33,7 +40,7 @@ def refuse_fork(pid: int) -> None:
         )
 
 
-def on_this_node() -> Any:
+def on_this_node() -> object:
     """The scheduling strategy for an actor that must outlive the loss of any other node."""
     ray = load_ray()
     if not ray.is_initialized():
@@ -43,12 +50,27 @@ def on_this_node() -> Any:
     return ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
 
 
-def answer(call: Any, timeout: float | None) -> Any:
-    """The result of a remote call. Our own errors arrive as themselves."""
+@overload
+def submit(
+    method: Callable[Arguments, Awaitable[Result]],
+    *args: Arguments.args,
+    **kwargs: Arguments.kwargs,
+) -> Awaitable[Result]: ...
+@overload
+def submit(
+    method: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Awaitable[Result]: ...
+def submit(method: Any, *args: object, **kwargs: object) -> Any:
+    """Start a call to a method of an actor's handle, and return Ray's reference to its result."""
+    return method.remote(*args, **kwargs)
+
+
+def result(call: Awaitable[Result], timeout: float | None) -> Result:
+    """Wait for a remote call. gymreplay's own errors are raised without Ray's wrapper."""
     ray = load_ray()
     errors = ray.exceptions
     try:
-        return ray.get(call, timeout=timeout)
+        return cast(Result, ray.get(call, timeout=timeout))
     except errors.RayTaskError as error:
         if isinstance(error.cause, GymReplayError):
             raise error.cause from None
@@ -59,15 +81,15 @@ def answer(call: Any, timeout: float | None) -> Any:
             "or give a longer timeout"
         ) from None
     except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError) as error:
-        raise Away(f"an actor of the sharded buffer is gone: {error}") from None
+        raise Unavailable(f"an actor of the sharded buffer is gone: {error}") from None
 
 
-def answers(calls: Mapping[int, Any], timeout: float) -> dict[int, Any]:
-    """The results of those shards that are there."""
+def available_results(calls: Mapping[int, Awaitable[Result]], timeout: float) -> dict[int, Result]:
+    """The results by shard, without those of unavailable shards."""
     results = {}
     for shard, call in calls.items():
         try:
-            results[shard] = answer(call, timeout)
-        except Away:
+            results[shard] = result(call, timeout)
+        except Unavailable:
             continue
     return results

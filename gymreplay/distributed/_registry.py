@@ -8,6 +8,7 @@ import contextlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NewType
 
 from gymreplay._buffer.core import Settings
 from gymreplay._datasets.filesystem.locations import Location
@@ -20,31 +21,31 @@ from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import Transforms
 
 # By shard and then by a lease's first lane: the seconds since that recorder last sent steps.
-Silences = Mapping[int, Mapping[int, float]]
+IdleSeconds = Mapping[int, Mapping[int, float]]
 
-# Treat a recorder as dead after this long without data. One that steps sends four times a second.
-_SILENT_SECONDS = 10.0
-_STARTING_SECONDS = 120.0
+# Treat a recorder as dead after this long without data. A live one sends four times a second.
+_DEAD_AFTER_SECONDS = 10.0
+_STARTUP_SECONDS = 120.0
 
 
 class Leases:
-    """`used` has, for each shard, how many lanes earlier runs took. No lane is given twice."""
+    """Assigns lanes to recorders, never twice. `used` counts each shard's lanes of earlier runs."""
 
     def __init__(self, used: Sequence[int], clock: Callable[[], float] = time.monotonic) -> None:
         self._next_lanes, self._clock = list(used), clock
-        self._open: list[dict[range, float]] = [{} for _ in used]  # With when each was given.
+        self._open: list[dict[range, float]] = [{} for _ in used]  # Lease to start time.
 
-    def take(self, count: int, silences: Silences) -> tuple[int, range]:
-        """Lanes on the shard with the fewest envs at work.
+    def take(self, count: int, idle_seconds: IdleSeconds) -> tuple[int, range]:
+        """Lease lanes on the shard with the fewest active envs.
 
-        Of equals it is the one whose recorder has been silent longest, since a new recorder often
-        replaces one that has just died. A shard left without any would serve old steps for ever.
+        Ties go to the shard whose recorder has been idle longest, since a new recorder often
+        replaces one that has just died. A shard with no recorder would serve old steps forever.
         """
 
         def load(shard: int) -> tuple[int, float, int]:
-            at_work = self._at_work(shard, silences.get(shard))
-            quietest = max(at_work.values(), default=0.0)
-            return sum(map(len, at_work)), -quietest, self._next_lanes[shard]
+            active = self._active(shard, idle_seconds.get(shard))
+            longest_idle = max(active.values(), default=0.0)
+            return sum(map(len, active)), -longest_idle, self._next_lanes[shard]
 
         shard = min(range(len(self._open)), key=load)
         lanes = range(self._next_lanes[shard], self._next_lanes[shard] + count)
@@ -62,23 +63,23 @@ class Leases:
     def open_lanes(self, shard: int) -> list[int]:
         return [lane for lanes in self._open[shard] for lane in lanes]
 
-    def _at_work(self, shard: int, heard: Mapping[int, float] | None) -> dict[range, float]:
-        """The leases that count, each with its silence. All do, of a shard that is away."""
-        at_work = {}
+    def _active(self, shard: int, idle: Mapping[int, float] | None) -> dict[range, float]:
+        """The live leases, with their idle seconds. If the shard is unavailable, all count."""
+        active = {}
         for lanes, since in self._open[shard].items():
-            if heard is not None and lanes.start in heard:
-                if heard[lanes.start] < _SILENT_SECONDS:
-                    at_work[lanes] = heard[lanes.start]
-            elif heard is None or self._clock() - since < _STARTING_SECONDS:
-                at_work[lanes] = 0.0
-        return at_work
+            if idle is not None and lanes.start in idle:
+                if idle[lanes.start] < _DEAD_AFTER_SECONDS:
+                    active[lanes] = idle[lanes.start]
+            elif idle is None or self._clock() - since < _STARTUP_SECONDS:
+                active[lanes] = 0.0
+        return active
 
 
 @dataclass
 class RateLimit:
-    """Recorders may get `slack` steps ahead of the ratio, and learners as far.
+    """Limits samples per insert. Either side may get `slack` steps ahead of the ratio.
 
-    Each side is judged before its block or batch is counted. So one of them may always go on,
+    Each side is checked before its block or batch is counted. So one side can always proceed,
     however large those are.
     """
 
@@ -95,7 +96,7 @@ class RateLimit:
         return self.inserted >= self.min_steps and self._lead() >= -self.slack
 
     def _lead(self) -> float:
-        """By how many steps the recorders are ahead."""
+        """How many steps the recorders are ahead of the ratio."""
         if self.samples_per_insert is None:
             return 0.0
         return self.inserted - self.min_steps - self.sampled / self.samples_per_insert
@@ -111,8 +112,8 @@ class Lease:
 
 
 @dataclass(frozen=True)
-class Briefing:
-    """What a shard must know when it starts, or starts again."""
+class ShardSetup:
+    """What a shard needs when it starts or restarts."""
 
     schema: Schema
     part: Location | None
@@ -121,23 +122,23 @@ class Briefing:
 
 
 class Registry:
-    def __init__(self, shards: int, settings: Settings, pace: RateLimit) -> None:
+    def __init__(self, shards: int, settings: Settings, rate_limit: RateLimit) -> None:
         self._schema, self._settings = Schema(), settings
         self._dataset: SharedDataset | None = None
         self._shards, self._leases = shards, Leases([0] * shards)
         self._is_closed = False
-        self._pace, self._changed = pace, asyncio.Condition()
+        self._rate_limit, self._changed = rate_limit, asyncio.Condition()
 
     async def open_dataset(self, folder: Location) -> None:
         self._dataset = SharedDataset(folder, self._shards)
-        held = Dataset(folder)
-        if len(held.parts) > self._shards:
+        dataset = Dataset(folder)
+        if len(dataset.parts) > self._shards:
             raise DatasetError(
-                f"{folder} has {len(held.parts)} parts, and each needs a shard; "
-                f"give shards={len(held.parts)} or more"
+                f"{folder} has {len(dataset.parts)} parts, and each needs a shard; "
+                f"give shards={len(dataset.parts)} or more"
             )
-        self._leases = Leases([len(extent.lanes) for extent in held.extents.values()])
-        self._accept(held.manifest.schema)
+        self._leases = Leases([len(extent.lanes) for extent in dataset.extents.values()])
+        self._accept(dataset.manifest.schema)
 
     async def attach(self, source: Source) -> Transforms:
         self._require_open()
@@ -152,22 +153,22 @@ class Registry:
         schema.observation_space(self._settings["transforms"])  # Raises if one does not apply.
         self._schema = schema
 
-    async def lease(self, count: int, silences: Silences) -> Lease:
+    async def lease(self, count: int, idle_seconds: IdleSeconds) -> Lease:
         self._require_open()
-        shard, lanes = self._leases.take(count, silences)
+        shard, lanes = self._leases.take(count, idle_seconds)
         assert self._schema.layout is not None
         return Lease(shard, lanes, self._schema.layout)
 
     async def release(self, lease: Lease) -> None:
         self._leases.release(lease.shard, lease.lanes)
 
-    async def brief(self, shard: int) -> Briefing:
+    async def shard_setup(self, shard: int) -> ShardSetup:
         part = None
         if self._dataset is not None:
             self._dataset.require_own()
             part = self._dataset.parts[shard]
         lanes = self._leases.open_lanes(shard)
-        return Briefing(self._schema, part, lanes, self._is_closed)
+        return ShardSetup(self._schema, part, lanes, self._is_closed)
 
     async def close(self) -> None:
         self._is_closed = True
@@ -177,23 +178,23 @@ class Registry:
         await self.lift_pace()
 
     async def wait_to_insert(self, seconds: float) -> bool:
-        return await self._wait(self._pace.may_insert, seconds)
+        return await self._wait(self._rate_limit.may_insert, seconds)
 
     async def wait_to_sample(self, count: int, seconds: float) -> RateLimit | None:
-        """Counts the batch. If its time runs out, gives the counts that stand in its way."""
-        if not await self._wait(self._pace.may_sample, seconds):
-            return self._pace
+        """Wait, then count the batch. On timeout, returns the rate limit for the error message."""
+        if not await self._wait(self._rate_limit.may_sample, seconds):
+            return self._rate_limit
         await self.count(0, count)
         return None
 
     async def count(self, inserted: int, sampled: int) -> None:
-        self._pace.inserted += inserted
-        self._pace.sampled += sampled
+        self._rate_limit.inserted += inserted
+        self._rate_limit.sampled += sampled
         async with self._changed:
             self._changed.notify_all()
 
     async def lift_pace(self) -> None:
-        self._pace.samples_per_insert, self._pace.min_steps = None, 0
+        self._rate_limit.samples_per_insert, self._rate_limit.min_steps = None, 0
         await self.count(0, 0)
 
     async def _wait(self, is_allowed: Callable[[], bool], seconds: float) -> bool:
@@ -211,3 +212,6 @@ class Registry:
     def _require_open(self) -> None:
         if self._is_closed:
             raise InvalidInput("the sharded buffer is closed; make another with the same path")
+
+
+RegistryHandle = NewType("RegistryHandle", Registry)  # Call it through `submit`.

@@ -1,56 +1,53 @@
-"""A batch from all shards, in two rounds of calls: their sizes, then their items."""
+"""Sampling one batch from all shards, in two rounds of calls: their sizes, then their items."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from gymreplay._errors import NotEnoughData
+from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._sampling import Batch, Episodes, View
 from gymreplay._sampling.batch_ops import join_batches, lengthened, reordered
 from gymreplay._sampling.keys import pool_keys
 from gymreplay._sampling.sampler import too_few
+from gymreplay._store.rows import Array, Ints
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._draws import (
-    Draw,
-    Size,
-    allot,
-    importance,
-    merge_distinct,
-    shares_of,
-    unpacked,
-)
-from gymreplay.distributed._ray import RETRY_SECONDS, Stalled, answers
+from gymreplay.distributed._messages import ShardBatch, ShardSize, unpack_batch
+from gymreplay.distributed._ray import RETRY_SECONDS, Stalled, available_results, submit
+from gymreplay.distributed._shard import ShardHandle
+
+if TYPE_CHECKING:
+    import torch
 
 _TRIES = 3  # A shard's last items can be evicted between the two rounds.
 
 
 @dataclass(frozen=True)
 class Request:
+    """A learner's call to `sample`."""
+
     count: int
     view: View
     is_own_view: bool
     replace: bool
     transforms: Transforms | None
+    device: "torch.device"
+    beta: float
 
 
 def sample_shards(
-    shards: Sequence[Any],
-    request: Request,
-    device: Any,
-    beta: float,
-    random: np.random.Generator,
-    timeout: float,
+    shards: Sequence[ShardHandle], request: Request, random: np.random.Generator, timeout: float
 ) -> Batch:
     # A copy of a view that holds functions would not equal the one that has priorities.
     view = None if request.is_own_view else request.view
     replace, transforms = request.replace, request.transforms
     deadline, tries = time.monotonic() + timeout, 0
     while time.monotonic() < deadline:
-        calls = {at: shard.size.remote(view, transforms) for at, shard in enumerate(shards)}
-        present = answers(calls, timeout)
+        calls = {at: submit(shard.size, view, transforms) for at, shard in enumerate(shards)}
+        present = available_results(calls, timeout)
         sizes = {at: size for at, size in present.items() if size.count}
         items = sum(size.count for size in sizes.values())
         if items < (1 if replace else request.count):
@@ -58,40 +55,40 @@ def sample_shards(
                 raise _too_few(request, items)
             time.sleep(RETRY_SECONDS)
             continue
-        counts = allot(sizes, request.count, replace, random)
-        calls = {
-            at: shards[at].sample.remote(n, view, replace, transforms) for at, n in counts.items()
+        counts = _split_count(sizes, request.count, replace, random)
+        samples = {
+            at: submit(shards[at].sample, n, view, replace, transforms) for at, n in counts.items()
         }
         try:
-            draws = answers(calls, timeout)
+            draws = available_results(samples, timeout)
         except NotEnoughData:
             if (tries := tries + 1) == _TRIES:
                 raise
             continue
-        # Filling in for a shard that was lost just now would favour some of the others.
+        # If a shard was just lost, start again: topping up from the others would bias the batch.
         if len(draws) == len(counts):
-            return _joined(request, sizes, draws, len(shards), device, beta, random)
-    raise Stalled(f"the shards that have items have been away for {timeout:g} s; see `ray status`")
+            return _joined(request, sizes, draws, len(shards), random)
+    raise Stalled(
+        f"the shards that have items have been unavailable for {timeout:g} s; see `ray status`"
+    )
 
 
 def _joined(
     request: Request,
-    sizes: Mapping[int, Size],
-    draws: Mapping[int, Draw],
+    sizes: Mapping[int, ShardSize],
+    draws: Mapping[int, ShardBatch],
     shards: int,
-    device: Any,
-    beta: float,
     random: np.random.Generator,
 ) -> Batch:
-    shares, time_major = shares_of(sizes), getattr(request.view, "time_major", False)
+    shares, time_major = _shares(sizes), getattr(request.view, "time_major", False)
     if request.replace or all(size.is_uniform for size in sizes.values()):
-        order = random.permutation(request.count)  # So that any part of the batch is a fair draw.
+        order = random.permutation(request.count)  # So that any slice of the batch is unbiased.
     else:
-        order = merge_distinct(shares, draws, request.count, random)
+        order = _merge_distinct(shares, draws, request.count, random)
     if len(order) < request.count:
         raise _too_few(request, len(order))
 
-    batches = [unpacked(draw.fields, device) for draw in draws.values()]
+    batches = [unpack_batch(draw.fields, request.device) for draw in draws.values()]
     for shard, batch in zip(draws, batches, strict=True):
         pool_keys(batch, shard, shards)
     if isinstance(request.view, Episodes) and request.view.max_length is None:
@@ -99,14 +96,77 @@ def _joined(
         batches = [lengthened(batch, int(lengths[order].max()), time_major) for batch in batches]
     batch = reordered(join_batches(batches, time_major), order, time_major)
 
-    by_shard = [shares[at] * draw.chances for at, draw in draws.items() if draw.chances is not None]
+    by_shard = [
+        shares[at] * draw.probabilities
+        for at, draw in draws.items()
+        if draw.probabilities is not None
+    ]
     if by_shard:
-        chances = np.concatenate(by_shard)[order]
-        batch.probability = batch.weight.new_tensor(chances)
-        batch.weight = batch.weight * batch.weight.new_tensor(importance(sizes, chances, beta))
+        probabilities = np.concatenate(by_shard)[order]
+        batch.probability = batch.weight.new_tensor(probabilities)
+        weights = _importance_weights(sizes, probabilities, request.beta)
+        batch.weight = batch.weight * batch.weight.new_tensor(weights)
     return batch
 
 
 def _too_few(request: Request, items: int) -> NotEnoughData:
     fix = "; record more first, or give min_steps so that sampling waits"
     return too_few(request.view, items, request.count, fix)
+
+
+def _shares(sizes: Mapping[int, ShardSize]) -> dict[int, float]:
+    masses = np.array([size.mass for size in sizes.values()])
+    if not masses.any():  # Every priority is 0, and each shard then draws uniformly.
+        masses = np.array([size.count for size in sizes.values()], np.float64)
+    return dict(zip(sizes, (masses / masses.sum()).tolist(), strict=True))
+
+
+def _split_count(
+    sizes: Mapping[int, ShardSize], count: int, replace: bool, random: np.random.Generator
+) -> dict[int, int]:
+    """How many items to sample from each shard."""
+    held = [size.count for size in sizes.values()]
+    if replace:
+        counts = random.multinomial(count, list(_shares(sizes).values()))
+    elif all(size.is_uniform for size in sizes.values()):
+        counts = random.multivariate_hypergeometric(held, count)
+    else:  # All items might come from one shard; `_merge_distinct` chooses among them.
+        counts = np.minimum(held, count) * (np.array(list(_shares(sizes).values())) > 0)
+    return {shard: int(asked) for shard, asked in zip(sizes, counts, strict=True) if asked}
+
+
+def _merge_distinct(
+    shares: Mapping[int, float],
+    draws: Mapping[int, ShardBatch],
+    count: int,
+    random: np.random.Generator,
+) -> Ints:
+    """Indices into the concatenated draws, for weighted sampling without replacement.
+
+    Each item comes from a shard chosen in proportion to its remaining mass, which matches the
+    distribution of a single buffer.
+    """
+    remaining, offsets, total = [], [], 0
+    for shard, draw in draws.items():
+        if draw.probabilities is None:
+            raise InvalidInput('a sharded buffer draws by="episode" only with replace=True')
+        undrawn = max(1 - draw.probabilities.sum(), 0.0)
+        remaining.append(
+            [*(shares[shard] * (undrawn + draw.probabilities[::-1].cumsum()[::-1])), 0.0]
+        )
+        offsets.append(total)
+        total += len(draw.probabilities)
+    taken, indices = [0] * len(draws), []
+    for _ in range(min(count, total)):
+        left = np.array([own[at] for own, at in zip(remaining, taken, strict=True)])
+        chosen = random.choice(len(left), p=left / left.sum())
+        indices.append(offsets[chosen] + taken[chosen])
+        taken[chosen] += 1
+    return np.array(indices, np.int64)
+
+
+def _importance_weights(sizes: Mapping[int, ShardSize], probabilities: Array, beta: float) -> Array:
+    """(N P)^-beta over its maximum in the batch, or in the buffer if the shards sent `least`."""
+    total = sum(size.mass for size in sizes.values())
+    least = min(size.least for size in sizes.values()) / total if total else math.inf
+    return np.asarray((min(least, probabilities.min()) / probabilities) ** beta)

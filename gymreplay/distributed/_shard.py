@@ -4,13 +4,13 @@ import contextlib
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any
+from typing import Literal, NewType
 
 import numpy as np
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.checkpoint import stream_to_part
-from gymreplay._buffer.core import core_of
+from gymreplay._buffer.core import Settings, core_of
 from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.filesystem.lock import Busy, Lock
 from gymreplay._datasets.multi_writer import claim_part
@@ -26,46 +26,56 @@ from gymreplay._store.rows import CUT, FIRST, GAP, Array, Ints, Rows, selected
 from gymreplay._store.stats import Stats
 from gymreplay._store.store import cut_markers
 from gymreplay._transforms.chain import Transforms
-from gymreplay.distributed._draws import Draw, Size, packed
-from gymreplay.distributed._messages import Block, positions
-from gymreplay.distributed._ray import RETRY_SECONDS, Away, answer, load_ray
-from gymreplay.distributed._registry import Briefing
+from gymreplay.distributed._messages import Block, ShardBatch, ShardSize, pack_batch, positions
+from gymreplay.distributed._ray import RETRY_SECONDS, Unavailable, load_ray, result, submit
+from gymreplay.distributed._registry import RegistryHandle, ShardSetup
 
-_LOCK_SECONDS = 10.0  # A shard that was killed may take a moment to let go of its part.
-_NEVER = 1e6
+_LOCK_SECONDS = 10.0  # A shard that was killed may take a moment to release its part.
+_NEVER = 1e6  # The dataset writer's flush interval: the shard flushes by itself.
+
+
+class ShardSettings(Settings):
+    """The arguments of a shard's `ReplayBuffer`."""
+
+    compress: bool | Literal["auto"]
+    seed: int
 
 
 class Shard:
     def __init__(
-        self, number: int, registry: str, settings: dict[str, Any], flush_seconds: float
+        self, number: int, registry: str, settings: ShardSettings, flush_seconds: float
     ) -> None:
-        self._number, self._registry = number, load_ray().get_actor(registry)
+        self._number = number
+        self._registry: RegistryHandle = load_ray().get_actor(registry)
         self._buffer = ReplayBuffer(**settings)
         self._core = core = core_of(self._buffer)
         self._store, self._sampler = core.store, core.sampler
         if self._sampler.priority is not None:
-            self._buffer.beta = 0.0  # Only the learner sees enough to weigh a batch.
+            self._buffer.beta = 0.0  # Importance weights need all shards, so the learner adds them.
         self._has_dataset = self._is_closed = False
         self._flushed = np.zeros(0, np.int64)  # By lane: the rows that the dataset has.
         self._flushing = threading.Lock()
-        self._heard: dict[int, float] = {}  # By a recorder's first lane: when it last sent steps.
-        # On a thread, so that callers hear at once that this shard is away, and use the others.
+        self._last_block_times: dict[int, float] = {}  # By a recorder's first lane.
+        # Load on a thread, so that callers get `Unavailable` at once and use the other shards.
         self._loaded: Future[None] = Future()
         threading.Thread(target=self._run, args=(flush_seconds,), daemon=True).start()
 
     def put(self, lanes: range, block: Block, flush: bool) -> Ints | None:
-        """Stores the rows that it lacks. Gives how many of each lane need never be sent again, or
-        None if earlier blocks must come first."""
+        """Store the block's new rows.
+
+        Returns how many rows of each lane are acknowledged, and so need never be sent again; or
+        None if earlier blocks are missing.
+        """
         self._require_loaded()
         if self._store.layout is None:
-            self._adopt(self._briefing())
+            self._core.adopt_schema(self._fetch_setup().schema)
         assert self._store.layout is not None
         self._store.add_lanes(lanes.stop)
-        held = self._held()[lanes.start : lanes.stop]
+        held = self._row_counts()[lanes.start : lanes.stop]
         if self._has_dataset and (block.starts > held).any():
             return None
         if block.size:
-            self._heard[lanes.start] = time.monotonic()
+            self._last_block_times[lanes.start] = time.monotonic()
             self._append(block.rows(self._store.layout.record), block.starts, held, lanes.start)
         if not self._has_dataset:
             return block.stops
@@ -73,33 +83,33 @@ class Shard:
             self.flush()
         return np.pad(self._flushed, (0, lanes.stop))[lanes.start : lanes.stop]
 
-    def silences(self) -> dict[int, float]:
+    def idle_seconds(self) -> dict[int, float]:
         self._require_loaded()
         now = time.monotonic()
-        return {lane: now - heard for lane, heard in self._heard.items()}
+        return {lane: now - last for lane, last in self._last_block_times.items()}
 
-    def size(self, view: View | None, transforms: Transforms | None) -> Size:
+    def size(self, view: View | None, transforms: Transforms | None) -> ShardSize:
         self._require_loaded()
         view = view or self._sampler.view
         if self._store.layout is None:
-            return Size(0, 0.0, False)
+            return ShardSize(0, 0.0, False)
         with self._store.lock:
             count, groups = self._sampler.population(view, transforms)
             if (priorities := self._priorities(view)) is not None:
-                return Size(count, priorities.total, False, priorities.least)
-            return Size(count, float(groups or count), groups is None)
+                return ShardSize(count, priorities.total, False, priorities.least)
+            return ShardSize(count, float(groups or count), groups is None)
 
     def sample(
         self, count: int, view: View | None, replace: bool, transforms: Transforms | None
-    ) -> Draw:
+    ) -> ShardBatch:
         self._require_loaded()
         view = view or self._sampler.view
         with self._store.lock:
             batch = self._sampler.sample(count, view, replace, transforms)
             if (priorities := self._priorities(view)) is None:
-                return Draw(packed(batch), None)
-            chances, _ = priorities.weigh(batch.key.numpy(), 0.0, np.dtype(np.float64))
-            return Draw(packed(batch), chances)
+                return ShardBatch(pack_batch(batch), None)
+            probabilities, _ = priorities.weigh(batch.key.numpy(), 0.0, np.dtype(np.float64))
+            return ShardBatch(pack_batch(batch), probabilities)
 
     def update_priorities(self, keys: Ints, values: Array, highest: float) -> None:
         self._require_loaded()
@@ -107,10 +117,9 @@ class Shard:
         assert priorities is not None
         with self._store.lock:
             if self._store.layout is not None:
-                # After a restart, an item is as good as evicted until all its rows have come again.
-                judged, lanes = priorities.index.marks.lanes["scanned"], keys >> POSITION_BITS
-                is_here = keys < np.append(judged, 0)[np.minimum(lanes, len(judged))]
-                self._buffer.update_priorities(keys[is_here], values[is_here])
+                # After a restart, treat an item as evicted until all its rows have been resent.
+                known = priorities.is_indexed(keys)
+                self._buffer.update_priorities(keys[known], values[known])
             priorities.highest = max(priorities.highest, highest)
 
     def key_bound(self) -> int:
@@ -123,7 +132,7 @@ class Shard:
     def flush(self) -> None:
         self._require_loaded()
         with self._flushing:
-            held = self._held()
+            held = self._row_counts()
             self._buffer.flush()
             self._flushed = held
 
@@ -134,24 +143,24 @@ class Shard:
         self._store.sink = None
 
     def _append(self, rows: Rows, starts: Ints, held: Ints, first_lane: int) -> None:
-        places, lanes = positions(rows.records, starts), rows.records["lane"]
-        is_new = places >= held[lanes]
+        row_positions, lanes = positions(rows.records, starts), rows.records["lane"]
+        is_new = row_positions >= held[lanes]
         for lane in np.flatnonzero(starts > held):
-            # Restarted without a dataset. The lane takes up at its next episode, under the keys
-            # that it would have had, so that older ones read as evicted.
-            opens = np.flatnonzero((lanes == lane) & (rows.records["flags"] & FIRST != 0))
-            first = opens[0] if len(opens) else len(rows)
+            # Restarted without a dataset. The lane resumes at its next episode, with the keys
+            # that it would have had, so that older keys count as evicted.
+            firsts = np.flatnonzero((lanes == lane) & (rows.records["flags"] & FIRST != 0))
+            first = firsts[0] if len(firsts) else len(rows)
             is_new[:first] &= lanes[:first] != lane
-            if len(opens):
+            if len(firsts):
                 rows.records["flags"][first] |= GAP
-                self._store.pool.skip_positions(first_lane + lane, places[first])
+                self._store.pool.skip_positions(first_lane + lane, row_positions[first])
         if self._is_closed and (rows.records["flags"][is_new] != CUT).any():
             raise InvalidInput("the sharded buffer is closed; close its recorders first")
         rows = rows if is_new.all() else selected(rows, is_new)
         rows.records["lane"] += first_lane
         self._store.append(rows)
 
-    def _held(self) -> Ints:
+    def _row_counts(self) -> Ints:
         """How many rows each lane has ever had."""
         with self._store.lock:
             self._store.commit()
@@ -162,15 +171,11 @@ class Shard:
 
     def _require_loaded(self) -> None:
         if not self._loaded.done():
-            raise Away(f"shard {self._number} is loading its dataset")
+            raise Unavailable(f"shard {self._number} is loading its dataset")
         self._loaded.result()
 
-    def _briefing(self) -> Briefing:
-        briefing: Briefing = answer(self._registry.brief.remote(self._number), None)
-        return briefing
-
-    def _adopt(self, briefing: Briefing) -> None:
-        self._core.adopt_schema(briefing.schema)
+    def _fetch_setup(self) -> ShardSetup:
+        return result(submit(self._registry.shard_setup, self._number), None)
 
     def _run(self, flush_seconds: float) -> None:
         try:
@@ -186,32 +191,35 @@ class Shard:
                 self.flush()
 
     def _load(self) -> None:
-        briefing, store = self._briefing(), self._store
-        self._adopt(briefing)
-        self._is_closed, part = briefing.is_closed, briefing.part
+        setup, store = self._fetch_setup(), self._store
+        self._core.adopt_schema(setup.schema)
+        self._is_closed, part = setup.is_closed, setup.part
         if part is None:
             return
-        lock = None if self._is_closed else _claimed(part)
+        lock = None if self._is_closed else _claim_with_retries(part)
         if store.layout is not None:
             segments = read_index(part)
             read = partial_reader({part: segments}, store.layout, Retention.of(store))
             for rows in read_part(part, segments, read):
                 store.append(rows, copy=False)
-            # The episodes of recorders that are still there go on, as if nothing had happened.
+            # Live recorders continue their episodes. The others' episodes are truncated.
             running = store.pool.running_lanes()
-            left = np.setdiff1d(running, self._briefing().open_lanes)
-            store.append(Rows(cut_markers(store.layout, left)))
-        self._has_dataset, self._flushed = True, self._held()
+            abandoned = np.setdiff1d(running, self._fetch_setup().open_lanes)
+            store.append(Rows(cut_markers(store.layout, abandoned)))
+        self._has_dataset, self._flushed = True, self._row_counts()
         if lock is not None:
             stream_to_part(self._core, part, lock, _NEVER)
 
     def _warm_up(self) -> None:
-        """A first draw loads torch and the kernels. The learner would wait for that."""
+        """Load torch and the kernels now, so that the learner's first batch need not wait."""
         with contextlib.suppress(Exception):  # The learner's own draw raises it again.
             self._sampler.sample(1, self._sampler.view, True, None)
 
 
-def _claimed(part: Location) -> Lock:
+ShardHandle = NewType("ShardHandle", Shard)  # Call it through `submit`.
+
+
+def _claim_with_retries(part: Location) -> Lock:
     deadline = time.monotonic() + _LOCK_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(Busy):

@@ -310,7 +310,8 @@ def test_the_pace_holds_each_side_back_and_times_out_instead_of_deadlocking():
     while (steps := len(buffer)) < 6000:
         assert abs(steps - 100 - sampled / 4) <= 50 + 2 * 512  # A block from each recorder.
         sampled += len(buffer.sample(400))
-    until(lambda: buffer._senders[-1][0]._hindrance and len(buffer._senders[-1][0]._kept) > 2)
+    senders = buffer._recorders._senders
+    until(lambda: senders[-1][0]._blocked_by and len(senders[-1][0]._unacked) > 2)
     buffer.flush()  # Though the actor's thread is held back, in the middle of a commit.
     buffer.lift_pace()
     actor.join()
