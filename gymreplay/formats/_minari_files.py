@@ -3,9 +3,9 @@
 Minari's own loader is not used: it follows HDF5 links, and creates the env if a space is missing.
 """
 
-import math
 import io
 import json
+import math
 import os
 import re
 from collections.abc import Generator, Iterable, Mapping
