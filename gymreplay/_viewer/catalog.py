@@ -1,4 +1,4 @@
-"""A dataset's episodes and distributions, brought up to date by reading only what is new."""
+"""A dataset's episode list and histograms, updated by reading only new rows."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -16,20 +16,20 @@ from gymreplay._datasets.part_index import INDEX_FILE, rows_in
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import DatasetError, InvalidInput
-from gymreplay._store.rows import TERMINATED, TRUNCATED, Array
+from gymreplay._store.rows import SPENT, TERMINATED, TRUNCATED, Array, Bools
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.histogram import Histogram
 from gymreplay._viewer.labels import components
 
 ENDINGS = ("terminated", "truncated", "cut", "unfinished")
-LISTED = np.dtype([*EPISODE.descr, ("part", "i4"), ("env", "i8"), ("ending", "u1")])
+_LISTED_EPISODE = np.dtype([*EPISODE.descr, ("part", "i4"), ("env", "i8"), ("ending", "u1")])
 
-_MOST_ACTION_COMPONENTS = 12
+_MAX_ACTION_COMPONENTS = 12
 
 
 @dataclass(frozen=True)
-class _Progress:
-    """What the first `rows` rows of a part hold."""
+class _PartSummary:
+    """A summary of the first `rows` rows of a part."""
 
     rows: int = 0
     episodes: Array = field(default_factory=lambda: np.zeros(0, EPISODE))
@@ -37,9 +37,9 @@ class _Progress:
 
 
 class Catalog:
-    """A dataset as it was at one moment.
+    """A snapshot of a dataset. Given an `earlier` one, it reads only the rows added since.
 
-    `episodes` has a `LISTED` for each, numbered as by `gr.load(path).episode`: in order of
+    `episodes` has a record for each, numbered as by `gr.load(path).episode`: in order of
     finishing. Those that are unfinished or partly evicted come last.
     """
 
@@ -51,11 +51,11 @@ class Catalog:
         self.dataset = dataset = Dataset(folder)
         files = [part / each.file for part, listed in dataset.parts.items() for each in listed]
         _require_inside(folder, files)
-        # It tells a dataset that has grown from another that has taken its place.
+        # Distinguishes a dataset that has grown from one that was replaced.
         self.origin = f"{dataset.provenance.get('created')}-{dataset.manifest.state}"
-        known = earlier._progress if earlier and earlier.origin == self.origin else {}
-        self._progress: dict[Location, _Progress] = {
-            part: self._caught_up(part, known.get(part, _Progress())) for part in dataset.parts
+        known = earlier._summaries if earlier and earlier.origin == self.origin else {}
+        self._summaries: dict[Location, _PartSummary] = {
+            part: self._updated(part, known.get(part, _PartSummary())) for part in dataset.parts
         }
         self.version = f"{self.origin}-{dataset.rows}"
         is_same = earlier is not None and earlier.version == self.version
@@ -68,11 +68,17 @@ class Catalog:
         known = (rate for rate in rates if isinstance(rate, int | float) and 0 < rate < 1e6)
         return next(known, None)
 
+    @property
+    def is_whole(self) -> Bools:
+        """The episodes whose returns can be compared: neither unfinished nor partly evicted."""
+        has_ended = self.episodes["ending"] != ENDINGS.index("unfinished")
+        return np.asarray(has_ended & (self.episodes["flags"] & SPENT == 0))
+
     def histograms(self) -> dict[str, Histogram]:
-        """Of the reward, and of the first components of the action."""
+        """Histograms of the reward and of the action's first components."""
         whole: dict[str, Histogram] = {}
-        for progress in self._progress.values():
-            for name, histogram in progress.histograms.items():
+        for summary in self._summaries.values():
+            for name, histogram in summary.histograms.items():
                 whole[name] = whole.get(name, Histogram()).joined(histogram)
         return whole
 
@@ -89,7 +95,7 @@ class Catalog:
         raise InvalidInput(f"{self.dataset.path} has no episode {reference}; {held}")
 
     def identity(self, number: int) -> str:
-        """A name that stays while recording goes on, unlike the number of an unfinished episode."""
+        """An id that is stable during recording, unlike the number of an unfinished episode."""
         return f"{self.episodes['part'][number]}-{self.episodes['first_row'][number]}"
 
     def open(self, number: int) -> Episode:
@@ -98,11 +104,11 @@ class Catalog:
         span = range(int(listed["first_row"]), int(listed["last_row"]) + 1)
         return Episode(self.dataset, part, int(listed["lane"]), span)
 
-    def _caught_up(self, part: Location, known: _Progress) -> _Progress:
+    def _updated(self, part: Location, known: _PartSummary) -> _PartSummary:
         segments, layout = self.dataset.parts[part], self.dataset.layout
         stop = rows_in(segments)
-        if stop < known.rows:  # Another dataset has taken this one's place.
-            known = _Progress()
+        if stop < known.rows:  # The dataset was replaced.
+            known = _PartSummary()
         if layout is None or stop == known.rows:
             return known
         actions = [leaf for leaf in layout.action.leaves if leaf.fixed]
@@ -112,34 +118,34 @@ class Catalog:
             read = partial(read_headers, leaves=actions)
             for rows in read_part(part, segments, read, EVERY_ROW[known.rows :]):
                 steps = rows.records[is_step(rows.records)]
-                lines = [line for leaf in actions for line in _first(leaf.name, steps[leaf.name])]
-                for name, values in [("reward", steps["reward"]), *lines[:_MOST_ACTION_COMPONENTS]]:
+                lines = [
+                    line
+                    for leaf in actions
+                    for line in components(leaf.name, steps[leaf.name], _MAX_ACTION_COMPONENTS)
+                ]
+                for name, values in [("reward", steps["reward"]), *lines[:_MAX_ACTION_COMPONENTS]]:
                     histograms[name] = histograms.get(name, Histogram()).plus(values)
                 yield rows.records
 
-        return _Progress(stop, episode_table(counted(), known.rows, known.episodes), histograms)
+        return _PartSummary(stop, episode_table(counted(), known.rows, known.episodes), histograms)
 
     def _listing(self) -> Array:
-        pieces, joined = [np.zeros(0, LISTED)], [np.zeros(0, EPISODE)]
-        for number, (part, progress) in enumerate(self._progress.items()):
+        pieces, joined = [np.zeros(0, _LISTED_EPISODE)], [np.zeros(0, EPISODE)]
+        for number, (part, summary) in enumerate(self._summaries.items()):
             lanes, rows = self.dataset.extents[part]
-            piece = np.zeros(len(progress.episodes), LISTED)
-            piece[list(EPISODE.names or ())] = progress.episodes
+            piece = np.zeros(len(summary.episodes), _LISTED_EPISODE)
+            piece[list(EPISODE.names or ())] = summary.episodes
             piece["part"], piece["env"] = number, piece["lane"] + lanes.start
             pieces.append(piece)
-            joined.append(progress.episodes.copy())
+            joined.append(summary.episodes.copy())
             joined[-1]["lane"] = piece["env"]
             joined[-1]["first_row"] += rows.start
             joined[-1]["last_row"] += rows.start
         listing, table = np.concatenate(pieces), np.concatenate(joined)
         flags, is_over = table["flags"], finished(table, cut_at_end=False)
-        signs = [flags & TERMINATED != 0, flags & TRUNCATED != 0, is_over, np.True_]
-        listing["ending"] = np.select(signs, list(range(len(ENDINGS))))
+        conditions = [flags & TERMINATED != 0, flags & TRUNCATED != 0, is_over, np.True_]
+        listing["ending"] = np.select(conditions, list(range(len(ENDINGS))))
         return np.asarray(listing[finishing_order(table)])
-
-
-def _first(name: str, values: Array) -> list[tuple[str, Array]]:
-    return components(name, values, _MOST_ACTION_COMPONENTS)
 
 
 def _require_inside(folder: Location, files: Sequence[Location]) -> None:

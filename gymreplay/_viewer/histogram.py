@@ -7,13 +7,15 @@ import numpy as np
 
 from gymreplay._store.rows import Array
 
-_MOST_BARS = 48
+_MAX_BINS = 48
 
 
 @dataclass(frozen=True)
 class Histogram:
-    """A bar for each value while they are few. After that bars are a power of two wide, so that
-    wider ones are made of whole narrower ones."""
+    """One bin for each value while there are few distinct ones.
+
+    After that, bin widths are powers of two, so that histograms can be merged exactly.
+    """
 
     edges: Array = field(default_factory=lambda: np.zeros(0))
     counts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -29,10 +31,10 @@ class Histogram:
     def joined(self, other: "Histogram") -> "Histogram":
         points = np.concatenate([self.edges, other.edges])
         width = max(self.width, other.width)
-        if width or len(np.unique(points)) > _MOST_BARS:
-            needed = max(points.max() / _MOST_BARS - points.min() / _MOST_BARS, 2.0**-1000)
+        if width or len(np.unique(points)) > _MAX_BINS:
+            needed = max(points.max() / _MAX_BINS - points.min() / _MAX_BINS, 2.0**-1000)
             width = max(width, 2.0 ** math.ceil(math.log2(needed)))
             points = np.floor(points / width) * width
-        edges, bars = np.unique(points, return_inverse=True)
-        counts = np.bincount(bars, np.concatenate([self.counts, other.counts])).astype(np.int64)
+        edges, bins = np.unique(points, return_inverse=True)
+        counts = np.bincount(bins, np.concatenate([self.counts, other.counts])).astype(np.int64)
         return Histogram(edges, counts, width, self.not_finite + other.not_finite)

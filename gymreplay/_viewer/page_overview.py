@@ -3,31 +3,33 @@
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from gymreplay._checks import check_choice
 from gymreplay._datasets.episodes import complete_stats
+from gymreplay._datasets.json_codec import JSON
 from gymreplay._errors import InvalidInput, one_line
 from gymreplay._store.rows import SPENT, Array
 from gymreplay._viewer.catalog import ENDINGS, Catalog
 from gymreplay._viewer.labels import plottable
 
-_MOST_POINTS = 1000
-_MOST_RUNS = 200  # Fewer, so that each mean is of enough episodes to show a trend.
+_PAGE_ROWS = 15
+_FIELDS = {"return": "score", "length": "length", "env": "env", "ending": "ending"}
+_MAX_POINTS = 1000
+_MAX_BINS = 200  # Fewer than points, so that each mean has enough episodes to show a trend.
 
 
-def overview(catalog: Catalog) -> dict[str, Any]:
+def overview(catalog: Catalog) -> dict[str, JSON]:
     dataset, episodes = catalog.dataset, catalog.episodes
-    # Only these have a return and a length that can be compared. They are numbered first.
-    whole = episodes[(episodes["ending"] < ENDINGS.index("unfinished")) & ~_is_partial(episodes)]
+    whole = episodes[catalog.is_whole]  # They are numbered first.
     ended = np.bincount(episodes["ending"], minlength=len(ENDINGS))
     sources = dataset.provenance.get("sources", [])
     with np.errstate(all="ignore"):
         means = [whole[key].mean() if len(whole) else np.nan for key in ("score", "length")]
     complete = complete_stats(episodes)
-    complete_means = [complete["complete_mean_return"], complete["complete_mean_length"]]
+    means += [complete["complete_mean_return"], complete["complete_mean_length"]]
+    mean_return, mean_length, complete_return, complete_length = plottable(np.array(means))
     return {
         "version": catalog.version,
         "origin": catalog.origin,
@@ -35,11 +37,11 @@ def overview(catalog: Catalog) -> dict[str, Any]:
         "envs": sorted({str(each["env_id"]) for each in sources if each.get("env_id")}),
         "steps": int(episodes["length"].sum()),
         "episodes": len(episodes),
-        "mean_return": plottable(np.array(means))[0],
-        "mean_length": plottable(np.array(means))[1],
+        "mean_return": mean_return,
+        "mean_length": mean_length,
         "complete_episodes": complete["complete_episodes"],
-        "complete_mean_return": plottable(np.array(complete_means))[0],
-        "complete_mean_length": plottable(np.array(complete_means))[1],
+        "complete_mean_return": complete_return,
+        "complete_mean_length": complete_length,
         "size_on_disk": dataset.size_on_disk,
         "endings": dict(zip(ENDINGS, ended.tolist(), strict=True)),
         "returns": _curve(whole["score"]),
@@ -54,14 +56,9 @@ def overview(catalog: Catalog) -> dict[str, Any]:
     }
 
 
-def _is_partial(episodes: Array) -> Array:
-    partial: Array = episodes["flags"] & SPENT != 0
-    return partial
-
-
-def _curve(values: Array) -> dict[str, Any]:
-    """A point for each episode or, if they are many, the mean and range of each run of them."""
-    each = 1 if len(values) <= _MOST_POINTS else -(-len(values) // _MOST_RUNS)
+def _curve(values: Array) -> dict[str, JSON]:
+    """A point for each episode or, if there are many, the mean and range of each bin of them."""
+    each = 1 if len(values) <= _MAX_POINTS else -(-len(values) // _MAX_BINS)
     starts = np.arange(0, len(values), each)
     with np.errstate(all="ignore"):
         mean = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
@@ -89,12 +86,8 @@ def _facts(catalog: Catalog) -> list[tuple[str, str]]:
     return [(name, str(value)) for name, value in facts.items() if value]
 
 
-PAGE_ROWS = 15
-_FIELDS = {"return": "score", "length": "length", "env": "env", "ending": "ending"}
-
-
-def table_page(catalog: Catalog, query: Mapping[str, str]) -> dict[str, Any]:
-    """One page of the episodes within the query's bounds, in its order."""
+def table_page(catalog: Catalog, query: Mapping[str, str]) -> dict[str, JSON]:
+    """One page of the episode table. Sorting and filtering here spares the page all other rows."""
     episodes = catalog.episodes
     passes = np.ones(len(episodes), bool)
     for name in ("return", "length", "env"):
@@ -111,21 +104,21 @@ def table_page(catalog: Catalog, query: Mapping[str, str]) -> dict[str, Any]:
     keys = (numbers if column == "episode" else episodes[_FIELDS[column]][numbers]).astype(float)
     numbers = numbers[np.argsort(-keys if query.get("order") == "desc" else keys, kind="stable")]
 
-    pages = max(1, math.ceil(len(numbers) / PAGE_ROWS))
+    pages = max(1, math.ceil(len(numbers) / _PAGE_ROWS))
     page = int(np.clip(_number(query, "page") if query.get("page") else 0, 0, pages - 1))
-    shown = numbers[page * PAGE_ROWS : (page + 1) * PAGE_ROWS]
+    shown = numbers[page * _PAGE_ROWS : (page + 1) * _PAGE_ROWS]
     rows = [table_row(catalog, int(number)) for number in shown]
     return {"matches": len(numbers), "page": page, "pages": pages, "rows": rows}
 
 
-def table_row(catalog: Catalog, number: int) -> dict[str, Any]:
+def table_row(catalog: Catalog, number: int) -> dict[str, JSON]:
     listed = catalog.episodes[number]
     ending, is_partial = ENDINGS[listed["ending"]], bool(listed["flags"] & SPENT)
-    # While recording goes on, only the finished episodes of the first part keep their numbers.
-    is_settled = catalog.dataset.kind == "save" or (ending != "unfinished" and listed["part"] == 0)
+    # During recording, only the finished episodes of the first part keep their numbers.
+    is_stable = catalog.dataset.kind == "save" or (ending != "unfinished" and listed["part"] == 0)
     return {
         "episode": number,
-        "link": str(number) if is_settled else catalog.identity(number),
+        "link": str(number) if is_stable else catalog.identity(number),
         "return": f"{listed['score']:,.6g}",
         "length": int(listed["length"]),
         "env": int(listed["env"]),

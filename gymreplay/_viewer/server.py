@@ -1,4 +1,4 @@
-"""The web server. No route takes a file's name: it serves the page, Plotly and `PageApi`."""
+"""The web server. It serves only the page, Plotly and `PageApi`: no route takes a file name."""
 
 import importlib.util
 import ipaddress
@@ -7,7 +7,6 @@ import os
 import socket
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 import uvicorn
@@ -19,11 +18,12 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from gymreplay._datasets.json_codec import JSON
 from gymreplay._errors import GymReplayError, InvalidInput, MissingExtra
 from gymreplay._viewer.page_api import PageApi, Query
 
 _STATIC = Path(__file__).parent / "static"
-# The system's own table is wrong for scripts on some Windows machines.
+# The system's MIME table is wrong for scripts on some Windows machines.
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _TYPES[".svg"] = "image/svg+xml"
 _HEADERS = {
@@ -39,17 +39,17 @@ _PORTS = range(8750, 8800)
 
 def make_app(path: str | os.PathLike[str], hosts: Collection[str] = ()) -> Starlette:
     """`hosts` are the names, beside localhost, by which a browser may reach it."""
-    answers = PageApi(path)
+    api = PageApi(path)
     files = {f"/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
     files |= {"/": _STATIC / "index.html", "/plotly.js": _plotly()}
-    asked = (answers.overview, answers.warnings, answers.table, answers.episode, answers.steps)
+    endpoints = (api.overview, api.warnings, api.table, api.episode, api.steps)
     routes = [Route(route, _file(file)) for route, file in files.items()]
-    routes += [Route(f"/api/{answer.__name__}", _json(answer)) for answer in asked]
+    routes += [Route(f"/api/{endpoint.__name__}", _json(endpoint)) for endpoint in endpoints]
     return Starlette(routes=routes, middleware=[Middleware(_HostCheck, hosts=hosts)])
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """A listening socket. Without a port it takes the first free one, so links tend to last."""
+    """A listening socket. Without a port it takes the first free one, so links tend to stay valid."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     failure: Exception | None = None
     for number in _PORTS if port is None else [port]:
@@ -62,14 +62,14 @@ def listen(host: str, port: int | None) -> socket.socket:
 
 
 def serve(app: Starlette, listener: socket.socket) -> None:
-    """Until Ctrl-C."""
+    """Serve until Ctrl-C."""
     config = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http="h11")
     uvicorn.Server(config).run([listener])
 
 
 class _HostCheck:
-    """Another site can point a name of its own at this address, and then read our answers as its
-    own. It cannot do so with localhost or with a bare address."""
+    """Blocks DNS rebinding, where another site points its own name at this address to read our
+    responses. That is not possible with localhost or a bare IP address."""
 
     def __init__(self, app: ASGIApp, hosts: Collection[str]) -> None:
         self._app = app
@@ -77,12 +77,12 @@ class _HostCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if not self._admits(Headers(scope=scope).get("host", ""), scope["server"][0]):
+        if not self._allows(Headers(scope=scope).get("host", ""), scope["server"][0]):
             refusal = "This host name is not allowed; start gymreplay view with --allow-host NAME."
             app = PlainTextResponse(refusal, 400, _HEADERS)
         await app(scope, receive, send)
 
-    def _admits(self, header: str, own_address: str) -> bool:
+    def _allows(self, header: str, own_address: str) -> bool:
         try:
             name = urlsplit(f"//{header}").hostname or ""
             if any(char in header for char in "@/?#"):
@@ -94,7 +94,7 @@ class _HostCheck:
 
 
 def _plotly() -> Path:
-    """The script in Plotly's own package, which is too slow to import for that alone."""
+    """The script in Plotly's own package, found without the slow import."""
     spec = importlib.util.find_spec("plotly")
     for folder in (spec and spec.submodule_search_locations) or ():
         if (script := Path(folder, "package_data", "plotly.min.js")).is_file():
@@ -105,17 +105,17 @@ def _plotly() -> Path:
 def _file(file: Path) -> Callable[[Request], Response]:
     def respond(request: Request) -> Response:
         whole = FileResponse(file, 200, _HEADERS, _TYPES[file.suffix], stat_result=file.stat())
-        # A browser that may keep Plotly's script also keeps its compiled code.
+        # A browser that caches Plotly's script also caches its compiled code.
         is_known = request.headers.get("if-none-match") == whole.headers["etag"]
         return Response(None, 304, _HEADERS) if is_known else whole
 
     return respond
 
 
-def _json(answer: Callable[[Query], dict[str, Any]]) -> Callable[[Request], Response]:
+def _json(endpoint: Callable[[Query], dict[str, JSON]]) -> Callable[[Request], Response]:
     def respond(request: Request) -> Response:
         try:
-            data, status = answer(request.query_params), 200
+            data, status = endpoint(request.query_params), 200
         except GymReplayError as error:
             data, status = {"error": str(error)}, 400 if isinstance(error, InvalidInput) else 503
         # As ASCII, which also carries text with lone surrogates.

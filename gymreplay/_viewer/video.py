@@ -1,4 +1,4 @@
-"""Which episodes and which image go into a video, and at what speed."""
+"""Writing a video: choosing its episodes, image and frame rate, and reading its frames."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -12,23 +12,23 @@ from gymreplay._datasets.filesystem.locations import LocationLike
 from gymreplay._errors import InvalidInput
 from gymreplay._images import as_panels, code_gain, is_picture, tiled
 from gymreplay._store.layout import Leaf
-from gymreplay._store.rows import SPENT, TERMINATED, TRUNCATED, Array, Rows
-from gymreplay._viewer.catalog import ENDINGS, Catalog
+from gymreplay._store.rows import TERMINATED, TRUNCATED, Array, Rows
+from gymreplay._viewer.catalog import Catalog
 from gymreplay._viewer.episode import Episode
 from gymreplay._viewer.labels import title
 from gymreplay._viewer.video_files import FASTEST_FPS, SLOWEST_FPS, check_target, write_frames
 from gymreplay._viewer.video_frames import Canvas, Caption
 
 _ASSUMED_FPS = 10.0  # Envs without a clock are mostly grid worlds, where each step matters.
-_STRETCH_BYTES = 16 << 20
-_LONGEST_STRETCH = 4096
+_CHUNK_BYTES = 16 << 20
+_MAX_CHUNK_STEPS = 4096
 
-# Given the steps to come, it gives a function to call with the steps and episodes so far.
+# Takes the total steps, and yields a callback that takes the steps and episodes done so far.
 Progress = Callable[[int], AbstractContextManager[Callable[[int, int], None]]]
 
 
 @dataclass(frozen=True)
-class Film:
+class VideoSummary:
     """What was written. `episodes` has the number, steps and return of each."""
 
     episodes: list[tuple[int, int, float]]
@@ -49,23 +49,23 @@ def write_video(
     key: str | None = None,
     force: bool = False,
     progress: Progress = lambda _: nullcontext(lambda *_: None),
-) -> Film:
-    """A frame for each observation of the chosen episodes, their final ones included."""
+) -> VideoSummary:
+    """Write a frame for each observation of the chosen episodes, including the final ones."""
     check_target(target, force)
     catalog = Catalog(path)
-    numbers, of_episodes = _choose_episodes(catalog, episode, best)
-    leaf, of_image = _choose_image(catalog, key)
-    fps, of_rate = _choose_rate(catalog, fps)
+    numbers, episodes_remark = _choose_episodes(catalog, episode, best)
+    leaf, image_remark = _choose_image(catalog, key)
+    fps, rate_remark = _choose_rate(catalog, fps)
     blank = as_panels(np.zeros((1, *leaf.shape), leaf.dtype), leaf.space)[0]
     canvas = Canvas(tiled(blank).shape[:2], overlay)
     gain = code_gain(each for number in numbers for each in _panels(catalog.open(number), leaf))
-    of_gain = f"Its bytes are small codes, so they are shown times {gain}." if gain > 1 else None
+    gain_remark = gain > 1 and f"Its bytes are small codes, so they are shown times {gain}."
     count, steps = 0, int(catalog.episodes["length"][numbers].sum())
 
     def frames(report: Callable[[int, int], None]) -> Iterator[Array]:
         nonlocal count
         for done, number in enumerate(numbers):
-            for picture, caption in _moments(catalog.open(number), number, leaf, overlay):
+            for picture, caption in _captioned_frames(catalog.open(number), number, leaf, overlay):
                 report(min(count - done, steps), done)
                 count += 1
                 yield canvas.frame(picture * gain, caption)
@@ -75,8 +75,10 @@ def write_video(
         write_frames(target, frames(report), fps, force)
     chosen = catalog.episodes[numbers]
     listed = list(zip(numbers, chosen["length"].tolist(), chosen["score"].tolist(), strict=True))
-    remarks = [remark for remark in (of_episodes, of_image, of_gain, of_rate) if remark]
-    return Film(listed, canvas.size, fps, count / fps, remarks)
+    remarks = [
+        remark for remark in (episodes_remark, image_remark, gain_remark, rate_remark) if remark
+    ]
+    return VideoSummary(listed, canvas.size, fps, count / fps, remarks)
 
 
 def _choose_episodes(
@@ -92,8 +94,7 @@ def _choose_episodes(
         return [catalog.find(str(episode + len(listed) * from_the_end))], None
 
     wanted = 1 if best is None else check_int("--best", best)
-    # Part of an episode has no return to compare with those of whole ones.
-    is_whole = (listed["ending"] != ENDINGS.index("unfinished")) & (listed["flags"] & SPENT == 0)
+    is_whole = catalog.is_whole
     kind = "whole episodes" if is_whole.any() else "episodes, none of which is whole"
     numbers = np.flatnonzero(is_whole if is_whole.any() else listed["length"] > 0)
     # NaN sorts last, and of equal returns the earlier episode wins.
@@ -153,23 +154,23 @@ def _panels(episode: Episode, leaf: Leaf) -> Iterator[Array]:
             yield as_panels(rows.records[leaf.name], leaf.space)
 
 
-def _moments(
+def _captioned_frames(
     episode: Episode, number: int, leaf: Leaf, captioned: bool
 ) -> Iterator[tuple[Array, Caption | None]]:
-    """Each stored frame, with the action that was taken on seeing it and that action's reward."""
+    """Each stored frame, captioned with the action taken on it and that action's reward."""
     actions = episode.layout.action.leaves if captioned else ()
-    stretch = max(1, min(_STRETCH_BYTES // leaf.nbytes, _LONGEST_STRETCH))
+    chunk = max(1, min(_CHUNK_BYTES // leaf.nbytes, _MAX_CHUNK_STEPS))
     headers, score = episode.headers, 0.0
     last_step = int(headers["step"][-1])
-    for start in range(0, len(episode), stretch):
-        # One more, since the step that leaves an observation is in the next row.
-        rows = episode.read(range(start, min(start + stretch + 1, len(episode))), [leaf, *actions])
-        for at, value in enumerate(rows.records[leaf.name][:stretch]):
+    for start in range(0, len(episode), chunk):
+        # One extra row, since the action taken on an observation is in the next row.
+        rows = episode.read(range(start, min(start + chunk + 1, len(episode))), [leaf, *actions])
+        for at, value in enumerate(rows.records[leaf.name][:chunk]):
             place, caption = start + at, None
             if captioned:
                 action = reward = None
                 if episode.acts[place]:
-                    action = ", ".join(_spelled(rows, each, at + 1) for each in actions)
+                    action = ", ".join(_format_action(rows, each, at + 1) for each in actions)
                     reward = float(headers["reward"][place + 1])
                     score += reward
                 step, ending = int(headers["step"][place]), _ending(episode, place)
@@ -178,17 +179,17 @@ def _moments(
 
 
 def _ending(episode: Episode, place: int) -> str:
-    """Why no step leaves this place, if none does."""
+    """Why no action was taken at this position, or "" if one was."""
     flags = episode.headers["flags"][place]
     if flags & (TERMINATED | TRUNCATED):
         return "terminated" if flags & TERMINATED else "truncated"
     return "" if episode.acts[place] else "not recorded"
 
 
-def _spelled(rows: Rows, leaf: Leaf, at: int) -> str:
+def _format_action(rows: Rows, leaf: Leaf, at: int) -> str:
     if not leaf.fixed:
         index, values = rows.sparse[leaf.name]
         return " ".join(str(values[index.searchsorted(at)]).split())
-    # Signs and two decimals keep the numbers of an action from jumping sideways.
+    # A fixed width keeps the numbers from shifting between frames.
     style = "{:+.2f}" if leaf.dtype.kind == "f" else "{:d}"
     return " ".join(map(style.format, rows.records[leaf.name][at].ravel()[:64].tolist()))

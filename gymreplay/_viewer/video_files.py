@@ -1,4 +1,4 @@
-"""RGB frames to an MP4, WebM or GIF file, one frame at a time."""
+"""Encoding RGB frames as an MP4, WebM or GIF file, one frame at a time."""
 
 import contextlib
 import os
@@ -15,11 +15,11 @@ from gymreplay._datasets.filesystem.retry import retried
 from gymreplay._errors import InvalidInput, MissingExtra
 from gymreplay._store.rows import Array
 
-# Of the codecs in OpenCV's wheels, browsers play only VP8 and VP9. MP4 cannot hold the quicker.
+# Of the codecs in OpenCV's wheels, browsers play only VP8 and VP9. VP8 is faster, but MP4 lacks it.
 _CODECS = {".mp4": "vp09", ".webm": "VP80"}
 _GIF = ".gif"
-_GIF_TICKS_A_SECOND = 100
-_SHORTEST_GIF_DELAY = 2  # Browsers hold a frame with a shorter delay for a tenth of a second.
+_GIF_TICKS_PER_SECOND = 100
+_MIN_GIF_DELAY = 2  # Browsers hold a frame with a shorter delay for a tenth of a second.
 _KEEP_FRAME = 1  # GIF's disposal method, so that the next frame need only cover what changed.
 
 SLOWEST_FPS = 0.01  # A GIF's delay has 16 bits.
@@ -27,7 +27,7 @@ FASTEST_FPS = 1000  # WebM counts in milliseconds.
 
 
 def check_target(target: Path, force: bool) -> None:
-    """Raises unless a video may be written there."""
+    """Raise unless a video may be written to this path."""
     if target.suffix.lower() not in (*_CODECS, _GIF):
         raise InvalidInput(f"the name {target} gives no format; end it in .mp4, .webm or .gif")
     if os.path.isdir(target):
@@ -37,7 +37,7 @@ def check_target(target: Path, force: bool) -> None:
 
 
 def write_frames(target: Path, frames: Iterable[Array], fps: float, force: bool) -> None:
-    """Frames are uint8 (H, W, 3) of one even size. The file appears whole or not at all."""
+    """Frames are uint8 (H, W, 3) of one even size. The file is written atomically."""
     suffix = target.suffix.lower()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -79,8 +79,8 @@ def _write_movie(file: Path, frames: Iterable[Array], fps: float) -> None:
         if writer is not None:
             writer.release()
     # OpenCV raises nothing when it drops a frame or the disk fills.
-    if (held := _count_frames(file)) != count:
-        raise OSError(f"only {held:,} of its {count:,} frames can be read back")
+    if (readable := _count_frames(file)) != count:
+        raise OSError(f"only {readable:,} of its {count:,} frames can be read back")
 
 
 def _count_frames(file: Path) -> int:
@@ -102,8 +102,8 @@ def _silenced() -> Iterator[None]:
     sys.stderr.flush()
     original = os.dup(2)
     try:
-        with open(os.devnull, "wb") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
+        with open(os.devnull, "wb") as devnull:
+            os.dup2(devnull.fileno(), 2)
         yield
     finally:
         os.dup2(original, 2)
@@ -121,7 +121,7 @@ def _write_gif(file: BinaryIO, frames: Iterable[Array], fps: float) -> None:
         pieces = GifImagePlugin.getdata(
             patch,
             (left, top),
-            duration=ticks * 1000 // _GIF_TICKS_A_SECOND,
+            duration=ticks * 1000 // _GIF_TICKS_PER_SECOND,
             disposal=_KEEP_FRAME,
             include_color_table=True,
         )
@@ -134,18 +134,18 @@ def _write_gif(file: BinaryIO, frames: Iterable[Array], fps: float) -> None:
 def _with_gif_delays(frames: Iterable[Array], fps: float) -> Iterator[tuple[Array, int]]:
     """Each frame ends at the tick nearest to its true end, so rounding never adds up.
 
-    A frame that would be too brief gives its time to the next. The last one is always shown.
+    A frame that would be too short is skipped, and the next gets its time. The last is kept.
     """
     elapsed, waiting = 0, None
     for count, frame in enumerate(frames):
-        ticks = round(count * _GIF_TICKS_A_SECOND / fps) - elapsed
-        if waiting is not None and ticks >= _SHORTEST_GIF_DELAY:
+        ticks = round(count * _GIF_TICKS_PER_SECOND / fps) - elapsed
+        if waiting is not None and ticks >= _MIN_GIF_DELAY:
             yield waiting, ticks
             elapsed += ticks
         waiting = frame
     if waiting is not None:
-        ticks = round((count + 1) * _GIF_TICKS_A_SECOND / fps) - elapsed
-        yield waiting, max(ticks, _SHORTEST_GIF_DELAY)
+        ticks = round((count + 1) * _GIF_TICKS_PER_SECOND / fps) - elapsed
+        yield waiting, max(ticks, _MIN_GIF_DELAY)
 
 
 def _changed_box(before: Array | None, after: Array) -> tuple[int, int, int, int]:

@@ -1,4 +1,4 @@
-"""A video's frames: the picture, enlarged, over a bar with the step, action and reward."""
+"""Drawing a video's frames: the enlarged image, over a bar with the step, action and reward."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,8 @@ from PIL import Image, ImageDraw, ImageFont
 from gymreplay._store.rows import Array
 
 _LONGER_SIDE = 512  # Small pictures are enlarged by the greatest whole factor that fits this.
-_NARROWEST_BAR = 384
-_LONGEST_TEXT = 200
+_MIN_BAR_WIDTH = 384
+_MAX_CHARACTERS = 200
 
 _BACKGROUND = (22, 24, 29)
 _TRACK = (58, 62, 72)
@@ -26,9 +26,9 @@ class Caption(NamedTuple):
     episode: int
     step: int
     last_step: int
-    action: str | None  # None, with the reward, where no step leaves the observation.
+    action: str | None  # None, like `reward`, if no action was taken on the observation.
     reward: float | None
-    score: float  # So far, this reward included.
+    score: float  # The return so far, including this reward.
     ending: str
 
 
@@ -41,7 +41,7 @@ class Canvas:
         if self._scale > 1:
             self._scale -= self._scale % 2
         height, width = (side * self._scale for side in shape)
-        full_width = _even(max(width, _NARROWEST_BAR) if overlay else width)
+        full_width = _even(max(width, _MIN_BAR_WIDTH) if overlay else width)
         self._left, self._bar_top = (full_width - width) // 4 * 2, _even(height)
         self._unit = unit = max(1.0, full_width / _LONGER_SIDE)
         self.size = full_width, self._bar_top + (_even(round(88 * unit)) if overlay else 0)
@@ -79,18 +79,18 @@ class Canvas:
             ("RETURN", f"{caption.score:.5g}", _VALUE, 0.21),
         ]
         margin = 14 * unit
-        left, room = margin, width - 2 * margin
+        left, max_width = margin, width - 2 * margin
         for label, value, colour, share in fields:
             draw.text((left, 12 * unit), label, _LABEL, self._small)
-            self._write(draw, (left, 26 * unit), value, colour, share * room)
-            left += share * room
+            self._write(draw, (left, 26 * unit), value, colour, share * max_width)
+            left += share * max_width
 
         label, value = (
             ("END", caption.ending) if caption.action is None else ("ACTION", caption.action)
         )
-        indent = fields[0][3] * room
+        indent = fields[0][3] * max_width
         draw.text((margin, 62 * unit), label, _LABEL, self._small)
-        self._write(draw, (margin + indent, 57 * unit), value, _VALUE, room - indent)
+        self._write(draw, (margin + indent, 57 * unit), value, _VALUE, max_width - indent)
         return np.asarray(bar)
 
     def _write(
@@ -99,16 +99,16 @@ class Canvas:
         corner: tuple[float, float],
         text: str,
         colour: _Colour,
-        room: float,
+        max_width: float,
     ) -> None:
-        """In small type if it is too long for the large, and then with its end left out."""
+        """Draw text in the large font if it fits, or else in the small one, with an ellipsis."""
         # The font that comes with Pillow has little beyond ASCII.
-        text = text[:_LONGEST_TEXT].encode("ascii", "backslashreplace").decode()
+        text = text[:_MAX_CHARACTERS].encode("ascii", "backslashreplace").decode()
         font, (left, top) = self._large, corner
-        if font.getlength(text) > room:
+        if font.getlength(text) > max_width:
             font, top = self._small, top + 5 * self._unit
-            while (length := font.getlength(text)) > room:
-                kept = text[: min(int(len(text) * room / length), len(text) - 1) - 3]
+            while (length := font.getlength(text)) > max_width:
+                kept = text[: min(int(len(text) * max_width / length), len(text) - 1) - 3]
                 text = f"{kept.rpartition(' ')[0] or kept}..."
         draw.text((left, top), text, colour, font)
 

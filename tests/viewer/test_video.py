@@ -118,7 +118,7 @@ def test_it_plays_in_chromium(browser, painted, tmp_path, suffix):
 
 
 def test_the_best_play_one_after_another_pixel_for_pixel(painted, tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "_LONGEST_STRETCH", 4)
+    monkeypatch.setattr(video, "_MAX_CHUNK_STEPS", 4)
     film = write_video(painted, tmp_path / "out.gif", best=2)
     frames, _ = read_gif(tmp_path / "out.gif")
     stored = [picture(1, t) for t in range(12)] + [picture(2, t) for t in range(6)]
@@ -136,7 +136,7 @@ def test_a_gif_lasts_as_long_as_its_episode(painted, tmp_path, fps):
 
 
 def test_the_overlay_has_the_action_taken_on_seeing_the_frame(painted, tmp_path, monkeypatch):
-    monkeypatch.setattr(video, "_LONGEST_STRETCH", 2)
+    monkeypatch.setattr(video, "_MAX_CHUNK_STEPS", 2)
     write_video(painted, tmp_path / "out.gif", episode=-3, overlay=True)
     frames, _ = read_gif(tmp_path / "out.gif")
     captions = [

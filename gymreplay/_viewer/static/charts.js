@@ -76,6 +76,6 @@ export function extent(values) {
 export function wholeTicks(values) {
   const [low, high] = extent(values);
   const areFew = high - low <= 6 && values.every((value) => value % 1 === 0 && Math.abs(value) < 1e6);
-  // Listed, since around a lone value Plotly would also label its neighbours, such as episode -1.
+  // Explicit ticks, since around a single value Plotly would also label its neighbours, such as episode -1.
   return areFew ? { tickvals: Array.from({ length: high - low + 1 }, (_, at) => low + at) } : {};
 }

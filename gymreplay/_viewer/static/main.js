@@ -1,4 +1,4 @@
-// Chooses the page from the address, keeps up with a growing dataset, and sets the theme.
+// Routes by the URL's hash, polls a growing dataset, and sets the theme.
 
 import { showOverview, showWarnings } from "./overview.js";
 import { $, ask, showProblem } from "./page.js";
@@ -45,7 +45,7 @@ async function poll() {
     if (isLost) showProblem(null);
     isLost = false;
     if (answer.version !== data?.version) {
-      // Another dataset has taken this one's place, so nothing on the page holds any more.
+      // The dataset was replaced, so everything on the page is stale.
       if (data && answer.origin !== data.origin) return location.reload();
       const hasGrown = data !== null;
       if (hasGrown) grewAt = performance.now();

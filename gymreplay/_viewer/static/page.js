@@ -1,4 +1,4 @@
-// Asking the server, and making elements. Text only ever enters the page as text nodes.
+// Fetching JSON and creating elements. Text only ever enters the page as text nodes.
 
 export const $ = (id) => document.getElementById(id);
 

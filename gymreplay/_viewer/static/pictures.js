@@ -33,7 +33,7 @@ function figure({ name, about, captions, shape: [, count, height, width] }, figu
   const tallest = TALLEST / Math.ceil(count / columns) / Math.min(figures, 2);
   const panels = element("div", "panels");
   panels.style.setProperty("--columns", columns);
-  // A whole multiple keeps pixels square.
+  // An integer scale keeps pixels square.
   panels.style.setProperty("--width", `${width * (Math.floor(tallest / height) || tallest / height)}px`);
   for (const caption of captions) {
     const canvas = Object.assign(element("canvas"), { width, height });

@@ -1,4 +1,4 @@
-// One episode. The cursor is at a place: an observation, with the step that leaves it.
+// The episode player. The cursor is at a position: an observation and the action taken on it.
 
 import { $, ask, element, fillFacts, linkTo, number, showProblem } from "./page.js";
 import { decoded, showPictures } from "./pictures.js";
@@ -6,9 +6,9 @@ import { moveCursor, resetZoom, showPlots } from "./plots.js";
 import { endingOf } from "./table.js";
 
 const DEFAULT_FPS = 15;
-const STRETCHES_KEPT = 24;
+const CHUNKS_KEPT = 24;
 
-const stretches = new Map();
+const chunks = new Map();
 let episode = null;
 let place = 0;
 let opening = 0;
@@ -24,7 +24,7 @@ export async function openEpisode(reference, step, seen) {
   if (turn !== opening) return;
   $("seen").checked = seen;
   $("player").hidden = false;
-  // Until the first stretch comes, the last episode's frame would pass for this one's.
+  // Otherwise the previous episode's frame would show until the first chunk arrives.
   $("stage").ariaBusy = "true";
   $("step").replaceChildren("Loading\u2026");
   resetZoom();
@@ -38,7 +38,7 @@ export function closeEpisode() {
   clearTimeout(linkTimer);
 }
 
-// The dataset has grown. This episode may have too, and its number and neighbours may be others.
+// The dataset has grown. This episode may have too, and its number may have changed.
 export async function refreshEpisode() {
   if (!episode) return;
   const turn = opening;
@@ -54,7 +54,7 @@ export function redrawEpisode() {
 }
 
 async function show(answer, at) {
-  stretches.clear();
+  chunks.clear();
   introduce(answer);
   await Promise.all([drawPlots(), seek(at)]);
 }
@@ -90,17 +90,17 @@ function placeOf({ starts, places }, step) {
   return Math.min(start + Math.max(0, step - first), (starts[index + 1]?.[0] ?? places) - 1);
 }
 
-function stretchAt(at) {
+function chunkAt(at) {
   const start = at - (at % episode.stretch);
   const seen = Number($("seen").checked);
   const key = `${start} ${seen}`;
-  if (!stretches.has(key)) {
+  if (!chunks.has(key)) {
     const loading = ask("steps", { episode: episode.identity, start, seen });
-    loading.catch(() => stretches.delete(key));
-    stretches.set(key, loading.then((got) => ({ ...got, pictures: got.pictures.map(decoded) })));
-    if (stretches.size > STRETCHES_KEPT) stretches.delete(stretches.keys().next().value);
+    loading.catch(() => chunks.delete(key));
+    chunks.set(key, loading.then((got) => ({ ...got, pictures: got.pictures.map(decoded) })));
+    if (chunks.size > CHUNKS_KEPT) chunks.delete(chunks.keys().next().value);
   }
-  return stretches.get(key);
+  return chunks.get(key);
 }
 
 let painting = null;
@@ -109,7 +109,7 @@ async function seek(wanted) {
   place = Math.max(0, Math.min(wanted, episode.places - 1));
   $("scrubber").value = place;
   moveCursor(stepAt(place));
-  // Browsers limit how often the address may change.
+  // Browsers limit how often the URL may change.
   clearTimeout(linkTimer);
   linkTimer = setTimeout(updateLinks, 100);
   painting ??= paintLatest().finally(() => (painting = null));
@@ -121,7 +121,7 @@ async function paintLatest() {
   const wish = () => `${opening} ${episode?.places} ${place} ${$("seen").checked}`;
   while (episode) {
     const [at, wished, turn] = [place, wish(), opening];
-    const stretch = await stretchAt(at);
+    const stretch = await chunkAt(at);
     if (turn === opening) paint(stretch, at);
     if (wished === wish()) break;
   }
@@ -129,7 +129,7 @@ async function paintLatest() {
 
 function paint({ start, pictures, values }, at) {
   $("stage").ariaBusy = null;
-  // Byte for byte, a grid of small codes is black.
+  // Without contrast stretching, a grid of small codes looks black.
   if (!isContrastChosen) $("contrast").checked = pictures.every((picture) => picture.is_codes);
   showPictures(pictures, at - start, $("contrast").checked);
   $("contrast-switch").hidden = !pictures.length;
@@ -139,12 +139,12 @@ function paint({ start, pictures, values }, at) {
   $("step").replaceChildren(`Step ${stepAt(at)}`, element("span", "muted", note));
   const present = values.map(([name, texts]) => [name, texts[at - start]]);
   fillFacts($("values"), present.filter(([, text]) => text !== null));
-  if (playing && at + episode.stretch < episode.places) stretchAt(at + episode.stretch);
+  if (playing && at + episode.stretch < episode.places) chunkAt(at + episode.stretch);
 }
 
 function updateLinks() {
   const seen = $("seen").checked;
-  if (location.hash !== ownHash) return; // A link has been followed, and its page is on the way.
+  if (location.hash !== ownHash) return; // The user followed a link, whose page is loading.
   ownHash = linkTo(episode.link, stepAt(place), seen);
   history.replaceState(null, "", ownHash);
   for (const [id, other] of [["previous-episode", episode.episode - 1], ["next-episode", episode.episode + 1]]) {
@@ -174,7 +174,7 @@ async function togglePlay() {
       await seek(Math.floor(position));
       await new Promise(requestAnimationFrame);
       const now = performance.now();
-      // After a stall, carry on from where it was.
+      // After a stall, resume from the same step.
       position += Math.min((now - before) / 1000, 0.1) * (episode?.fps ?? DEFAULT_FPS) * $("speed").value;
       before = now;
     }

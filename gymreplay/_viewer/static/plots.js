@@ -47,7 +47,7 @@ export function moveCursor(step) {
   placeCursors();
 }
 
-// Many long lines of actions or extras hide each other. Lines that were thinned share no steps.
+// Many long lines of actions or extras hide each other. Downsampled lines share no steps.
 function isCrowded({ lines, held }) {
   const { x } = lines[0];
   const isBusy = lines.length > 1 && lines.length * x.length > 2 * DENSE;
