@@ -38,18 +38,18 @@ _PORTS = range(8750, 8800)
 
 
 def make_app(path: str | os.PathLike[str], hosts: Collection[str] = ()) -> Starlette:
-    """`hosts` are the names, beside localhost, by which a browser may reach it."""
+    """`hosts` are the names, besides localhost, by which a browser may reach it."""
     api = PageApi(path)
     files = {f"/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
     files |= {"/": _STATIC / "index.html", "/plotly.js": _plotly()}
     endpoints = (api.overview, api.warnings, api.table, api.episode, api.steps)
     routes = [Route(route, _file(file)) for route, file in files.items()]
-    routes += [Route(f"/api/{endpoint.__name__}", _json(endpoint)) for endpoint in endpoints]
+    routes += [Route(f"/api/{each.__name__}", _json(each)) for each in endpoints]
     return Starlette(routes=routes, middleware=[Middleware(_HostCheck, hosts=hosts)])
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """A listening socket. Without a port it takes the first free one, so links tend to stay valid."""
+    """A listening socket. By default on the first free port, so links tend to stay valid."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     failure: Exception | None = None
     for number in _PORTS if port is None else [port]:
