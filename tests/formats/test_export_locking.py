@@ -22,7 +22,8 @@ def test_a_signal_handlers_steps_wait_until_the_export_ends(monkeypatch):
 
     monkeypatch.setattr(Chunked, "whole", interrupted)
     assert formats.to_transitions(buffer)["states"].tolist() == [0, 1, 2]
-    assert handled == [3] and buffer["obs"].tolist() == [397, 398, 399]
+    assert handled == [3]
+    assert buffer["obs"].tolist() == [397, 398, 399]
 
 
 def test_an_exports_warning_points_at_its_caller():
