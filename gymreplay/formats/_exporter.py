@@ -77,7 +77,7 @@ class Exporter:
 
     def leaves(self, tree: Tree, rows: Ints) -> list[Array]:
         """Observations at these rows, or the actions that led to them."""
-        return [self._reads[leaf.name](rows, 0) for leaf in tree.leaves]
+        return [np.asarray(self._reads[leaf.name](rows, 0)) for leaf in tree.leaves]
 
     def in_chunks(self, values: Array) -> Iterator[Array]:
         size = chunk_rows(self.layout)
@@ -96,7 +96,7 @@ class Exporter:
                 f"{leaf.name} is {leaf.space}, but this format holds only arrays of a fixed "
                 "shape; write minari if it is text, or else keep it as a gymreplay dataset"
             )
-        chunks = (self._reads[leaf.name](part, 0) for part in self.in_chunks(rows))
+        chunks = (np.asarray(self._reads[leaf.name](part, 0)) for part in self.in_chunks(rows))
         return Chunked((len(rows), *leaf.shape), leaf.dtype, chunks)
 
     def sparse(self, name: str, rows: Ints) -> Sparse:
