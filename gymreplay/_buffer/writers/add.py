@@ -1,6 +1,4 @@
-"""Steps that come without a wrapper: one at a time, or an episode at a time."""
-
-from typing import Any
+"""The writers behind `add` and `add_episode`, which take steps without a recorder."""
 
 import numpy as np
 
@@ -21,13 +19,13 @@ from gymreplay._store.rows import (
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array, extra_values, guess_space, leaf_arrays
 
-Outcome = tuple[Any, bool, bool]  # A step's reward, `terminated` and `truncated`.
+Outcome = tuple[object, bool, bool]  # A step's reward, `terminated` and `truncated`.
 
-_SPARE_LANE = 2**62 + 1  # Beyond any that `add` accepts.
+_OVERFLOW_LANE = 2**62 + 1  # For an episode whose own lane is busy. `add` refuses this number.
 
 
 class AddWriter:
-    """Writes the steps of one of `add`'s lanes, and notices where they do not follow on."""
+    """Writes the steps of one of `add`'s lanes, and detects gaps between them."""
 
     def __init__(self, store: Store, lane: int) -> None:
         self.writer = EnvWriter(store, lane, on_close=lambda: None)
@@ -38,7 +36,7 @@ class AddWriter:
         self._unfinished: tuple[Packed, Packed, bool, int] | None = None
 
     def catch_up(self) -> None:
-        """Learn what the lane holds, after something else has written to it."""
+        """Read the lane's last row, after something else has written to it."""
         store, layout = self._store, self._store.layout
         assert layout is not None
         pool, lane = store.pool, self.writer.lane
@@ -49,40 +47,41 @@ class AddWriter:
             leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
             self._last_obs = self.writer.pack_obs(layout.obs.unflatten(leaves))
             self._step = int(pool.header("step", rows)[0])
-        self.writer.take_over(is_open)
+        self.writer.continue_lane(is_open)
         self._unfinished = None
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        next_obs: Any,
+        obs: object,
+        action: object,
+        next_obs: object,
         outcome: Outcome,
         extras: Named | None,
         step: int | None,
     ) -> None:
         writer, unfinished, ends = self.writer, self._unfinished, outcome[1] or outcome[2]
-        packed, action = writer.pack_obs(obs), writer.pack_action(action)
+        packed_obs, packed_action = writer.pack_obs(obs), writer.pack_action(action)
         if unfinished is None:
             expected = self._step if writer.running else 0
-            follows = writer.running and _same(packed, self._last_obs)
+            follows = writer.running and _same(packed_obs, self._last_obs)
         else:
-            expected, follows = self._step_after_interruption(packed, action, ends), False
+            expected = self._step_after_interruption(packed_obs, packed_action, ends)
+            follows = False
         if step is None:
             step = expected
-        self._unfinished = packed, action, ends, step
+        self._unfinished = packed_obs, packed_action, ends, step
         if not follows or step != expected:
-            writer.start(packed, {}, step)
+            writer.start(packed_obs, {}, step)
         try:
-            writer.append(action, next_obs, *outcome, extras)
+            writer.append(packed_action, next_obs, *outcome, extras)
         except InvalidInput:
-            writer.withdraw_start()
+            writer.undo_start()
             self._unfinished = unfinished
             raise
         self._last_obs, self._step, self._unfinished = writer.last_obs, step + 1, None
 
     def _step_after_interruption(self, obs: Packed, action: Packed, ends: bool) -> int:
-        """The caller either tries the interrupted step again, or has gone on to the next."""
+        """The caller is either retrying the interrupted step, or has moved on to the next."""
         assert self._unfinished is not None
         last_obs, last_action, ended, step = self._unfinished
         if ends == ended and _same(obs, last_obs) and _same(action, last_action):
@@ -111,9 +110,9 @@ class AddWriters:
 
     def add(
         self,
-        obs: Any,
-        action: Any,
-        next_obs: Any,
+        obs: object,
+        action: object,
+        next_obs: object,
         outcome: Outcome,
         extras: Named | None,
         step: int | None,
@@ -132,10 +131,10 @@ class AddWriters:
             self._adding.discard(lane)
 
     def add_episode(self, rows: Rows, lane: int) -> None:
-        """Call it through the store's `change`. An episode that is running in `lane` goes on."""
+        """The caller must hold the store for writing. A running episode in `lane` is not cut."""
         add_writer = self._add_writer(lane)
         if add_writer.writer.running or lane in self._adding:
-            add_writer = self._add_writer(_SPARE_LANE)
+            add_writer = self._add_writer(_OVERFLOW_LANE)
         rows.records["lane"] = add_writer.writer.lane
         if not add_writer.writer.has_written:
             rows.records["flags"][0] |= GAP
@@ -150,28 +149,33 @@ class AddWriters:
         if lane not in self._by_lane:
             add_writer = AddWriter(self._store, self._lanes.take_preferred(lane))
             if add_writer.writer.lane == lane and lane not in self._lanes.released:
-                add_writer.catch_up()  # A loaded buffer carries on where it was saved.
+                add_writer.catch_up()  # A loaded buffer continues where it was saved.
             self._by_lane[lane] = add_writer
         return self._by_lane[lane]
 
 
-def guess_layout(obs: Any, action: Any, *, batched: bool) -> Layout:
-    """For a buffer that was given no spaces."""
+def guess_layout(obs: object, action: object, *, batched: bool) -> Layout:
+    """Infer the spaces from the first values, for a buffer that was given none."""
     spaces = guess_space("obs", obs, batched), guess_space("action", action, batched)
     return Layout(*spaces, declared=False)
 
 
 def trial_writer(layout: Layout) -> AddWriter:
-    """To try a first `add` on, so that a bad one does not fix the buffer's spaces."""
+    """A throwaway writer for the first `add`, so that a bad one does not set the spaces."""
     store = Store(None, None, Storage(compress=False))
     store.set_layout(layout)
     return AddWriter(store, 0)
 
 
 def episode_steps(
-    layout: Layout, obs: Any, action: Any, reward: Any, terminated: bool, extras: Named | None
+    layout: Layout,
+    obs: object,
+    action: object,
+    reward: object,
+    terminated: bool,
+    extras: Named | None,
 ) -> Steps:
-    """The arguments of `add_episode`, checked."""
+    """Validate the arguments of `add_episode`."""
     rewards = as_array("reward", reward)
     if rewards.ndim != 1 or not len(rewards):
         raise InvalidInput(f"reward must have the shape (T,), T at least 1, not {rewards.shape}")

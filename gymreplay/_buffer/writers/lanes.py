@@ -1,31 +1,31 @@
-"""Who writes to which lane."""
+"""Allocation of lanes to writers."""
 
 import itertools
 from collections.abc import Sequence
 
 from gymreplay._store.store import Store
 
-_MOST_PREFERRED = 4096  # Lanes are dense, so a far number would cost memory for all below it.
+_MOST_PREFERRED = 4096  # Lanes are dense, so a high number would allocate all those below it.
 
 
 class Lanes:
-    """Gives each source lanes that nothing else is writing to."""
+    """Ensures that each lane has at most one writer."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._taken: set[int] = set()
-        self.released: set[int] = set()  # What these hold came from a source that has left.
+        self.released: set[int] = set()  # Lanes that have had a writer, now closed.
 
     @property
     def any_taken(self) -> bool:
         return bool(self._taken)
 
     def take(self, count: int, *, empty: bool = False) -> list[int]:
-        """The lowest free lanes; with `empty`, only ones that hold nothing."""
+        """The lowest free lanes; with `empty`, only those with no rows."""
         with self._store.lock:
             in_use = self._store.pool.occupied_lanes().tolist() if empty else ()
-            barred = self._taken.union(in_use)
-            free = (lane for lane in itertools.count() if lane not in barred)
+            unavailable = self._taken.union(in_use)
+            free = (lane for lane in itertools.count() if lane not in unavailable)
             return self._claim(list(itertools.islice(free, count)))
 
     def take_preferred(self, lane: int) -> int:

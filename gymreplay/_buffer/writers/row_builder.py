@@ -79,7 +79,7 @@ class RowBuilder:
     def place(
         self, store: Store, starts: Sequence[SparseValues], steps: SparseValues
     ) -> SparseValues:
-        """Values that are indexed by slot, indexed by their rows in the last selection instead."""
+        """Re-index sparse values from slots to their rows in the last `select`."""
         step_rows = self._chosen.cumsum(dtype=np.int64)[_STEP::2] - 1
         parts = [
             {name: Sparse(rows[slots], values) for name, (slots, values) in part.items()}
@@ -131,7 +131,7 @@ def build_rows(store: Store, layout: Layout, steps: Steps, lane: int = 0) -> Row
 
 
 def object_leaves(leaves: Leaves, slots: Bools) -> SparseValues:
-    """The chosen values of text, graphs and the like, which have no place in a record."""
+    """The chosen values of text, graphs and the like, which do not fit in a record."""
     return {
         name: Sparse(np.flatnonzero(slots), values[slots])
         for name, values in leaves.items()
@@ -156,7 +156,7 @@ def merge_sparse(store: Store, parts: Sequence[SparseValues]) -> SparseValues:
 
 
 def join_extra(store: Store, name: str, parts: Sequence[Array], as_objects: bool) -> Array:
-    """One extra's values in the kind of its column. `as_objects` decides if there is none yet."""
+    """Join an extra's values as its column stores them, or for a new column by `as_objects`."""
     column = store.sparse.columns.get(name)
     as_objects = as_objects if column is None else column.dtype.hasobject
     return join_values(name, parts, as_objects=as_objects)

@@ -1,11 +1,11 @@
-"""The way into a store for a whole batch of envs at once."""
+"""The writer of a vector env's steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from gymreplay._buffer.writers.env_writer import checked_name, staging_limit
+from gymreplay._buffer.writers.env_writer import Named, Resets, Writer, checked_name
 from gymreplay._buffer.writers.row_builder import (
     Leaves,
     RowBuilder,
@@ -31,48 +31,48 @@ from gymreplay._store.values import as_array, extra_parts, leaf_arrays
 
 # Each name has one row for each env, and which of those are present (None: all).
 Extras = Mapping[str, tuple[Any, Bools | None]]
+EnvResets = Sequence[Resets | None]  # One entry for each env.
 
 
-class VectorWriter:
-    """A `EnvWriter` for each of several envs, without a Python loop over them.
+class VectorWriter(Writer):
+    """An `EnvWriter` for each of several envs, without a Python loop over them.
 
     With few envs a step costs what its NumPy calls cost, so the usual step makes few of them, and
     masks are tested with `count_nonzero`, which is several times quicker than `any` and `all`.
 
-    Ctrl-C may stop any method at any line. The caller must then `cut` the envs that it was for.
+    Ctrl-C may stop any method at any line. The caller must then `cut` the envs of that call.
     """
 
     def __init__(self, store: Store, lanes: Sequence[int], on_close: Callable[[], None]) -> None:
-        assert store.layout is not None
-        self._store, self._layout, self._on_close = store, store.layout, on_close
+        super().__init__(store, len(lanes), on_close)
         self._count = count = len(lanes)
         self.lanes = np.array(lanes, np.int64)
         self.running = np.zeros(count, bool)
-        self._limit = staging_limit(self._layout.record.itemsize, count)
         # A start row waits in its slot for its step, so no empty episode is ever stored.
         self._builder = RowBuilder(self._layout, self.lanes)
         self._builder.starts["flags"][:] = FIRST | GAP
         self._start_sparse: dict[int, SparseValues] = {}
         self._is_waiting = np.zeros(count, bool)
-        self._has_objects = not all(leaf.fixed for leaf in self._layout.leaves)
-        self._is_closed = False
 
     def begin(
-        self, mask: Bools, obs: Any, obs_extras: Extras | None = None, resets: Any = None
+        self,
+        mask: Bools,
+        obs: object,
+        obs_extras: Extras | None = None,
+        resets: EnvResets | None = None,
     ) -> None:
-        """Start an episode in the chosen envs, and cut those that were running there.
-
-        `resets` has an entry for each env, as in `EnvWriter.begin`.
-        """
+        """Start an episode in the chosen envs, and cut those that were running there."""
         self.cut(mask)
         leaves = leaf_arrays(self._layout.obs, obs, self._count)
         self._builder.set_starts(mask, leaves)
-        if obs_extras or self._has_objects or resets is not None or self._start_sparse:
+        if obs_extras or not self._all_fixed or resets is not None or self._start_sparse:
             self._hold_sparse(mask, leaves, obs_extras or {}, resets)
         self.running, self._is_waiting = self.running | mask, self._is_waiting | mask
 
-    def _hold_sparse(self, mask: Bools, leaves: Leaves, obs_extras: Extras, resets: Any) -> None:
-        """Keep each first row's loose values apart, until its env's first step."""
+    def _hold_sparse(
+        self, mask: Bools, leaves: Leaves, obs_extras: Extras, resets: EnvResets | None
+    ) -> None:
+        """Hold each start row's sparse values until its env's first step."""
         held: dict[int, Leaves] = {env: {} for env in np.flatnonzero(mask).tolist()}
         objects_of_obs = [
             (name, envs, [values]) for name, (envs, values) in object_leaves(leaves, mask).items()
@@ -89,7 +89,7 @@ class VectorWriter:
                 slot = np.array([env], np.int64)
                 self._start_sparse[env] = {name: Sparse(slot, row) for name, row in own.items()}
 
-    def pack_action(self, actions: Any) -> Leaves:
+    def pack_action(self, actions: object) -> Leaves:
         leaves = leaf_arrays(self._layout.action, actions, self._count)
         return {name: values.copy() for name, values in leaves.items()}
 
@@ -97,10 +97,10 @@ class VectorWriter:
         self,
         mask: Bools,
         actions: Leaves,
-        obs: Any,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
+        obs: object,
+        rewards: object,
+        terminated: object,
+        truncated: object,
         extras: Extras | None = None,
         obs_extras: Extras | None = None,
     ) -> None:
@@ -113,7 +113,7 @@ class VectorWriter:
             self._per_env("terminated", terminated).astype(bool, copy=False),
             self._per_env("truncated", truncated).astype(bool, copy=False),
         )
-        sparse = object_leaves(leaves, mask) if self._has_objects else {}
+        sparse = {} if self._all_fixed else object_leaves(leaves, mask)
         if extras:
             sparse |= self._sparse(EXTRAS, extras, mask)
         if obs_extras:
@@ -128,7 +128,7 @@ class VectorWriter:
             self._store.commit()
 
     def _stage_some(self, mask: Bools, sparse: SparseValues) -> None:
-        """The chosen envs' steps, each directly after its episode's start row if that waits."""
+        """Stage the chosen envs' steps, each preceded by its start row if that is waiting."""
         starting, builder = mask & self._is_waiting, self._builder
         records = builder.select(starting, mask)
         if sparse or self._start_sparse:
@@ -142,16 +142,16 @@ class VectorWriter:
             builder.starts["flags"][starting] = FIRST
             self._is_waiting = self._is_waiting ^ starting
 
-    def check_extras(self, extras: Mapping[str, Any]) -> Extras:
-        """Copies of values with one row for each env, in the form that `append` accepts."""
-        everyone = np.ones(self._count, bool)
+    def check_extras(self, extras: Named) -> Extras:
+        """Validate and copy values that have one row for each env, ready for `append`."""
+        all_envs = np.ones(self._count, bool)
         sparse = self._sparse(
-            EXTRAS, {name: (rows, None) for name, rows in extras.items()}, everyone
+            EXTRAS, {name: (rows, None) for name, rows in extras.items()}, all_envs
         )
         self._store.check(sparse)
         checked = {}
         for name, (envs, values) in sparse.items():
-            rows, present = np.zeros((self._count, *values.shape[1:]), values.dtype), ~everyone
+            rows, present = np.zeros((self._count, *values.shape[1:]), values.dtype), ~all_envs
             rows[envs], present[envs] = values, True
             checked[name.removeprefix(EXTRAS)] = rows, present
         return checked
@@ -172,14 +172,10 @@ class VectorWriter:
         if is_open.any():
             self._store.stage(cut_markers(self._layout, self.lanes[is_open]).tobytes(), {})
 
-    def close(self) -> None:
-        """Leaves waiting first rows alone, since a signal handler may call it during `append`."""
-        if not self._is_closed:
-            self._is_closed = True
-            self._mark_cuts(self.running)
-            self._on_close()
+    def _cut_on_close(self) -> None:
+        self._mark_cuts(self.running)  # Not `cut`: an interrupted `append` needs its start rows.
 
-    def _per_env(self, name: str, values: Any) -> Array:
+    def _per_env(self, name: str, values: object) -> Array:
         array = as_array(name, values)
         if array.shape != (self._count,):
             raise InvalidInput(f"{name} has the shape {array.shape}; give it ({self._count},)")
@@ -195,7 +191,7 @@ class VectorWriter:
     def _parts(
         self, prefix: str, extras: Extras, mask: Bools
     ) -> Iterator[tuple[str, Ints, list[Array]]]:
-        """Each extra that a chosen env has: its full name, those envs, and their values."""
+        """Yield each extra's column name, the chosen envs that have it, and their values."""
         for name, (rows, present) in extras.items():
             wanted = mask if present is None else mask & present
             if rows is None or not wanted.any():
