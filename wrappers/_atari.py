@@ -20,9 +20,9 @@ _OUR_ARGUMENT_FOR = {"frameskip": "frame_skip", "obs_type": "grayscale"}
 
 
 @overload
-def make_atari(id: str, *, num_envs: None = None, **kwargs: Any) -> gym.Env[Any, Any]: ...
+def make_atari(id: str, *, num_envs: None = None, **kwargs: Any) -> gym.Env: ...
 @overload
-def make_atari(id: str, *, num_envs: int, **kwargs: Any) -> VectorEnv[Any, Any, Any]: ...
+def make_atari(id: str, *, num_envs: int, **kwargs: Any) -> VectorEnv: ...
 def make_atari(
     id: str,
     *,
@@ -37,13 +37,13 @@ def make_atari(
     vectorization_mode: Literal["sync", "async"] = "sync",
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **kwargs: Any,
-) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+) -> gym.Env | VectorEnv:
     """An Atari game as DQN sees it: uint8 (4, 84, 84) by default, with true scores as rewards.
 
     Sticky actions are as the id says. Each game starts with 1 to `noop_max` no-ops. A step lasts
     `frame_skip` frames and shows the maximum of the last two. `stack=1` gives single frames with
     no stack axis. With `terminal_on_life_loss` a lost life terminates the episode, and an unseeded
-    `reset()` carries the game on. `max_episode_steps` counts the agent's steps.
+    `reset()` continues the game. `max_episode_steps` counts the agent's steps.
 
     With `num_envs` the result is a vector env. Other keyword arguments go to `gymnasium.make`.
     """
@@ -77,12 +77,12 @@ def _make_game(
     *,
     stack: int,
     terminal_on_life_loss: bool,
-) -> gym.Env[Any, Any]:
+) -> gym.Env:
     require("ale_py", "atari")
     opencv()
     _require_atari_id(id)
     obs_type = "grayscale" if preprocessing["grayscale_obs"] else "rgb"
-    env: gym.Env[Any, Any] = gym.make(id, frameskip=1, obs_type=obs_type, **kwargs)
+    env: gym.Env = gym.make(id, frameskip=1, obs_type=obs_type, **kwargs)
     env = AtariFrames(env, **preprocessing)
     if terminal_on_life_loss:
         env = LifeLossEnds(env)
@@ -90,16 +90,16 @@ def _make_game(
 
 
 def _require_atari_id(id: str) -> None:
-    spec = gym.registry.get(id)  # Gymnasium has a good message of its own for an unknown id
+    spec = gym.registry.get(id)  # Gymnasium reports an unknown id itself.
     if spec is not None and "game" not in spec.kwargs:
         raise InvalidInput(f'{id} is not an Atari game; make_atari takes ids like "ALE/Pong-v5"')
 
 
 class AtariFrames(AtariPreprocessing):
-    """Gymnasium's preprocessing, with a true final frame.
+    """Gymnasium's preprocessing, with a correct final frame.
 
     Its own `step` leaves the frame loop at an episode's end before it reads the screen, and so
-    shows the step before. This one pools the frames that the env returns, however many there are.
+    repeats the previous frame. This one pools the frames that the env returns.
     """
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
@@ -118,13 +118,13 @@ class AtariFrames(AtariPreprocessing):
         return frame, score, terminated, truncated, info
 
 
-class LifeLossEnds(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Terminates at each lost life. The next unseeded reset carries on from the same frame.
+class LifeLossEnds(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """Terminates at each lost life. The next unseeded reset continues from the same frame.
 
     That reset does not step the emulator, so every point scored belongs to some recorded step.
     """
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: gym.Env) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)
         gym.Wrapper.__init__(self, env)
         self._lives = 0
@@ -136,14 +136,14 @@ class LifeLossEnds(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorA
         # Some games show 0 lives for a few frames before they are over: that is one end, not two.
         lost_life = 0 < info["lives"] < self._lives
         self._lives = info["lives"]
-        game_goes_on = lost_life and not (terminated or truncated)
-        self._resume_from = (obs.copy(), dict(info)) if game_goes_on else None
+        game_continues = lost_life and not (terminated or truncated)
+        self._resume_from = (obs.copy(), dict(info)) if game_continues else None
         return obs, reward, terminated or lost_life, truncated, info
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
-        """Carries on after a lost life; with a seed, or at any other time, starts a new game."""
+        """Continues after a lost life; with a seed, or at any other time, starts a new game."""
         resume_from, self._resume_from = self._resume_from, None
         if resume_from is not None and seed is None:
             return resume_from

@@ -1,4 +1,4 @@
-"""Finding the wrappers beneath a recorder whose work the buffer can redo."""
+"""Detecting the wrappers beneath a recorder whose transforms the buffer can reapply."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gymnasium.wrappers import Autoreset, FrameStackObservation
 
 from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Tree
+from gymreplay._store.layout import Space, Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
 from gymreplay._transforms.chain import BoundTransform, bind, transformed_space
 from gymreplay._transforms.stack import split_frames
@@ -22,22 +22,22 @@ from gymreplay.wrappers._nested import as_bytes, value_at, with_space
 from gymreplay.wrappers._observations import AbsorbingState, BitDepth, FrameStack, Quantize
 from gymreplay.wrappers._wrapper_chain import passes_through, unwrap
 
-Redoable = Stack | Dequantize | Levels | Absorbing
+Invertible = Stack | Dequantize | Levels | Absorbing
 
 
 @dataclass(frozen=True)
 class Layer:
-    """A transform, and the space of what it is applied to."""
+    """A transform, and its input space."""
 
-    transform: Redoable
-    inner_space: gym.Space[Any]
+    transform: Invertible
+    inner_space: Space
 
 
-def find_layers(env: gym.Env[Any, Any]) -> list[Layer]:
-    """The layers above the first wrapper that cannot be redone, outermost first."""
+def find_layers(env: gym.Env) -> list[Layer]:
+    """The layers above the first wrapper that cannot be undone, outermost first."""
     layers: list[Layer] = []
     for wrapper in unwrap(env)[0]:
-        # Clearing low bits needs no redoing, and gives the same above a stack as beneath it.
+        # Clearing low bits needs no undoing, and commutes with stacking.
         only_clears_bits = type(wrapper) is BitDepth and wrapper._transform is None
         if only_clears_bits or passes_through(wrapper):
             continue
@@ -53,10 +53,10 @@ def _layer(wrapper: Any, above: Sequence[Layer]) -> Layer | None:
     if transform is None:
         return None
     if isinstance(transform, Stack):
-        # A stack above Autoreset runs on through episode ends.
+        # A stack above Autoreset spans episode boundaries.
         if any(isinstance(inner, Autoreset) for inner in unwrap(wrapper.env)[0]):
             return None
-        if has_stack(above):
+        if any(isinstance(layer.transform, Stack) for layer in above):
             return None
     space = wrapper.env.observation_space
     if isinstance(wrapper, Quantize):
@@ -70,83 +70,81 @@ def _layer(wrapper: Any, above: Sequence[Layer]) -> Layer | None:
     return Layer(transform, space)
 
 
-def has_stack(layers: Sequence[Layer]) -> bool:
-    return any(isinstance(layer.transform, Stack) for layer in layers)
-
-
-def _survives_rounding(transform: Redoable, levels: BoundTransform) -> bool:
-    """Only a stack can be redone on Quantize's bytes, and zero padding only if 0.0 is byte 0."""
+def _survives_rounding(transform: Invertible, levels: BoundTransform) -> bool:
+    """Only a stack can be applied to Quantize's bytes, and zero padding only if 0.0 is byte 0."""
     if not isinstance(transform, Stack):
         return False
     return transform.padding == "reset" or levels.undo(np.zeros(1))[0] == 0
 
 
-def _transform(wrapper: Any) -> Redoable | None:
+def _transform(wrapper: Any) -> Invertible | None:
     """Exact types only: a subclass may do anything."""
     if type(wrapper) in (AbsorbingState, BitDepth, FrameStack, Quantize):
-        transform: Redoable = wrapper._transform
+        transform: Invertible = wrapper._transform
         return transform
     if type(wrapper) is FrameStackObservation:
         return _gymnasium_stack(wrapper)
     return None
 
 
-def _gymnasium_stack(wrapper: FrameStackObservation[Any, Any, Any]) -> Stack | None:
+def _gymnasium_stack(wrapper: FrameStackObservation) -> Stack | None:
     tree = Tree("obs", wrapper.env.observation_space)
     if not all(leaf.fixed for leaf in tree.leaves):
         return None
     repeats_first = wrapper.padding_type == "reset"
-    # Gymnasium's "zero" is not zero where the space leaves zero out.
+    # Gymnasium's "zero" padding is not zero if the space excludes zero.
     if not repeats_first and any(np.any(part) for part in tree.flatten(wrapper.padding_value)):
         return None
     stack = Stack(int(wrapper.stack_size), padding="reset" if repeats_first else "zero")
-    return stack if _gives(stack, tree.space, wrapper.observation_space) else None
+    return stack if _produces(stack, tree.space, wrapper.observation_space) else None
 
 
-def _gives(stack: Stack, inner_space: gym.Space[Any], outer_space: gym.Space[Any]) -> bool:
+def _produces(stack: Stack, inner_space: Space, outer_space: Space) -> bool:
     try:
-        redone = transformed_space(inner_space, [stack])
+        stacked = transformed_space(inner_space, [stack])
     except InvalidInput:
         return False
-    return _outline(redone) == _outline(outer_space)
+    return _leaf_types(stacked) == _leaf_types(outer_space)
 
 
-def _outline(space: gym.Space[Any]) -> list[tuple[Any, ...]]:
+def _leaf_types(space: Space) -> list[tuple[object, ...]]:
     return [(leaf.path, leaf.shape, leaf.dtype) for leaf in Tree("obs", space).leaves]
 
 
 def shared_layers(of_each_env: Sequence[Sequence[Layer]]) -> list[Layer]:
-    """The outer layers that all sub-environments have alike."""
+    """The outer layers that all sub-environments have in common."""
     shared: list[Layer] = []
     for layers in zip(*of_each_env, strict=False):
         first = layers[0]
-        outline = _outline(first.inner_space)
+        leaf_types = _leaf_types(first.inner_space)
         for other in layers[1:]:
-            if other.transform != first.transform or _outline(other.inner_space) != outline:
+            if other.transform != first.transform or _leaf_types(other.inner_space) != leaf_types:
                 return shared
         shared.append(first)
     return shared
 
 
-def with_claim(layers: Sequence[Layer], seen_space: gym.Space[Any], stacked: Any) -> list[Layer]:
-    """`layers`, changed by what the user says about stacking."""
+def with_declared_stack(
+    layers: Sequence[Layer], seen_space: Space, stacked: int | Stack | None
+) -> list[Layer]:
+    """`layers`, adjusted for the recorder's `stacked` argument."""
     if stacked is None:
         return list(layers)
     found = [layer for layer in layers if isinstance(layer.transform, Stack)]
     if stacked is False:
         return list(layers[: layers.index(found[0])] if found else layers)
-    claim = stacked if isinstance(stacked, Stack) else Stack(check_int("stacked", stacked))
+    declared = stacked if isinstance(stacked, Stack) else Stack(check_int("stacked", stacked))
     if not found:
         space = layers[-1].inner_space if layers else seen_space
-        return [*layers, Layer(claim, unstacked_space(claim, space))]
+        return [*layers, Layer(declared, unstacked_space(declared, space))]
     actual = found[0].transform
     assert isinstance(actual, Stack)
-    if actual.size != claim.size or (isinstance(stacked, Stack) and actual != claim):
+    if actual.size != declared.size or (isinstance(stacked, Stack) and actual != declared):
         raise InvalidInput(f"stacked={stacked!r}, but the env has {actual}; leave stacked out")
     return list(layers)
 
 
-def unstacked_space(stack: Stack, space: gym.Space[Any]) -> gym.Space[Any]:
+def unstacked_space(stack: Stack, space: Space) -> Space:
     """The space of one frame of `space`."""
     inner_space = space
     for _, leaf, _ in bind(Tree("obs", space), [dataclasses.replace(stack, size=1)]):

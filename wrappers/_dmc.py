@@ -19,7 +19,7 @@ from gymreplay.wrappers._pixels import Pixels, frame_size
 from gymreplay.wrappers._vectorize import one_or_many
 
 _NAMESPACE = "dm_control/"
-# PlaNet's repeats; Dreamer's 2 serves every other domain.
+# PlaNet's repeats; other domains use Dreamer's 2.
 _ACTION_REPEATS = {"cartpole": 8, "reacher": 4, "finger": 2, "cheetah": 4, "ball_in_cup": 6}
 _OTHER_ACTION_REPEAT = 2
 # The quadruped's first camera is too far away to show its legs.
@@ -27,9 +27,9 @@ _CAMERAS = {"quadruped": 2}
 
 
 @overload
-def make_dmc(id: str, *, num_envs: None = None, **kwargs: Any) -> gym.Env[Any, Any]: ...
+def make_dmc(id: str, *, num_envs: None = None, **kwargs: Any) -> gym.Env: ...
 @overload
-def make_dmc(id: str, *, num_envs: int, **kwargs: Any) -> VectorEnv[Any, Any, Any]: ...
+def make_dmc(id: str, *, num_envs: int, **kwargs: Any) -> VectorEnv: ...
 def make_dmc(
     id: str,
     *,
@@ -42,7 +42,7 @@ def make_dmc(
     vectorization_mode: Literal["sync", "async"] = "sync",
     autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
     **kwargs: Any,
-) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+) -> gym.Env | VectorEnv:
     """A DeepMind Control task, such as "walker-walk" or "dm_control/walker-walk-v0".
 
     Observations are uint8 (3, H, W) frames, or the flat state without `pixels`. A step repeats
@@ -85,12 +85,12 @@ def _make_task(
     *,
     size: tuple[int, int] | None,
     action_repeat: int,
-) -> gym.Env[Any, Any]:
+) -> gym.Env:
     if importlib.util.find_spec("dm_control") is not None:
         choose_backend(needed=kwargs.get("render_mode") is not None)
     require("dm_control", "dmc")
     require("shimmy", "dmc")
-    env: gym.Env[Any, Any] = ControlTask(gym.make(_registered_id(task), **kwargs))
+    env: gym.Env = ControlTask(gym.make(_registered_id(task), **kwargs))
     env = gym.wrappers.RepeatAction(env, action_repeat)
     env.metadata = {**env.metadata, "render_fps": env.metadata["render_fps"] / action_repeat}
     return gym.wrappers.FlattenObservation(env) if size is None else Pixels(env, size)
@@ -109,14 +109,14 @@ def _registered_id(task: str) -> str:
     return f"{_NAMESPACE}{task}-v0"
 
 
-class ControlTask(gym.Wrapper[Any, Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """A shimmy env with a true frame rate, a `close` that can be repeated, and no hang in a fork.
+class ControlTask(gym.Wrapper, gym.utils.RecordConstructorArgs):
+    """A shimmy env with a correct frame rate, an idempotent `close`, and no hang in a fork.
 
-    The fork is refused in `reset`: from there AsyncVectorEnv hands the error to the user, while
+    The fork is refused in `reset`: from there AsyncVectorEnv passes the error to the user, while
     one in a constructor only breaks the worker's pipe.
     """
 
-    def __init__(self, env: gym.Env[Any, Any]) -> None:
+    def __init__(self, env: gym.Env) -> None:
         gym.utils.RecordConstructorArgs.__init__(self)
         gym.Wrapper.__init__(self, env)
         self.metadata = {**env.metadata, "render_fps": 1 / env.get_wrapper_attr("dt")}

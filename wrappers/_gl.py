@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def refuse_inherited_driver() -> None:
-    """A forked process has the parent's GL driver but not its threads, and would wait for ever."""
+    """A forked process has the parent's GL driver but not its threads, and would hang."""
     if _driver_is_inherited:
         raise InvalidInput(
             "dm_control cannot render in a forked process. Use make_dmc(..., num_envs=n, "
@@ -43,7 +43,7 @@ def refuse_inherited_driver() -> None:
 def choose_backend(*, needed: bool) -> None:
     """Sets MUJOCO_GL to a back end that works, unless the user has chosen one.
 
-    dm_control settles on its back end at import, so one is chosen even where it is not `needed`
+    dm_control fixes its back end at import, so one is chosen even where it is not `needed`
     yet: a later env of this process may want pixels.
     """
     if sys.platform != "linux" or _driver_is_inherited:
@@ -96,7 +96,7 @@ def _switch_to(backend: str) -> None:
     renderer = sys.modules.get(_RENDERER)
     if renderer is None or backend not in _FIXES or backend == renderer.BACKEND:
         return
-    # An earlier `import shimmy` settled on GLFW, which imports well even without a display.
+    # An earlier `import shimmy` selected GLFW, which imports even without a display.
     try:
         importlib.reload(renderer)
     except Exception as error:
@@ -107,7 +107,7 @@ def _switch_to(backend: str) -> None:
 
 
 def _advice(requested: str | None) -> str:
-    if requested is None or not requested:
+    if not requested:
         return (
             "dm_control found no OpenGL back end that can render; it needs "
             f"{_FIXES['egl']}, or {_FIXES['osmesa']}"

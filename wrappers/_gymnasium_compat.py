@@ -10,10 +10,9 @@ from typing import Any, TypeVar
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
-from numpy.typing import NDArray
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.rows import Bools
+from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._transforms import Stack
 from gymreplay.wrappers._detection import (
     Layer,
@@ -23,7 +22,7 @@ from gymreplay.wrappers._detection import (
 )
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import copied
-from gymreplay.wrappers._provenance import describe, describe_wrappers
+from gymreplay.wrappers._provenance import Description, describe, describe_wrappers
 from gymreplay.wrappers._wrapper_chain import passes_through, unwrap
 
 _NO_LIFE_LOSS_INFO = (
@@ -37,9 +36,9 @@ _VISITOR = "_gymreplay_visitor"
 
 
 class VectorSource:
-    """The facts about one vector env, read once."""
+    """A vector env's autoreset mode, found transforms, provenance and quirks."""
 
-    def __init__(self, envs: VectorEnv[Any, Any, Any]) -> None:
+    def __init__(self, envs: VectorEnv) -> None:
         wrappers, core = unwrap(envs)
         self._core = core
         self._num_envs = envs.num_envs
@@ -59,15 +58,15 @@ class VectorSource:
         # Without shared memory, Async's reset() leaves a pending autoreset in place.
         self.may_reset_twice = isinstance(core, AsyncVectorEnv) and not core.shared_memory
 
-        surveys = _visit(core, _survey) or []
-        self.layers = shared_layers([layers for layers, _ in surveys])
+        inspected = _visit(core, _inspect) or []
+        self.layers = shared_layers([layers for layers, _ in inspected])
         if self.is_ale:
             space = core.single_observation_space
             stack = Stack(space.shape[0], padding="zero")
             self.layers = [Layer(stack, unstacked_space(stack, space))]
         if not self.keeps_observations:
             self.layers = []
-        descriptions = [description for _, description in surveys] or [describe(core)]
+        descriptions = [description for _, description in inspected] or [describe(core)]
         self.provenance = {
             **descriptions[0],
             "num_envs": envs.num_envs,
@@ -77,24 +76,24 @@ class VectorSource:
         }
         if any(description != descriptions[0] for description in descriptions):
             self.provenance["sub_envs"] = descriptions
-        self._game_starts: NDArray[Any] | None = None
+        self._game_starts: Array | None = None
 
     def guard_final_observations(self) -> None:
-        """Makes `final_obs` true even if a sub-environment reuses its array."""
+        """Make `final_obs` correct even if a sub-environment reuses its array."""
         if self.mode is AutoresetMode.SAME_STEP:
-            _visit(self._core, _tap)
+            _visit(self._core, _instrument)
 
     def pending_autoresets(self) -> Bools | None:
-        """The envs that the next step will reset, where Gymnasium's native envs show it.
+        """The envs that the next step will reset, for Gymnasium's native vector envs.
 
-        Those written in JAX do not forget an episode's end when they are reset by hand.
+        Those written in JAX keep a pending autoreset after an explicit `reset`.
         """
         core = self._core
         return np.array(core.prev_done, np.bool_) if _is_gymnasiums_native(core) else None
 
-    def steps_taken(self) -> NDArray[np.int64]:
-        """How often each sub-environment has stepped since it was first asked."""
-        counts = _visit(self._core, _tap)
+    def steps_taken(self) -> Ints:
+        """The number of steps of each sub-environment since it was first instrumented."""
+        counts = _visit(self._core, _instrument)
         if counts is None:
             raise InvalidInput(
                 "AsyncVectorEnv with shared_memory=False may reset an env twice when reset() "
@@ -118,8 +117,8 @@ class VectorSource:
             seeds[place] = one
         return seeds
 
-    def confirm_restarts(self, infos: Any, restarted: Bools, *, by_hand: bool = False) -> None:
-        """Catches life_loss_info, which an AtariVectorEnv does not show, at its first lost life."""
+    def confirm_restarts(self, infos: object, restarted: Bools, *, explicit: bool = False) -> None:
+        """Detect life_loss_info, which AtariVectorEnv does not expose, at the first lost life."""
         if not self.is_ale:
             return
         total = column(infos, "frame_number", self._num_envs)
@@ -128,16 +127,16 @@ class VectorSource:
             return
         starts = np.subtract(total[0], in_game[0])
         known = self._game_starts
-        if not by_hand and known is not None and (starts == known)[restarted].any():
+        if not explicit and known is not None and (starts == known)[restarted].any():
             raise InvalidInput(_NO_LIFE_LOSS_INFO)
         self._game_starts = starts if known is None else np.where(restarted, starts, known)
 
 
-def _survey(env: gym.Env[Any, Any]) -> tuple[list[Layer], dict[str, Any]]:
+def _inspect(env: gym.Env) -> tuple[list[Layer], Description]:
     return find_layers(env), describe(env)
 
 
-def _is_gymnasiums_native(core: Any) -> bool:
+def _is_gymnasiums_native(core: object) -> bool:
     """These keep the envs that have just ended in `prev_done`, and reset them at the next step."""
     modules = (kind.__module__ for kind in type(core).__mro__)
     return hasattr(core, "prev_done") and any(one.startswith("gymnasium.envs.") for one in modules)
@@ -153,8 +152,8 @@ def _refuse_ale_options(core: Any) -> None:
         raise InvalidInput(_NO_LIFE_LOSS_INFO)
 
 
-def _autoreset_mode(envs: VectorEnv[Any, Any, Any], core: Any) -> AutoresetMode:
-    """ale-py writes its mode into the metadata that all vector envs share, so that is no guide."""
+def _autoreset_mode(envs: VectorEnv, core: Any) -> AutoresetMode:
+    """ale-py writes its mode into the metadata that all vector envs share, so that is ignored."""
     mode = getattr(core, "autoreset_mode", None)
     if mode is None and envs.metadata is not VectorEnv.metadata:
         mode = envs.metadata.get("autoreset_mode")
@@ -177,15 +176,13 @@ def in_a_worker() -> bool:
     return module.startswith(("gymnasium.vector.", "stable_baselines3.common.vec_env."))
 
 
-def _visit(
-    core: VectorEnv[Any, Any, Any], function: Callable[[gym.Env[Any, Any]], Result]
-) -> list[Result] | None:
-    """`function` of each sub-environment, run where that lives; None if they are out of reach."""
+def _visit(core: VectorEnv, function: Callable[[gym.Env], Result]) -> list[Result] | None:
+    """Call `function` on each sub-environment, in its own process. None if that is impossible."""
     if isinstance(core, SyncVectorEnv):
         return [function(env) for env in core.envs]
     if not isinstance(core, AsyncVectorEnv) or core.worker is not None:
         return None
-    # Only names that surely exist may be called: any error in a worker ends it.
+    # Call only names that are sure to exist: any error kills a worker.
     core.call("__setattr__", _VISITOR, _visit_in_worker)
     outcomes = core.call(_VISITOR, function)
     core.call("__delattr__", _VISITOR)
@@ -194,10 +191,10 @@ def _visit(
     return [result for _, result in outcomes]
 
 
-def _visit_in_worker(function: Callable[[gym.Env[Any, Any]], Any]) -> tuple[bool, Any]:
-    """Gymnasium can call an env's attribute but cannot pass it the env: take the caller's.
+def _visit_in_worker(function: Callable[[gym.Env], Result]) -> tuple[bool, Result | None]:
+    """Gymnasium can call an env's attribute but cannot pass it the env, so read its frame.
 
-    The other ways are worse. Envs and their specs often do not pickle, and building a second env
+    The alternatives are worse. Envs and their specs often do not pickle, and building a second env
     in the parent repeats its side effects.
     """
     try:
@@ -207,9 +204,9 @@ def _visit_in_worker(function: Callable[[gym.Env[Any, Any]], Any]) -> tuple[bool
 
 
 class _TappedStep:
-    """Stands in for a sub-environment's `step`: counts calls, and copies an episode's last values.
+    """Replaces a sub-environment's `step`: counts calls, and copies an episode's last values.
 
-    Under SAME_STEP, Gymnasium resets before it hands the final observation over, so an env that
+    Under SAME_STEP, Gymnasium resets before it returns the final observation, so an env that
     reuses its array would report the reset observation as the final one.
     """
 
@@ -223,8 +220,8 @@ class _TappedStep:
         return copied(result) if result[2] or result[3] else result
 
 
-def _tap(env: gym.Env[Any, Any]) -> int:
-    """Taps the env's `step`, once, and gives the number of calls since."""
+def _instrument(env: gym.Env) -> int:
+    """Instrument the env's `step` if not yet done, and return the number of calls since."""
     step: Any = env.step
     if not isinstance(step, _TappedStep):
         step = vars(env)["step"] = _TappedStep(step)

@@ -17,12 +17,13 @@ Names = str | Iterable[str]
 
 _STEPS_BEFORE_WARNING = 10_000  # Some entries are rare, or come only when a long game ends.
 
+Info = Mapping[Any, Any]
 # One value for each env, and which envs have one.
 Column = tuple[Any, Bools]
 
 
 class ExtraNames:
-    """A recorder's `info_keys`, `obs_info_keys` and `ragged_keys`, checked."""
+    """A recorder's `info_keys`, `obs_info_keys` and `ragged_keys`, validated."""
 
     def __init__(self, info_keys: Names, obs_info_keys: Names, ragged_keys: Names) -> None:
         self.of_steps = _distinct("info_keys", info_keys)
@@ -40,7 +41,7 @@ class ExtraNames:
                 )
 
     def note(self, names: Iterable[str], steps: int = 0, *, ended: bool = False) -> None:
-        """These names had values, in so many recorded steps. `ended`: one was an episode's last."""
+        """Count `steps` in which these names had values. `ended`: one of them ended an episode."""
         for name in names:
             self.unseen.pop(name, None)
         self._steps += steps
@@ -68,42 +69,42 @@ class ExtraNames:
                     "recorded too; choose another name"
                 )
 
-    def marked(self, extras: dict[str, Any]) -> dict[str, Any]:
+    def marked(self, extras: dict[str, object]) -> dict[str, object]:
         """One env's extras, with the ragged ones marked as such."""
         if not self._ragged:
             return extras
         return extras | {name: _mark(extras[name]) for name in self._ragged if name in extras}
 
-    def marked_rows(self, name: str, rows: Any) -> Any:
+    def marked_rows(self, name: str, rows: Any) -> object:
         """The same for one extra of a vector env."""
         if name not in self._ragged or not is_series(rows):
             return rows
         return [_mark(row) for row in rows]
 
 
-def _mark(value: Any) -> Ragged | None:
-    return None if value is None else Ragged(in_one_form(value))
+def _mark(value: object) -> Ragged | None:
+    return None if value is None else Ragged(_normalized(value))
 
 
 def _distinct(argument: str, value: Names) -> tuple[str, ...]:
-    """A lone string is one name, not its letters."""
+    """A single string is one name, not a sequence of letters."""
     given = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(name, str) and name for name in given):
         raise InvalidInput(f"{argument} must be a name or a list of names, not {value!r}")
     return tuple(dict.fromkeys(given))
 
 
-def pick(info: Any, keys: Sequence[str]) -> dict[str, Any]:
-    """The entries that are there. None counts as absent."""
+def pick(info: object, keys: Sequence[str]) -> dict[str, object]:
+    """The entries of one env's info that have these keys. None counts as absent."""
     picked = {}
     for key in keys:
         value = _entry(info, key)
         if value is not None:
-            picked[key] = in_one_form(value)
+            picked[key] = _normalized(value)
     return picked
 
 
-def _entry(info: Any, key: str) -> Any:
+def _entry(info: object, key: str) -> object:
     """Slashes reach into dicts, but a name may itself hold them."""
     if not isinstance(info, Mapping):
         return None
@@ -118,25 +119,25 @@ def _splits(key: str) -> list[tuple[str, str]]:
     return [(key[:at], key[at + 1 :]) for at, letter in enumerate(key) if letter == "/"]
 
 
-def in_one_form(value: Any, depth: int = 0) -> Any:
-    """Makes alike the scalars that Gymnasium's batching makes alike, such as 1 and np.int64(1)."""
+def _normalized(value: Any, depth: int = 0) -> Any:
+    """Convert NumPy scalars to Python's, since after Gymnasium's batching they look the same."""
     if isinstance(value, Mapping) and depth <= DEEPEST_NESTING:
-        return {key: in_one_form(member, depth + 1) for key, member in value.items()}
+        return {key: _normalized(member, depth + 1) for key, member in value.items()}
     if isinstance(value, np.ndarray) and not value.ndim:
         value = value[()]
     return value.item() if type(value) in (np.bool_, np.int64, np.float64) else value
 
 
-def column(infos: Any, key: str, num_envs: int) -> Column | None:
+def column(infos: object, key: str, num_envs: int) -> Column | None:
     """One entry of a vector env's info, batched or a list of dicts; None if no env has it."""
     if isinstance(infos, list):
         return _from_list([_entry(info, key) for info in infos])
-    everyone = np.ones(num_envs, np.bool_)
-    return _batched_column(infos, key, everyone)
+    all_envs = np.ones(num_envs, np.bool_)
+    return _batched_column(infos, key, all_envs)
 
 
-def _batched_column(infos: Any, key: str, present: Bools) -> Column | None:
-    """`_entry` for each env. It counts where its mask and those of the dicts around it are true."""
+def _batched_column(infos: object, key: str, present: Bools) -> Column | None:
+    """`_entry` for each env. It is present where its mask and all enclosing masks are true."""
     if not isinstance(infos, Mapping):
         return None
     found = _unbatched(infos, key, present) if _has_entry(infos, key) else None
@@ -147,7 +148,7 @@ def _batched_column(infos: Any, key: str, present: Bools) -> Column | None:
     return found
 
 
-def _column_inside(infos: Mapping[Any, Any], outer: str, key: str, present: Bools) -> Column | None:
+def _column_inside(infos: Info, outer: str, key: str, present: Bools) -> Column | None:
     values, present = infos[outer], _masked(infos, outer, present)
     if isinstance(values, Mapping):
         return _batched_column(values, key, present)
@@ -155,18 +156,17 @@ def _column_inside(infos: Mapping[Any, Any], outer: str, key: str, present: Bool
     return _from_list([_entry(row, key) if has else None for row, has in rows])
 
 
-def _has_entry(infos: Mapping[Any, Any], name: Any) -> bool:
-    """A mask is no entry."""
-    is_marked = isinstance(name, str) and name.startswith("_")
-    return name in infos and not (is_marked and any(name[1:] == str(key) for key in infos))
+def _has_entry(infos: Info, name: str) -> bool:
+    """The "_name" masks that batching adds are not entries."""
+    return name in infos and not (name[:1] == "_" and any(name[1:] == str(key) for key in infos))
 
 
-def _masked(infos: Mapping[Any, Any], name: Any, present: Bools) -> Bools:
-    mask = infos.get(f"_{name}")  # ale-py gives no masks
+def _masked(infos: Info, name: object, present: Bools) -> Bools:
+    mask = infos.get(f"_{name}")  # ale-py has no masks.
     return present if mask is None else present & np.asarray(mask, np.bool_)
 
 
-def _unbatched(infos: Mapping[Any, Any], name: str, present: Bools) -> Column | None:
+def _unbatched(infos: Info, name: str, present: Bools) -> Column | None:
     present = _masked(infos, name, present)
     values = _rows(name, infos[name], len(present))
     if isinstance(values, list | tuple) or values.dtype == object:
@@ -174,8 +174,8 @@ def _unbatched(infos: Mapping[Any, Any], name: str, present: Bools) -> Column | 
     return (values, present) if present.any() else None
 
 
-def _rows(name: Any, values: Any, num_envs: int) -> Any:
-    """One value for each env, whether that env gave it or not."""
+def _rows(name: object, values: Any, num_envs: int) -> Any:
+    """One value for each env, whether present or not."""
     if isinstance(values, Mapping):
         return _dicts(values, num_envs)
     if not is_series(values):
@@ -187,50 +187,46 @@ def _rows(name: Any, values: Any, num_envs: int) -> Any:
     return values
 
 
-def _dicts(batched: Mapping[Any, Any], num_envs: int) -> list[dict[Any, Any]]:
-    """A batched dict as the dict that each env gave."""
-    dicts: list[dict[Any, Any]] = [{} for _ in range(num_envs)]
-    masks, everyone = {f"_{name}" for name in batched}, np.ones(num_envs, np.bool_)
+def _dicts(batched: Info, num_envs: int) -> list[dict[object, object]]:
+    """Split a batched dict into each env's own."""
+    dicts: list[dict[object, object]] = [{} for _ in range(num_envs)]
+    masks, all_envs = {f"_{name}" for name in batched}, np.ones(num_envs, np.bool_)
     for name in batched:
         if name not in masks:
             rows = _rows(name, batched[name], num_envs)
-            for env in np.flatnonzero(_masked(batched, name, everyone)).tolist():
+            for env in np.flatnonzero(_masked(batched, name, all_envs)).tolist():
                 dicts[env][name] = rows[env]
     return dicts
 
 
-def _from_list(values: list[Any]) -> Column | None:
+def _from_list(values: list[object]) -> Column | None:
     present = np.array([value is not None for value in values], np.bool_)
     return (values, present) if present.any() else None
 
 
-def columns(infos: Any, keys: Sequence[str], num_envs: int) -> dict[str, Column]:
-    return _picked({key: column(infos, key, num_envs) for key in keys})
-
-
-def _picked(found: Mapping[str, Column | None]) -> dict[str, Column]:
-    """The columns that are there, with values in the form that `pick` gives."""
-    picked = {key: one for key, one in found.items() if one is not None}
-    for key, (rows, present) in picked.items():
-        if isinstance(rows, list):
-            picked[key] = [in_one_form(row) for row in rows], present
-    return picked
-
-
-def columns_at_ends(
-    infos: Any, keys: Sequence[str], ended: Bools, outer_keys: Sequence[str]
+def columns(
+    infos: object,
+    keys: Sequence[str],
+    num_envs: int,
+    was_reset: Bools | None,
+    outer_keys: Sequence[str],
 ) -> dict[str, Column]:
-    """The step's own entries under SAME_STEP, where an env that `ended` shows its reset's instead.
+    """`pick` for a vector env.
 
-    Vector wrappers write `outer_keys` at the top level, about the step, whether it ended or not.
+    Under SAME_STEP, the step's own entries of an env that `was_reset` are in "final_info", except
+    for `outer_keys`, which vector wrappers always write at the top level.
     """
-    merged = {}
+    picked = {}
     for key in keys:
-        found = column(infos, key, len(ended))
-        if key.partition("/")[0] not in outer_keys:
-            found = _either(ended, column(infos, f"final_info/{key}", len(ended)), found)
-        merged[key] = found
-    return _picked(merged)
+        found = column(infos, key, num_envs)
+        if was_reset is not None and key.partition("/")[0] not in outer_keys:
+            found = _either(was_reset, column(infos, f"final_info/{key}", num_envs), found)
+        if found is not None:
+            rows, present = found
+            if isinstance(rows, list):
+                rows = [_normalized(row) for row in rows]
+            picked[key] = rows, present
+    return picked
 
 
 def _either(choice: Bools, if_true: Column | None, if_false: Column | None) -> Column | None:

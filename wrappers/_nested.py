@@ -1,4 +1,4 @@
-"""Reaching into nested observations and spaces by path, without changing the original."""
+"""Reading and replacing parts of nested observations and spaces, without mutating them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from collections.abc import Iterable, Mapping, MutableSequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import spaces
+
+from gymreplay._store.layout import Space
 
 Path = tuple[Any, ...]
 
@@ -22,7 +24,7 @@ def value_at(value: Any, path: Path) -> Any:
     return value
 
 
-def with_value(value: Any, path: Path, new: Any) -> Any:
+def with_value(value: Any, path: Path, new: object) -> Any:
     """`value` with `new` at `path`. Only the containers on the way are copied."""
     if not path:
         return new
@@ -33,7 +35,7 @@ def with_value(value: Any, path: Path, new: Any) -> Any:
     return (*value[:key], inner, *value[key + 1 :])
 
 
-def with_space(space: Space[Any], path: Path, new: Space[Any]) -> Space[Any]:
+def with_space(space: Space, path: Path, new: Space) -> Space:
     """`space` with `new` at `path`."""
     if not path:
         return new
@@ -41,11 +43,11 @@ def with_space(space: Space[Any], path: Path, new: Space[Any]) -> Space[Any]:
     key = path[0]
     parts = with_value(space.spaces, (key,), with_space(space[key], path[1:], new))
     if isinstance(space, spaces.Dict):
-        return spaces.Dict(list(parts.items()))  # pairs keep their order; a dict would be sorted
+        return spaces.Dict(list(parts.items()))  # A dict's keys would be sorted.
     return spaces.Tuple(parts)
 
 
-def as_bytes(space: Space[Any], paths: Iterable[Path]) -> Space[Any]:
+def as_bytes(space: Space, paths: Iterable[Path]) -> Space:
     """`space` with uint8 arrays of the same shapes at `paths`."""
     for path in paths:
         space = with_space(space, path, spaces.Box(0, 255, value_at(space, path).shape, np.uint8))
@@ -72,7 +74,7 @@ def copied(value: Any) -> Any:
     return _deep_copy(value) if is_array or isinstance(value, Mapping | MutableSequence) else value
 
 
-def _deep_copy(value: Any) -> Any:
+def _deep_copy(value: object) -> object:
     try:
         return copy.deepcopy(value)
     except (TypeError, RuntimeError):  # It may be an info entry that is not even recorded.

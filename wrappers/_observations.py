@@ -8,10 +8,10 @@ import gymnasium as gym
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
 from gymreplay._transforms.chain import bind, transformed_space
-from gymreplay._transforms.stack import join_frames
+from gymreplay._transforms.stack import join_frames, padding_for
 from gymreplay._transforms.transform import Keys, checked_keys, is_under
 from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
 from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, one_env
@@ -20,7 +20,7 @@ from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, one_env
 _NOISE_STREAM = 0xB17
 
 
-class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+class BitDepth(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Keeps the top `bits` of each uint8 pixel x, as PlaNet and Glow do.
 
     With `dequantize`, x becomes float32 (floor(x / 2^(8-b)) + u) / 2^b - 1/2, with u uniform in
@@ -30,7 +30,7 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     """
 
     def __init__(
-        self, env: gym.Env[Any, Any], bits: int = 5, *, dequantize: bool = True, keys: Keys = None
+        self, env: gym.Env, bits: int = 5, *, dequantize: bool = True, keys: Keys = None
     ) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, bits=bits, dequantize=dequantize, keys=keys)
@@ -64,14 +64,14 @@ class BitDepth(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
             leaf = bound.before
             pixels = np.asarray(value_at(observation, leaf.path), np.uint8)
             if self._transform is None:
-                shown = pixels & self._kept_bits
+                transformed = pixels & self._kept_bits
             else:
-                shown = bound.apply(pixels, int(self._noise.integers(1 << 63)))
-            observation = with_value(observation, leaf.path, shown)
+                transformed = bound.apply(pixels, int(self._noise.integers(1 << 63)))
+            observation = with_value(observation, leaf.path, transformed)
         return observation
 
 
-class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+class Quantize(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Rounds float images to 256 even levels from `low` to `high`; values outside are clipped.
 
     The agent still sees floats, and a recorder stores them exactly in one byte a pixel. `keys`
@@ -79,14 +79,14 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
     """
 
     def __init__(
-        self, env: gym.Env[Any, Any], low: float = 0.0, high: float = 1.0, *, keys: Keys = None
+        self, env: gym.Env, low: float = 0.0, high: float = 1.0, *, keys: Keys = None
     ) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, low=low, high=high, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
         leaves = _float_images(env.observation_space, keys)
         paths = [leaf.path for leaf in leaves]
-        # Named outright: among the stored bytes, these leaves look like any uint8 image.
+        # Name the leaves explicitly: once stored, they look like any other uint8 image.
         named = None if paths == [()] else tuple(key_of(path) for path in paths)
         dtype = np.result_type(*(leaf.dtype for leaf in leaves))
         self._transform = Levels(low, high, dtype=dtype.name, keys=named)
@@ -106,7 +106,7 @@ class Quantize(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructo
         return observation
 
 
-def _float_images(space: gym.Space[Any], keys: tuple[str, ...] | None) -> list[Leaf]:
+def _float_images(space: Space, keys: tuple[str, ...] | None) -> list[Leaf]:
     floats = [leaf for leaf in Tree("obs", space).leaves if leaf.fixed and leaf.dtype.kind == "f"]
     if keys is None:
         images = [leaf for leaf in floats if len(leaf.shape) >= 2]
@@ -122,14 +122,14 @@ def _float_images(space: gym.Space[Any], keys: tuple[str, ...] | None) -> list[L
     return [leaf for leaf in floats if any(is_under(leaf, key) for key in keys)]
 
 
-class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+class AbsorbingState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Appends an indicator, 0, to a vector observation, as DAC does.
 
-    The absorbing state [0, ..., 0, 1] never shows in the env: the buffer's `Transitions` lead a
+    The absorbing state [0, ..., 0, 1] never appears in the env: the buffer's `Transitions` lead a
     terminated episode into it. `keys` chooses entries of a Dict observation.
     """
 
-    def __init__(self, env: gym.Env[Any, Any], *, keys: Keys = None) -> None:
+    def __init__(self, env: gym.Env, *, keys: Keys = None) -> None:
         keys = checked_keys(keys)
         gym.utils.RecordConstructorArgs.__init__(self, keys=keys)
         gym.ObservationWrapper.__init__(self, one_env(self, env))
@@ -146,8 +146,8 @@ class AbsorbingState(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordCons
         return observation
 
 
-class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
-    """Shows the last `size` observations, oldest first. A recorder stores each of them once.
+class FrameStack(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
+    """Stacks the last `size` observations, oldest first. A recorder stores each of them once.
 
     `axis` is "first" (k, ...), "last" (..., k) or "channels" (k*C, H, W). Before an episode has
     enough frames, `padding` fills the rest with its first frame ("reset") or with zeros ("zero").
@@ -159,7 +159,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
 
     def __init__(
         self,
-        env: gym.Env[Any, Any],
+        env: gym.Env,
         size: int = 4,
         *,
         axis: Literal["first", "last", "channels"] = "first",
@@ -186,7 +186,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
         obs, info = self.env.reset(seed=seed, options=options)
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
             try:
-                frames[:] = value_at(obs, leaf.path) if self._transform.padding == "reset" else 0
+                frames[:] = padding_for(self._transform, value_at(obs, leaf.path))
             except ValueError:
                 self._spaces.check(self.env, obs)
                 raise
@@ -194,7 +194,7 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
 
     def observation(self, observation: Any) -> Any:
         """Pushes the observation onto the stack, and returns the stack in new memory."""
-        shown = observation
+        transformed = observation
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
             flat = frames.reshape(-1)  # With more axes, NumPy shifts through a temporary copy.
             flat[: flat.size - frames[0].size] = flat[frames[0].size :]
@@ -204,5 +204,5 @@ class FrameStack(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstruc
                 self._spaces.check(self.env, observation)
                 raise
             stacked = np.array(join_frames(self._transform, frames), order="C")
-            shown = with_value(shown, leaf.path, stacked)
-        return shown
+            transformed = with_value(transformed, leaf.path, stacked)
+        return transformed

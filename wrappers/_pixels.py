@@ -17,7 +17,7 @@ from gymreplay.wrappers._wrapper_chain import one_env
 _LONGEST_SIDE = 16_384
 
 
-class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorArgs):
+class Pixels(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
     """Observations become uint8 (C, H, W) frames of `size`, which is (height, width).
 
     The source is the observation if it is a uint8 image: (H, W), (H, W, C) or (C, H, W), with one
@@ -30,7 +30,7 @@ class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorA
 
     def __init__(
         self,
-        env: gym.Env[Any, Any],
+        env: gym.Env,
         size: int | tuple[int, int] = (64, 64),
         *,
         grayscale: bool = False,
@@ -79,7 +79,7 @@ class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorA
         return image.reshape(height, width, -1).transpose(2, 0, 1).copy()
 
     def _rendered(self) -> NDArray[np.uint8]:
-        image: NDArray[Any] = np.asarray(self.env.render())
+        image: NDArray[np.uint8] = np.asarray(self.env.render())
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (3, 4):
             raise InvalidInput(
                 f"Pixels needs render() to give a uint8 (H, W, 3) array, but it gave "
@@ -89,7 +89,7 @@ class Pixels(gym.ObservationWrapper[Any, Any, Any], gym.utils.RecordConstructorA
 
 
 def _image_shape(space: gym.Space[Any]) -> tuple[int, ...] | None:
-    """The shape of an observation that is one image; None if it is no image at all."""
+    """The shape of an observation that is one image; None if it is not an image."""
     if not isinstance(space, gym.spaces.Box) or space.dtype != np.uint8 or len(space.shape) < 2:
         return None
     shape = space.shape
@@ -101,17 +101,17 @@ def _image_shape(space: gym.Space[Any]) -> tuple[int, ...] | None:
     )
 
 
-def frame_size(size: Any) -> tuple[int, int]:
+def frame_size(size: object) -> tuple[int, int]:
     """(height, width), from such a pair or from the side of a square."""
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2:
         raise InvalidInput(f"size must be (height, width) or one number, not {size!r}")
-    return check_int("size", sides[0], most=_LONGEST_SIDE), check_int(
-        "size", sides[1], most=_LONGEST_SIDE
-    )
+    height, width = (check_int("size", side, most=_LONGEST_SIDE) for side in sides)
+    return height, width
 
 
 def opencv() -> ModuleType:
+    """Import OpenCV at first use, since it needs system libraries that may be missing."""
     try:
         return importlib.import_module("cv2")
     except ImportError as error:

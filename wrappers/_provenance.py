@@ -1,4 +1,4 @@
-"""What a dataset says about the env that it came from."""
+"""Provenance: the description of an env and its resets that a dataset keeps."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any
@@ -14,12 +15,18 @@ import gymnasium as gym
 import numpy as np
 
 from gymreplay._datasets.json_codec import encode_argument
+from gymreplay._schema import Provenance
 from gymreplay._store.rows import RESETS
 from gymreplay._store.values import storable_copy
-from gymreplay.wrappers._wrapper_chain import unwrap
+from gymreplay.wrappers._wrapper_chain import EnvOrVector, unwrap
 
-_ATARI_FRAMES_A_SECOND = 60
-# The attribute in which each kind of wrapper keeps how many inner steps make one of its own.
+# A call of `reset`: its "seed" and "options", and the "source" env if it was seeded.
+ResetCall = dict[str, Any]
+Description = dict[str, Any]  # JSON data. docs/format.md lists the keys.
+
+_PUBLIC_MODULE = "gymreplay.wrappers"
+_ATARI_FPS = 60
+# The attribute that holds each wrapper's action repeat.
 _REPEATS = {
     "AtariPreprocessing": "frame_skip",
     "MaxAndSkipObservation": "_skip",
@@ -27,8 +34,8 @@ _REPEATS = {
 }
 
 
-def describe(env: Any) -> dict[str, Any]:
-    """The id, arguments, wrappers (innermost first) and steps a second; None where unknown."""
+def describe(env: EnvOrVector) -> Description:
+    """The id, arguments, wrappers (innermost first) and step rate; None where unknown."""
     wrappers, core = unwrap(env)
     spec = getattr(core, "spec", None)
     return {
@@ -37,11 +44,11 @@ def describe(env: Any) -> dict[str, Any]:
         "entry_point": None if spec is None else _entry_point(spec.entry_point),
         **_arguments({} if spec is None else spec.kwargs),
         "wrappers": describe_wrappers(wrappers),
-        "fps": _steps_a_second(wrappers, core),
+        "fps": _steps_per_second(wrappers, core),
     }
 
 
-def describe_wrappers(wrappers: Sequence[Any]) -> list[dict[str, Any]]:
+def describe_wrappers(wrappers: Sequence[object]) -> list[Description]:
     return [
         {
             "name": type(wrapper).__name__,
@@ -52,21 +59,21 @@ def describe_wrappers(wrappers: Sequence[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def identified(source: dict[str, Any]) -> dict[str, Any]:
-    """`source` with an `id`. It is a hash, so it stays true wherever the steps are copied to."""
+def with_id(source: Provenance) -> Description:
+    """`source` with an `id`. It is a hash, so it stays valid when steps are copied elsewhere."""
     text = json.dumps(source, sort_keys=True)
     return {"id": hashlib.sha256(text.encode()).hexdigest()[:12], **source}
 
 
-def env_names(source: Mapping[str, Any]) -> list[str]:
-    """What the seeded resets of each of a source's envs call it."""
+def env_names(source: Provenance) -> list[str]:
+    """The name by which seeded resets refer to each env; a single name if all are alike."""
     if "sub_envs" in source:
         return [f"{source['id']}/{place}" for place in range(len(source["sub_envs"]))]
     return [source["id"]]
 
 
-def as_json(value: Any) -> Any:
-    """`value` as strict JSON. What JSON cannot hold becomes its name, which no address spoils."""
+def as_json(value: object) -> object:
+    """`value` as strict JSON. Other objects become their name, since a repr can hold an address."""
     if isinstance(value, Enum):
         return as_json(value.value)
     if isinstance(value, np.ndarray | np.generic):
@@ -84,7 +91,7 @@ def as_json(value: Any) -> Any:
     return f"<{_import_name(value if hasattr(value, '__qualname__') else type(value))}>"
 
 
-def as_plain(value: Any) -> Any:
+def as_plain(value: object) -> object:
     """A copy of reset options as data that a dataset can hold; other objects become their name."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
         return value.copy()
@@ -97,7 +104,7 @@ def as_plain(value: Any) -> Any:
     return value if isinstance(value, float | bytes) else as_json(value)
 
 
-def names_an_object(value: Any) -> bool:
+def names_an_object(value: object) -> bool:
     """Whether `as_plain` had to put a name in place of some object."""
     if isinstance(value, Mapping):
         value = list(value.values())
@@ -107,9 +114,9 @@ def names_an_object(value: Any) -> bool:
 
 
 def reset_call(
-    seed: Any, options: Mapping[str, Any] | None, source: str | None = None
-) -> dict[str, Any]:
-    """A replay can start at a seeded reset, so that one also says which env it was."""
+    seed: object, options: Mapping[str, object] | None, source: str | None = None
+) -> ResetCall:
+    """A replay can start at a seeded reset, so such a call also names its env."""
     call = {
         "seed": as_json(seed),
         "options": storable_copy(RESETS, as_plain(options), depth=2) if options else None,
@@ -117,18 +124,30 @@ def reset_call(
     return call if seed is None or source is None else {**call, "source": source}
 
 
-def unrecorded_steps() -> dict[str, Any]:
-    """Stands among the resets for steps that moved the env but were left out."""
-    return {**reset_call(None, None), "unrecorded": True}
+UNSEEDED = reset_call(None, None)
 
 
-def _arguments(kwargs: Any) -> dict[str, Any]:
-    """`kwargs` is for reading. `exact_kwargs` is there if a replay needs more than that says."""
+def unrecorded_steps() -> list[ResetCall]:
+    """A new reset history, with a marker for steps that moved the env but were not recorded."""
+    return [{**UNSEEDED, "unrecorded": True}]
+
+
+def log_reset(history: list[ResetCall], call: ResetCall) -> list[ResetCall] | None:
+    """Append `call`, and return what to store with the episode: None for one unseeded reset.
+
+    Resets that led to no step still advanced the env's random state, so a replay needs them all.
+    """
+    history.append(call)
+    return None if history == [UNSEEDED] else history
+
+
+def _arguments(kwargs: object) -> Description:
+    """`kwargs` is for people to read. `exact_kwargs` is added if that form loses something."""
     readable, exact = as_json(kwargs), encode_argument(kwargs)
     return {"kwargs": readable} | ({} if exact == readable else {"exact_kwargs": exact})
 
 
-def _entry_point(creator: Any) -> str | None:
+def _entry_point(creator: object) -> str | None:
     if creator is None or isinstance(creator, str):
         return creator
     name = _import_name(creator) if hasattr(creator, "__qualname__") else None
@@ -136,10 +155,15 @@ def _entry_point(creator: Any) -> str | None:
 
 
 def _import_name(thing: Any) -> str:
-    return f"{getattr(thing, '__module__', '')}:{thing.__qualname__}"
+    """Our wrappers are named by their public module, so that datasets survive a file's move."""
+    module, name = getattr(thing, "__module__", ""), thing.__qualname__
+    is_ours = str(module).startswith(f"{_PUBLIC_MODULE}.")
+    if is_ours and getattr(sys.modules[_PUBLIC_MODULE], name, None) is thing:
+        module = _PUBLIC_MODULE
+    return f"{module}:{name}"
 
 
-def _steps_a_second(wrappers: Sequence[Any], core: Any) -> float | None:
+def _steps_per_second(wrappers: Sequence[object], core: Any) -> float | None:
     """From the simulator's clock: `metadata["render_fps"]` is often only a display speed."""
     rate = _core_rate(core)
     if rate is None:
@@ -155,7 +179,7 @@ def _core_rate(core: Any) -> float | None:
     if hasattr(core, "ale"):
         arguments = {} if core.spec is None else core.spec.kwargs
         skip = getattr(core, "_frameskip", arguments.get("frameskip"))
-        return _ATARI_FRAMES_A_SECOND / skip if isinstance(skip, int) else None
+        return _ATARI_FPS / skip if isinstance(skip, int) else None
     is_cartpole = type(core).__module__ == "gymnasium.envs.classic_control.cartpole"
     seconds = getattr(core, "tau" if is_cartpole else "dt", None)
     return 1 / float(seconds) if isinstance(seconds, float) and seconds > 0 else None

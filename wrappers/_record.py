@@ -3,42 +3,40 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any, NoReturn, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.wrappers import Autoreset
 
-from gymreplay._buffer.destination import Recordable, destination_of
+from gymreplay._buffer.destination import destination_of
+from gymreplay._buffer.writers.env_writer import Named, Packed
 from gymreplay._errors import InvalidInput
-from gymreplay.wrappers._detection import find_layers, with_claim
+from gymreplay._transforms import Stack
+from gymreplay.wrappers._detection import find_layers
 from gymreplay.wrappers._infos import ExtraNames, Names, pick
 from gymreplay.wrappers._provenance import (
+    UNSEEDED,
+    ResetCall,
     describe,
-    identified,
+    log_reset,
     reset_call,
     unrecorded_steps,
 )
-from gymreplay.wrappers._recorder import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._stored_form import attach
-from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, unwrap
-
-if TYPE_CHECKING:
-    from gymreplay import Stack
+from gymreplay.wrappers._recorder import LEFT_OUT, Buffer, Recorder, ResetNeeded
+from gymreplay.wrappers._wrapper_chain import unwrap
 
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
-_UNSEEDED = reset_call(None, None)
 
-
-class Record(gym.Wrapper[Any, Any, Any, Any]):
-    """Records every step into `buffer`, and changes nothing that the env returns. Goes outermost.
+class Record(Recorder[Buffer], gym.Wrapper):
+    """Records every step into `buffer`, and returns it unchanged. Use it as the outermost wrapper.
 
     `info_keys` name entries of each step's info to keep ("episode/r" reaches into a dict), and
     `obs_info_keys` those that describe an observation, which are kept at resets too. `ragged_keys`
     name those of them, or of the annotations, whose length changes; they are lists in a batch.
-    `stacked` (a size or a `Stack`) tells of frame stacking that the recorder cannot see; False
+    `stacked` (a size or a `Stack`) declares frame stacking that the recorder cannot detect; False
     stores stacks whole.
 
     >>> import gymreplay as gr
@@ -51,8 +49,8 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
 
     def __init__(
         self,
-        env: gym.Env[Any, Any],
-        buffer: Recordable,
+        env: gym.Env,
+        buffer: Buffer,
         *,
         info_keys: Names = (),
         obs_info_keys: Names = (),
@@ -62,28 +60,20 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         if isinstance(env, gym.vector.VectorEnv):
             raise InvalidInput("Record takes one env; use RecordVector for a vector env")
         super().__init__(env)
-        self.buffer: Any = buffer  # The caller's own ReplayBuffer or ShardedBuffer.
-        self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
-        layers = with_claim(find_layers(env), env.observation_space, stacked)
-        provenance = identified({**describe(env), "num_envs": None, "autoreset_mode": None})
-        self._source_id = provenance["id"]
-        self._stored = attach(
-            env, buffer, env.observation_space, env.action_space, layers, provenance, stacked
-        )
-        self._spaces = DeclaredSpaces(env)
+        extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
+        provenance = {**describe(env), "num_envs": None, "autoreset_mode": None}
+        self._attach(env, buffer, extras, find_layers(env), stacked, provenance)
         self._writer = destination_of(buffer).open_writer()
-        self._is_closed = False
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
-        self._annotations: dict[str, Any] = {}
-        self._resets: list[dict[str, Any]] = []
-        self._is_plain = not self._extras.unseen
+        self._annotations: dict[str, object] = {}
+        self._resets: list[ResetCall] = []  # Those since the last recorded step.
+        self._has_extras = bool(extras.unseen)
         self._recording = True
         self._step = 0  # Calls of the env's `step` in this episode, failed ones included.
-        self._has_failed = False  # The last call raised, so the env may have moved unseen.
+        self._has_failed = False  # The last call raised, so the env may have moved unrecorded.
         self._is_left_out = False  # The rest of this episode is not recorded.
         self._why_no_episode: str | None = "the env has not been reset"
-        # True while a step has nothing to do but be stored.
-        self._is_routine = False
+        self._fast_path = False  # The next step only needs storing: no extras, no failure.
 
     @property
     def spec(self) -> EnvSpec | None:  # type: ignore[override]
@@ -105,7 +95,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         flag = np.asarray(value)
         if flag.dtype != np.bool_ or flag.shape:
             raise InvalidInput(f"recording must be one bool, not {value!r}")
-        self._recording, self._is_routine = bool(flag), False
+        self._recording, self._fast_path = bool(flag), False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
         raise InvalidInput(
@@ -116,15 +106,15 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def annotate(self, **extras: Any) -> None:
         """Attaches named values to the next step. They are checked and copied now."""
         self._extras.refuse_taken(extras)
-        self._is_routine = False
+        self._fast_path = False
         self._annotations.update(self._writer.check_extras(self._extras.marked(extras)))
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         """Resets the env. An episode that was still running is cut."""
-        call = reset_call(seed, options, self._source_id)
-        if self._is_closed:  # its lane went back to the buffer
+        call = reset_call(seed, options, self._env_names[0])
+        if self._is_closed:  # Closing released its lane.
             self._writer, self._is_closed = destination_of(self.buffer).open_writer(), False
         self._stop("the last reset failed")
         try:
@@ -138,12 +128,12 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> Step:
         """Steps the env and records the step. An action that cannot be stored is not taken.
 
-        If the env raises, or Ctrl-C lands here, the env may have moved. The next step is then left
-        out, and the episode goes on after a gap.
+        If the env raises, or Ctrl-C interrupts this call, the env may have moved. The next step
+        is then left out, and the episode continues after a gap.
         """
         writer = self._writer
-        if not (self._is_routine and writer.running):
-            return self._step_in_full(action)
+        if not (self._fast_path and writer.running):
+            return self._step_slow(action)
         packed, result = writer.pack_action(action), None
         try:
             self._step += 1
@@ -153,22 +143,22 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
                 obs = self._stored(obs, False)
             writer.append(packed, obs, reward, terminated, truncated)
         except BaseException as error:
-            # Before any call, since that is where a second Ctrl-C could land.
-            self._has_failed, self._is_routine = True, False
-            self._note_failure(error, result)
+            # Set before any call, since a second Ctrl-C can interrupt a call.
+            self._has_failed, self._fast_path = True, False
+            self._handle_failure(error, result)
             raise
         return result
 
     def close(self) -> None:
         """Cuts a running episode, flushes the buffer's dataset and closes the env."""
-        self._is_closed, self._is_routine = True, False
+        self._is_closed, self._fast_path = True, False
         try:
             self._writer.close()
         finally:
             self.env.close()
         self._extras.warn_of_unseen()
 
-    def _step_in_full(self, action: Any) -> Step:
+    def _step_slow(self, action: Any) -> Step:
         writer = self._writer
         if self._is_closed or self._why_no_episode is not None:
             self._refuse_step("the env is closed" if self._is_closed else self._why_no_episode)
@@ -176,9 +166,9 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         restarts = not is_recorded and any(one.autoreset for one in self._autoresets)
         if not (writer.running or restarts or self._has_failed or self._is_left_out):
             self._refuse_step("the episode has ended")
-        packed, result = None if restarts else writer.pack_action(action), None
+        packed, result = b"" if restarts else writer.pack_action(action), None
         try:
-            extras, self._annotations, self._is_routine = self._annotations, {}, False
+            extras, self._annotations, self._fast_path = self._annotations, {}, False
             self._step = 0 if restarts else self._step + 1
             if restarts:
                 self._is_left_out = False
@@ -187,16 +177,16 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
             if is_recorded:
                 self._record(packed, result, extras)
             elif restarts:
-                self._begin(result[0], result[4], _UNSEEDED)
+                self._begin(result[0], result[4], UNSEEDED)
             else:
                 self._leave_out(result)
         except BaseException as error:
-            self._has_failed, self._is_routine = True, False
-            self._note_failure(error, result)
+            self._has_failed, self._fast_path = True, False
+            self._handle_failure(error, result)
             raise
         return result
 
-    def _record(self, packed: Any, result: Step, annotations: dict[str, Any]) -> None:
+    def _record(self, packed: Packed, result: Step, annotations: dict[str, object]) -> None:
         obs, reward, terminated, truncated, info = result
         names, writer = self._extras, self._writer
         if self._stored is not None:
@@ -207,26 +197,26 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._resets = []
         if names.unseen:
             names.note([*extras, *obs_extras], 1, ended=not writer.running)
-        self._is_routine = self._is_plain and self._recording and not self._annotations
+        self._fast_path = self._recording and not (self._has_extras or self._annotations)
 
     def _leave_out(self, result: Step) -> None:
-        """After a failure, the episode goes on from this step's observation if it can."""
+        """Skip this step. After a failure, resume the episode from its observation if possible."""
         obs, _, terminated, truncated, info = result
-        self._resets = [unrecorded_steps()]
-        goes_on = not (terminated or truncated)
-        is_wanted = goes_on and self._has_failed and self._recording
-        # Replay pads a stack after a gap, but the agent's still has the frames from before it.
+        self._resets = unrecorded_steps()
+        continues = not (terminated or truncated)
+        should_resume = continues and self._has_failed and self._recording
+        # Sampling pads a stack after a gap, but the agent's stack still has the older frames.
         has_stack = self._stored is not None and self._stored.has_stack
-        if is_wanted and not (self._is_left_out or has_stack):
+        if should_resume and not (self._is_left_out or has_stack):
             self._writer.resume(*self._first_row(obs, info), self._step)
             self._has_failed = False
             return
         self._writer.cut()
-        self._is_left_out, self._has_failed = goes_on, False
-        if is_wanted:
+        self._is_left_out, self._has_failed = continues, False
+        if should_resume:
             warnings.warn(LEFT_OUT, stacklevel=4)
 
-    def _note_failure(self, error: BaseException, result: Any) -> None:
+    def _handle_failure(self, error: BaseException, result: Step | None) -> None:
         """`result` is None if it was the env that raised."""
         if result is None or len(result) != 5:
             return
@@ -236,12 +226,10 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         elif result[2] or result[3]:
             self._is_left_out = True  # The caller missed the end, and may step on past it.
 
-    def _begin(self, obs: Any, info: dict[str, Any], call: dict[str, Any]) -> None:
+    def _begin(self, obs: object, info: Named, call: ResetCall) -> None:
         if self._has_failed:
-            self._resets = [unrecorded_steps()]
-        # Resets that led to no step still moved the env's random state, so a replay needs them.
-        self._resets.append(call)
-        resets = None if self._resets == [_UNSEEDED] else self._resets
+            self._resets = unrecorded_steps()
+        resets = log_reset(self._resets, call)
         try:
             self._writer.begin(*self._first_row(obs, info), resets)
         except InvalidInput:
@@ -250,7 +238,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         self._step, self._is_left_out, self._has_failed = 0, False, False
         self._why_no_episode = None
 
-    def _first_row(self, obs: Any, info: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def _first_row(self, obs: object, info: Named) -> tuple[object, Named]:
         names = self._extras
         obs_extras = names.marked(pick(info, names.of_observations))
         if names.unseen:
@@ -258,7 +246,7 @@ class Record(gym.Wrapper[Any, Any, Any, Any]):
         return obs if self._stored is None else self._stored(obs, True), obs_extras
 
     def _stop(self, reason: str) -> None:
-        self._why_no_episode, self._is_routine = reason, False
+        self._why_no_episode, self._fast_path = reason, False
         self._writer.cut()
 
     def _refuse_step(self, reason: str | None) -> NoReturn:

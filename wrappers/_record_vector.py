@@ -4,36 +4,37 @@ from __future__ import annotations
 
 import itertools
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from numpy.typing import ArrayLike
 
-from gymreplay._buffer.destination import Recordable, destination_of
+from gymreplay._buffer.destination import destination_of
+from gymreplay._buffer.writers.row_builder import Leaves
+from gymreplay._buffer.writers.vector_writer import Extras
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import Array, Bools
 from gymreplay._store.values import as_array, leaf_array
-from gymreplay.wrappers._detection import with_claim
+from gymreplay._transforms import Stack
 from gymreplay.wrappers._gymnasium_compat import VectorSource
-from gymreplay.wrappers._infos import ExtraNames, Names, column, columns, columns_at_ends
+from gymreplay.wrappers._infos import ExtraNames, Names, column, columns
 from gymreplay.wrappers._nested import copied, value_at, with_value
-from gymreplay.wrappers._provenance import env_names, identified, reset_call, unrecorded_steps
-from gymreplay.wrappers._recorder import LEFT_OUT, ResetNeeded
-from gymreplay.wrappers._stored_form import attach
-from gymreplay.wrappers._wrapper_chain import DeclaredSpaces
-
-if TYPE_CHECKING:
-    from gymreplay import Stack
+from gymreplay.wrappers._provenance import (
+    UNSEEDED,
+    ResetCall,
+    log_reset,
+    reset_call,
+    unrecorded_steps,
+)
+from gymreplay.wrappers._recorder import LEFT_OUT, Buffer, Recorder, ResetNeeded
 
 Step = tuple[Any, Any, Any, Any, dict[str, Any]]
 
-_UNSEEDED = reset_call(None, None)
 
-
-class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasium 1.4.
+class RecordVector(Recorder[Buffer], VectorWrapper):  # Not generic before Gymnasium 1.4.
     """`Record` for any vector env, in any autoreset mode. An autoreset is never a step.
 
     >>> import gymnasium as gym, gymreplay as gr
@@ -46,8 +47,8 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
 
     def __init__(
         self,
-        envs: VectorEnv[Any, Any, Any],
-        buffer: Recordable,
+        envs: VectorEnv,
+        buffer: Buffer,
         *,
         info_keys: Names = (),
         obs_info_keys: Names = (),
@@ -60,36 +61,29 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
                 "use Record for one env"
             )
         super().__init__(envs)
-        self.buffer: Any = buffer  # The caller's own ReplayBuffer or ShardedBuffer.
         self._count = count = envs.num_envs
-        self._extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
+        extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         self._source = source = VectorSource(envs)
-        space = envs.single_observation_space
-        layers = with_claim(source.layers, space, stacked)
-        actions = envs.single_action_space
-        provenance = identified(source.provenance)
-        self._names = env_names(provenance)  # one for all, if they are alike
-        self._stored = attach(envs, buffer, space, actions, layers, provenance, stacked, count)
-        self._spaces = DeclaredSpaces(envs)
-        self._tree = Tree("obs", space)
+        self._attach(envs, buffer, extras, source.layers, stacked, source.provenance)
+        self._tree = Tree("obs", envs.single_observation_space)
         source.guard_final_observations()
         self._writer = destination_of(buffer).open_vector_writer(count)
-        self._is_closed = False
         self._recording = np.ones(count, np.bool_)
-        self._annotations: dict[str, Any] = {}
-        # Envs that may not step until they are reset by hand.
+        self._annotations: dict[str, tuple[object, Bools | None]] = {}
+        # Envs that may not step until they are reset explicitly.
         self._halted = np.ones(count, np.bool_)
         # Envs whose next step is an autoreset, and those for which it may be.
         self._restarting = np.zeros(count, np.bool_)
-        self._doubtful = np.zeros(count, np.bool_)
-        self._everyone = np.ones(count, np.bool_)
-        # Envs that a call which raised may have moved unseen. Their cuts wait for the next call:
-        # after a flush, a dataset can tell them from true ends.
+        self._may_restart = np.zeros(count, np.bool_)
+        self._all_envs = np.ones(count, np.bool_)
+        # Envs that a failed call may have moved. They are cut at the next call, not at once, so
+        # that a flush in between lets a dataset tell these episodes from finished ones.
         self._failed: Bools | None = None
-        # For each env that has taken no step since: its resets, which a replay needs.
-        self._resets: dict[int, list[dict[str, Any]]] = {}
-        self._watches_rows = not (source.honours_reset_mask and source.keeps_observations)
-        self._last_obs: Any = None
+        # Each env's resets since its last recorded step, which a replay needs.
+        self._resets: dict[int, list[ResetCall]] = {}
+        # Whether a partial reset may change other envs, which only their observations reveal.
+        self._compares_obs = not (source.honours_reset_mask and source.keeps_observations)
+        self._last_obs: object = None
 
     @property
     def recording(self) -> Bools:
@@ -124,18 +118,16 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         mask = self._reset_mask(options)
         seeds = self._source.seeds(seed, mask)
         passed_on = {key: value for key, value in (options or {}).items() if key != "reset_mask"}
-        names = itertools.cycle(self._names)
+        names = itertools.cycle(self._env_names)
         calls = [reset_call(one, passed_on, next(names)) for one in seeds]
-        if self._is_closed:  # its lanes went back to the buffer
-            self._halted = self._everyone
-            self._writer, self._is_closed = (
-                destination_of(self.buffer).open_vector_writer(self._count),
-                False,
-            )
+        if self._is_closed:  # Closing released its lanes.
+            self._halted = self._all_envs
+            destination = destination_of(self.buffer)
+            self._writer, self._is_closed = destination.open_vector_writer(self._count), False
         # Gymnasium pops the mask, which would make the caller's next partial reset a full one.
         options = options and dict(options)
         if options and "reset_mask" in options and self._source.honours_reset_mask:
-            options["reset_mask"] = mask.copy()  # They take only NumPy's.
+            options["reset_mask"] = mask.copy()  # Gymnasium accepts only a NumPy mask.
         if self._failed is not None:
             self._recover(self._failed, ~mask)
         try:
@@ -143,15 +135,15 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             obs, infos = self.env.reset(seed=seed, options=options)
             self._record_reset(mask, obs, infos, calls)
         except BaseException:
-            self._failed = self._everyone if self._watches_rows else mask
+            self._failed = self._all_envs if self._compares_obs else mask
             raise
         return obs, infos
 
     def step(self, actions: Any) -> Step:
         """Steps the envs and records their steps. Actions that cannot be stored are not taken.
 
-        If an env raises, or Ctrl-C lands here, some envs may have moved or restarted and others
-        not. Running episodes are then cut, and recording resumes with each env's next episode.
+        If an env raises, or Ctrl-C interrupts this call, only some envs may have moved or reset.
+        Running episodes are then cut, and recording resumes with each env's next episode.
         """
         # On small arrays, count_nonzero is several times quicker than any().
         if self._is_closed or np.count_nonzero(self._halted):
@@ -162,70 +154,72 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             )
         packed, result = self._writer.pack_action(actions), None
         if self._failed is not None:
-            self._recover(self._failed, self._everyone)
+            self._recover(self._failed, self._all_envs)
         try:
             annotations, self._annotations = self._annotations, {}
-            in_doubt = self._source.may_reset_twice and self._doubtful.any()
-            steps_before = self._source.steps_taken() if in_doubt else None
+            is_unsure = self._source.may_reset_twice and self._may_restart.any()
+            steps_before = self._source.steps_taken() if is_unsure else None
             result = self.env.step(actions)
             if steps_before is not None:
                 self._restarting = self._source.steps_taken() == steps_before
                 self._writer.cut(self._restarting)
-                self._doubtful[:] = False
+                self._may_restart[:] = False
             self._record(packed, annotations, *result)
         except BaseException as error:
-            self._failed = self._everyone  # Before any call, where a second Ctrl-C could land.
+            self._failed = self._all_envs  # Before any call, which a second Ctrl-C can interrupt.
             if result is not None and isinstance(error, InvalidInput):
-                self._halted = self._everyone
+                self._halted = self._all_envs
                 self._spaces.check(self.env, result[0], self._count)
             raise
         return result
 
     def close(self, **kwargs: Any) -> None:
         """Cuts running episodes, flushes the buffer's dataset and closes the envs."""
-        self._halted, self._is_closed = self._everyone, True
+        self._halted, self._is_closed = self._all_envs, True
         try:
             self._writer.close()
         finally:
             self.env.close(**kwargs)
         self._extras.warn_of_unseen()
 
-    def _recover(self, failed: Bools, going_on: Bools) -> None:
-        """Leaves out the episodes of the envs that `failed`, and forgets what it knew of them."""
+    def _recover(self, failed: Bools, continuing: Bools) -> None:
+        """Cut the episodes of the envs that `failed`, and mark their autoreset state unknown."""
         self._leave_out(failed)
-        self._restarting, self._doubtful = self._restarting & ~failed, self._doubtful | failed
+        self._restarting, self._may_restart = self._restarting & ~failed, self._may_restart | failed
         self._last_obs = self._failed = None
-        if (failed & going_on & self._recording & ~self._halted).any():
+        if (failed & continuing & self._recording & ~self._halted).any():
             warnings.warn(LEFT_OUT, stacklevel=3)
 
-    def _record_reset(self, mask: Bools, obs: Any, infos: Any, calls: list[dict[str, Any]]) -> None:
+    def _record_reset(
+        self, mask: Bools, obs: object, infos: object, calls: list[ResetCall]
+    ) -> None:
         try:
-            if self._watches_rows and not mask.all():
+            if self._compares_obs and not mask.all():
                 mask = self._really_reset(mask, obs)
                 self._halt(mask)
-            self._source.confirm_restarts(infos, mask, by_hand=True)
+            self._source.confirm_restarts(infos, mask, explicit=True)
             self._begin(mask, obs, infos, calls)
         except InvalidInput:
             self._spaces.check(self.env, obs, self._count)
             raise
         if self._source.may_reset_twice:
-            self._doubtful |= self._restarting & mask
+            self._may_restart |= self._restarting & mask
         self._restarting = self._restarting & ~mask
         if (pending := self._source.pending_autoresets()) is not None:
             self._restarting = pending
             self._writer.cut(pending)
         self._halted = self._halted & ~mask
-        self._last_obs = copied(obs) if self._watches_rows else None
+        self._last_obs = copied(obs) if self._compares_obs else None
 
     def _record(
         self,
-        packed: Any,
-        annotations: dict[str, Any],
-        obs: Any,
-        rewards: Any,
-        terminated: Any,
-        truncated: Any,
-        infos: Any,
+        packed: Leaves,
+        annotations: Extras,
+        obs: object,
+        rewards: object,
+        terminated: object,
+        truncated: object,
+        infos: object,
     ) -> None:
         mode, names = self._source.mode, self._extras
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
@@ -234,26 +228,26 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
         if any_restarted:
             self._source.confirm_restarts(infos, restarted)
         # The envs for which `obs` and `infos` are those of a reset, and not of their step.
-        hidden = ended if any_restarted and mode is AutoresetMode.SAME_STEP else None
+        was_reset = ended if any_restarted and mode is AutoresetMode.SAME_STEP else None
 
         if np.count_nonzero(self._recording) < self._count:
             self._leave_out(~(self._recording | self._restarting))
-        mask = self._writer.running  # an env that is restarting has ended, and is not among them
-        reached = obs
-        if hidden is not None and (finished := hidden & mask).any():
-            reached = with_final_observations(self._tree, obs, infos, finished)
+        mask = self._writer.running  # Excludes envs that are autoresetting.
+        next_obs = obs
+        if was_reset is not None and (finished := was_reset & mask).any():
+            next_obs = with_final_observations(self._tree, obs, infos, finished)
         if self._stored is not None:
-            reached = self._stored(reached, False, mask)
-        extras = self._entries(infos, names.of_steps, hidden)
+            next_obs = self._stored(next_obs, False, mask)
+        extras = self._entries(infos, names.of_steps, was_reset)
         if annotations:
-            extras.update(self._marked(annotations))
-        obs_extras = self._entries(infos, names.of_observations, hidden)
+            extras = {**extras, **self._marked(annotations)}
+        obs_extras = self._entries(infos, names.of_observations, was_reset)
         self._writer.append(
-            mask, packed, reached, rewards, terminated, truncated, extras, obs_extras
+            mask, packed, next_obs, rewards, terminated, truncated, extras, obs_extras
         )
         if names.unseen:
             steps, has_ended = int(np.count_nonzero(mask)), bool((ended & mask).any())
-            names.note(_given(extras | obs_extras, mask), steps, ended=has_ended)
+            names.note(_present_names({**extras, **obs_extras}, mask), steps, ended=has_ended)
         if self._resets:
             self._resets = {env: calls for env, calls in self._resets.items() if not mask[env]}
 
@@ -263,37 +257,36 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             self._restarting = ended
         elif mode is AutoresetMode.DISABLED:
             self._halted = ended
-        if self._watches_rows:
+        if self._compares_obs:
             self._last_obs = copied(obs)
 
     def _leave_out(self, mask: Bools) -> None:
         self._writer.cut(mask)
         for env in np.flatnonzero(mask).tolist():
-            self._resets[env] = [unrecorded_steps()]
+            self._resets[env] = unrecorded_steps()
 
-    def _entries(self, infos: Any, keys: tuple[str, ...], hidden: Bools | None) -> dict[str, Any]:
+    def _entries(self, infos: object, keys: tuple[str, ...], was_reset: Bools | None) -> Extras:
         if not keys:
             return {}
-        if hidden is None:
-            return self._marked(columns(infos, keys, self._count))
-        return self._marked(columns_at_ends(infos, keys, hidden, self._source.outer_info_keys))
+        outer_keys = self._source.outer_info_keys
+        return self._marked(columns(infos, keys, self._count, was_reset, outer_keys))
 
-    def _marked(self, extras: dict[str, Any]) -> dict[str, Any]:
+    def _marked(self, extras: Extras) -> Extras:
         mark = self._extras.marked_rows
         return {name: (mark(name, rows), present) for name, (rows, present) in extras.items()}
 
-    def _begin(self, mask: Bools, obs: Any, infos: Any, calls: list[dict[str, Any]] | None) -> None:
-        """`calls` are those of a reset by hand; None for an autoreset."""
-        resets: list[Any] = [None] * self._count
+    def _begin(
+        self, mask: Bools, obs: object, infos: object, calls: list[ResetCall] | None
+    ) -> None:
+        """`calls` are those of an explicit reset; None for an autoreset."""
+        resets: list[list[ResetCall] | None] = [None] * self._count
         for env in mask.nonzero()[0].tolist():
             history = self._resets.setdefault(env, [])
-            history.append(_UNSEEDED if calls is None else calls[env])
-            if history != [_UNSEEDED]:
-                resets[env] = history
+            resets[env] = log_reset(history, UNSEEDED if calls is None else calls[env])
         stored = obs if self._stored is None else self._stored(obs, True, mask)
         obs_extras = self._entries(infos, self._extras.of_observations, None)
         if self._extras.unseen:
-            self._extras.note(_given(obs_extras, mask))
+            self._extras.note(_present_names(obs_extras, mask))
         self._writer.begin(mask, stored, obs_extras, resets if any(resets) else None)
 
     def _halt(self, mask: Bools) -> None:
@@ -311,24 +304,26 @@ class RecordVector(VectorWrapper):  # It takes no type arguments before Gymnasiu
             )
         return mask.copy()
 
-    def _really_reset(self, mask: Bools, obs: Any) -> Bools:
-        """The envs that start anew, judged by the data: a partial reset may touch others too."""
+    def _really_reset(self, mask: Bools, obs: object) -> Bools:
+        """The envs that were reset, judged by the data: a partial reset may affect others too."""
         if self._last_obs is None:
             return mask
         others = changed_rows(self._tree, self._last_obs, obs, self._count) & ~mask
         if others.any() and not self._source.honours_reset_mask:
-            return np.ones(self._count, np.bool_)  # as Gymnasium's native CartPole does
-        # A vector wrapper showed these anew, and the agent will act on what it showed.
+            return np.ones(self._count, np.bool_)  # As Gymnasium's native CartPole does.
+        # A vector wrapper changed these observations, and the agent will act on the new ones.
         return mask | (others & self._writer.running & ~self._halted)
 
 
-def _given(extras: dict[str, Any], mask: Bools) -> list[str]:
+def _present_names(extras: Extras, mask: Bools) -> list[str]:
     """The names for which one of the chosen envs has a value."""
-    return [name for name, (_, present) in extras.items() if (present & mask).any()]
+    return [
+        name for name, (_, present) in extras.items() if present is None or (present & mask).any()
+    ]
 
 
-def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> Any:
-    """For SAME_STEP: a copy of the batch in which envs that `ended` show their last one."""
+def with_final_observations(tree: Tree, obs: object, infos: object, ended: Bools) -> object:
+    """For SAME_STEP: a copy of `obs` with the final observations of the envs that `ended`."""
     finals = column(infos, "final_obs", len(ended))
     if finals is None or not finals[1][ended].all():
         raise InvalidInput(
@@ -345,7 +340,7 @@ def with_final_observations(tree: Tree, obs: Any, infos: Any, ended: Bools) -> A
     return obs
 
 
-def _checked_final(leaf: Leaf, final: Any) -> Array:
+def _checked_final(leaf: Leaf, final: object) -> Array:
     shape = as_array(leaf.name, final).shape
     if shape != leaf.shape:
         raise InvalidInput(
@@ -356,7 +351,7 @@ def _checked_final(leaf: Leaf, final: Any) -> Array:
     return leaf_array(leaf, final)
 
 
-def changed_rows(tree: Tree, before: Any, after: Any, num_envs: int) -> Bools:
+def changed_rows(tree: Tree, before: object, after: object, num_envs: int) -> Bools:
     changed = np.zeros(num_envs, np.bool_)
     for leaf in tree.leaves:
         old, new = value_at(before, leaf.path), value_at(after, leaf.path)

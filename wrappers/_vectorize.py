@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
@@ -14,12 +13,12 @@ from gymreplay._errors import InvalidInput
 
 
 def one_or_many(
-    factory: Callable[[], gym.Env[Any, Any]],
+    factory: Callable[[], gym.Env],
     max_episode_steps: int | None,
     num_envs: int | None,
     vectorization_mode: str,
     autoreset_mode: AutoresetMode | str,
-) -> gym.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+) -> gym.Env | VectorEnv:
     if max_episode_steps is not None:
         factory = partial(_time_limited, factory, check_int("max_episode_steps", max_episode_steps))
     check_choice("vectorization_mode", vectorization_mode, ("sync", "async"))
@@ -39,5 +38,5 @@ def one_or_many(
     return AsyncVectorEnv(factories, context="spawn", autoreset_mode=mode)
 
 
-def _time_limited(factory: Callable[[], gym.Env[Any, Any]], steps: int) -> gym.Env[Any, Any]:
+def _time_limited(factory: Callable[[], gym.Env], steps: int) -> gym.Env:
     return gym.wrappers.TimeLimit(factory(), steps)

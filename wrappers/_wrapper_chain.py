@@ -12,8 +12,10 @@ from gymnasium.vector import VectorEnv
 from gymreplay._errors import InvalidInput
 from gymreplay.wrappers._nested import Path, key_of, value_at
 
+EnvOrVector = gym.Env | VectorEnv
+
 # Gymnasium's classes, single and vector, whose `step` and `reset` make one inner call each and
-# hand its observation on. Autoreset is among them because Record knows when it resets.
+# return its observation. Autoreset is included because Record knows when it resets.
 _PASS_THROUGH = frozenset(
     {
         *("Wrapper", "ActionWrapper", "RewardWrapper"),
@@ -29,7 +31,7 @@ _RECORDER_MODULES = ("gymreplay.wrappers._record", "gymreplay.wrappers._record_v
 Shapes = dict[Path, tuple[int, ...]]
 
 
-def unwrap(env: Any) -> tuple[list[Any], Any]:
+def unwrap(env: EnvOrVector) -> tuple[list[Any], Any]:
     """The wrappers of an env or a vector env, outermost first, and the env inside them."""
     wrappers = []
     while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
@@ -38,8 +40,8 @@ def unwrap(env: Any) -> tuple[list[Any], Any]:
     return wrappers, env
 
 
-def one_env(wrapper: object, env: Any) -> Any:
-    """`env`, unless it is a vector env, for which Gymnasium's own error names no fix."""
+def one_env(wrapper: object, env: EnvOrVector) -> gym.Env:
+    """Return `env`, or reject a vector env with a more helpful error than Gymnasium's."""
     if isinstance(env, VectorEnv):
         name = type(wrapper).__name__
         raise InvalidInput(
@@ -50,7 +52,7 @@ def one_env(wrapper: object, env: Any) -> Any:
 
 
 def passes_through(wrapper: Any) -> bool:
-    """Whether a wrapper surely leaves observations, steps and resets as they are."""
+    """Whether a wrapper is known to leave observations, steps and resets unchanged."""
     for method in ("step", "reset"):
         owner = next(kind for kind in type(wrapper).__mro__ if method in vars(kind))
         is_gymnasiums = owner.__module__.startswith("gymnasium.")
@@ -63,10 +65,10 @@ def passes_through(wrapper: Any) -> bool:
 class DeclaredSpaces:
     """The observation shapes that an env and each of its wrappers declared when it was wrapped."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: EnvOrVector) -> None:
         self._declared = [_shapes(_space(level)) for level in _levels(env)]
 
-    def check(self, env: Any, obs: Any, num_envs: int | None = None) -> None:
+    def check(self, env: EnvOrVector, obs: object, num_envs: int | None = None) -> None:
         """Raises if `obs` has another shape than was declared, and names the cause."""
         batch = () if num_envs is None else (num_envs,)
         for path, shape in self._declared[0].items():
@@ -81,7 +83,7 @@ class DeclaredSpaces:
                     f"{batch + shape}: {cause}"
                 ) from None
 
-    def _cause(self, levels: list[Any], path: Path, found: tuple[int, ...]) -> str:
+    def _cause(self, levels: list[EnvOrVector], path: Path, found: tuple[int, ...]) -> str:
         names = [type(level).__name__ for level in levels]
         now = [_shapes(_space(level)) for level in levels]
         changed = [
@@ -108,18 +110,18 @@ class DeclaredSpaces:
         )
 
 
-def _levels(env: Any) -> list[Any]:
+def _levels(env: EnvOrVector) -> list[EnvOrVector]:
     wrappers, core = unwrap(env)
     return [*wrappers, core]
 
 
-def _space(env: Any) -> Any:
+def _space(env: EnvOrVector) -> object:
     name = "single_observation_space" if isinstance(env, VectorEnv) else "observation_space"
     return getattr(env, name, None)
 
 
-def _shapes(space: Any, path: Path = ()) -> Shapes:
-    """Unlike `Tree`, it takes spaces that cannot be stored, which a wrapper may replace."""
+def _shapes(space: object, path: Path = ()) -> Shapes:
+    """Unlike `Tree`, it accepts spaces that cannot be stored, which a wrapper may replace."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         parts = [_shapes(member, (*path, key)) for key, member in members]

@@ -1,6 +1,6 @@
-"""What is done to observations and rewards between the store and a batch.
+"""Transforms of observations and rewards, applied between the store and a batch.
 
-Each transform is written once: its wrapper applies it live and the buffer applies it on replay.
+Each is implemented once: its wrapper applies it to the live env, and the buffer when sampling.
 """
 
 from gymreplay._transforms.absorbing import Absorbing

@@ -1,7 +1,6 @@
-"""The indicator that tells the absorbing state from every real one."""
+"""The absorbing state of Discriminator-Actor-Critic, marked by an indicator dimension."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +14,7 @@ from gymreplay._transforms.transform import (
     ObservationTransform,
     Read,
     ReadContext,
+    Values,
     checked_keys,
     fill_where,
 )
@@ -39,29 +39,32 @@ class Absorbing(ObservationTransform):
     def __post_init__(self) -> None:
         set_fields(self, keys=checked_keys(self.keys))
 
-    def _apply(self, vectors: Any, seed: int = 0) -> Any:
+    def _apply(self, vectors: Values, seed: int = 0) -> Values:
         """Append a zero."""
         shape = (*vectors.shape[:-1], vectors.shape[-1] + 1)
-        is_array = isinstance(vectors, np.ndarray)
-        longer = np.zeros(shape, vectors.dtype) if is_array else vectors.new_zeros(shape)
-        longer[..., :-1] = vectors
-        return longer
+        if isinstance(vectors, np.ndarray):
+            array = np.zeros(shape, vectors.dtype)
+            array[..., :-1] = vectors
+            return array
+        tensor = vectors.new_zeros(shape)
+        tensor[..., :-1] = vectors
+        return tensor
 
     def _undo(self, vectors: Array) -> Array:
         """Drop the indicator."""
         return vectors[..., :-1]
 
-    def _suits(self, leaf: Leaf) -> bool:
+    def _accepts(self, leaf: Leaf) -> bool:
         return isinstance(leaf.space, spaces.Box) and len(leaf.shape) == 1
 
     def _leaf_space(self, leaf: Leaf) -> Space:
         assert isinstance(leaf.space, spaces.Box)
-        low, high = self._apply(leaf.space.low), self._apply(leaf.space.high)
+        low, high = (np.asarray(self._apply(bound)) for bound in (leaf.space.low, leaf.space.high))
         high[-1] = 1
         return spaces.Box(low, high, dtype=leaf.dtype.type)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
-        def read(rows: Ints, batch_axis: int) -> Any:
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Values:
             vectors = self._apply(inner(rows, batch_axis))
             fill_where(vectors[..., -1], rows == ABSORBED, 1)
             return vectors

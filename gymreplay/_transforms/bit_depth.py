@@ -1,7 +1,7 @@
 """Transforms from stored bytes to floats."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
@@ -20,22 +20,26 @@ from gymreplay._transforms.transform import (
     ObservationTransform,
     Read,
     ReadContext,
+    Values,
     as_tensor_like,
     checked_keys,
     fill_where,
     torch_generator,
 )
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 # A level and its noise then fit float32's 24 bits, so a pixel never rounds up to the next level.
 _NOISE_BITS = 16
 _NOISE_RUN = 4096  # Pixels that share one pair of hash keys.
-_PAST_THE_CACHE = 4 << 20  # Pixels; more floats than this would only push each other out.
+_STREAMING_PIXELS = 4 << 20  # Larger outputs would not fit the CPU cache, so they bypass it.
 
 
 class _FromBytes(ObservationTransform):
     _needs = "a uint8 Box"
 
-    def _suits(self, leaf: Leaf) -> bool:
+    def _accepts(self, leaf: Leaf) -> bool:
         return leaf.dtype == np.uint8 and isinstance(leaf.space, spaces.Box)
 
 
@@ -55,8 +59,8 @@ class Dequantize(_FromBytes):
     def __post_init__(self) -> None:
         set_fields(self, bits=check_int("bits", self.bits, most=8), keys=checked_keys(self.keys))
 
-    def _apply(self, pixels: Any, seed: int, allocator: BatchAllocator | None = None) -> Any:
-        """The formula, with the noise that `seed` gives."""
+    def _apply(self, pixels: Values, seed: int, allocator: BatchAllocator | None = None) -> Values:
+        """Dequantise, with noise determined by `seed`."""
         if not isinstance(pixels, np.ndarray | np.generic):
             return self._apply_to_tensor(pixels, seed)
         out = _floats(pixels.size, allocator)
@@ -70,7 +74,7 @@ class Dequantize(_FromBytes):
         parallel_for(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
         return out.reshape(pixels.shape)
 
-    def _apply_to_tensor(self, pixels: Any, seed: int) -> Any:
+    def _apply_to_tensor(self, pixels: "Tensor", seed: int) -> "Tensor":
         levels = (pixels >> (8 - self.bits)).float()
         noise = levels.new_empty(levels.shape)
         noise.random_(0, 2**_NOISE_BITS, generator=torch_generator(seed, pixels))
@@ -84,10 +88,10 @@ class Dequantize(_FromBytes):
     def _leaf_space(self, leaf: Leaf) -> Space:
         return spaces.Box(-0.5, 0.5, leaf.shape, np.float32)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
-        def read(rows: Ints, batch_axis: int) -> Any:
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Values:
             floats = self._apply(
-                inner(rows, batch_axis), replay.seeds.next(), replay.store.allocator
+                inner(rows, batch_axis), context.seeds.next(), context.store.allocator
             )
             fill_where(floats, rows < 0, 0.0)
             return floats
@@ -112,13 +116,13 @@ class Scale(_FromBytes):
     def _leaf_space(self, leaf: Leaf) -> Space:
         return spaces.Box(0.0, 1.0, leaf.shape, np.float32)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
-        def read(rows: Ints, batch_axis: int) -> Any:
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Values:
             pixels = inner(rows, batch_axis)
             if not isinstance(pixels, np.ndarray):
                 # CUDA divides by a number through its reciprocal, which rounds differently.
                 return pixels.float().div_(as_tensor_like(np.array([255], np.float32), pixels))
-            out = _floats(pixels.size, replay.store.allocator)
+            out = _floats(pixels.size, context.store.allocator)
             flat = pixels.ravel()
             parallel_for(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
             return out.reshape(pixels.shape)
@@ -128,7 +132,7 @@ class Scale(_FromBytes):
 
 @dataclass(frozen=True)
 class Levels(_FromBytes):
-    """A byte becomes one of 256 evenly spaced floats from `low` to `high`, as `Quantize` shows."""
+    """A byte becomes one of 256 evenly spaced floats from `low` to `high`, as in `Quantize`."""
 
     low: float = 0.0
     high: float = 1.0
@@ -145,7 +149,7 @@ class Levels(_FromBytes):
     def _table(self) -> Array:
         return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
 
-    def _apply(self, pixels: Any, seed: int = 0) -> Any:
+    def _apply(self, pixels: Values, seed: int = 0) -> Values:
         if isinstance(pixels, np.ndarray | np.generic):
             return np.asarray(self._table()[np.asarray(pixels)])
         return as_tensor_like(self._table(), pixels)[pixels.long()]
@@ -159,8 +163,8 @@ class Levels(_FromBytes):
         table = self._table()
         return spaces.Box(table[0], table[-1], leaf.shape, table.dtype.type)
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
-        def read(rows: Ints, batch_axis: int) -> Any:
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
+        def read(rows: Ints, batch_axis: int) -> Values:
             floats = self._apply(inner(rows, batch_axis))
             fill_where(floats, rows < 0, 0.0)
             return floats
@@ -190,16 +194,16 @@ def _dequantize(
     staging: Array,
     out: Array,
 ) -> None:
-    """`hashes` and `noise` are one piece of scratch memory, so that a hash serves two pixels.
+    """`hashes` and `noise` view the same scratch memory, so one hash serves two pixels.
 
-    A run's noise depends on its place alone, so any number of threads gives the same.
+    A run's noise depends only on its position, so the number of threads does not change it.
     """
     high_bits, noise_unit = (
         np.uint8(256 - (256 >> bits)),
         np.float32(1 / (1 << (_NOISE_BITS + bits))),
     )
     address, staged = np.int64(out.ctypes.data), np.int64(staging.ctypes.data)
-    is_huge = len(out) >= _PAST_THE_CACHE and address % 16 == 0
+    is_huge = len(out) >= _STREAMING_PIXELS and address % 16 == 0
     for start in range(first_run * _NOISE_RUN, last_run * _NOISE_RUN, _NOISE_RUN):
         run = pixels[start : start + _NOISE_RUN]
         streams = is_huge and len(run) == _NOISE_RUN

@@ -1,8 +1,8 @@
-"""Several transforms, one after another."""
+"""Applying a list of transforms in order."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree
@@ -26,8 +26,7 @@ class BoundTransform(NamedTuple):
 
     def apply(self, values: Array, seed: int = 0) -> Array:
         """Not for a `Stack`, which needs earlier frames: see `join_frames`."""
-        applied: Array = self.transform._apply(values, seed)
-        return applied
+        return cast("Array", self.transform._apply(values, seed))
 
     def undo(self, values: Array) -> Array:
         return self.transform._undo(values)
@@ -36,25 +35,24 @@ class BoundTransform(NamedTuple):
 def bind(
     stored: Tree, transforms: Iterable[Transform], wrapper: object = None
 ) -> Iterator[BoundTransform]:
-    """In the order in which they happen. Raises, naming `wrapper`, if one does not apply."""
+    """Pair each transform with its leaves, in order. Raises, naming `wrapper`, if one has none."""
     tree, originals = stored, {leaf.name: leaf for leaf in stored.leaves}
-    earlier: dict[str, list[Transform]] = {name: [] for name in originals}
+    earlier: dict[str, list[ObservationTransform]] = {name: [] for name in originals}
     for transform in transforms:
         if isinstance(transform, ObservationTransform):
-            transform._chosen(tree, wrapper)
-            changed = transform._changed(tree, stored)
-            tree = Tree("obs", transform._space(tree.space))
+            chosen = transform._chosen(tree, wrapper)
+            tree = Tree("obs", transform._space(tree, chosen))
             after = {leaf.name: leaf for leaf in tree.leaves}
-            for leaf in changed:
-                fitted = transform._fitted(originals[leaf.name], earlier[leaf.name])
-                yield BoundTransform(fitted, leaf, after[leaf.name])
+            for leaf in transform._narrowed(chosen, stored):
+                specialised = transform._for_leaf(originals[leaf.name], earlier[leaf.name])
+                yield BoundTransform(specialised, leaf, after[leaf.name])
                 earlier[leaf.name].append(transform)
 
 
 def transformed_reads(
     stored: Tree, reads: Mapping[str, Read], transforms: Iterable[Transform], context: ReadContext
 ) -> dict[str, Read]:
-    """Given a function that reads each stored leaf, those that read the leaves that change."""
+    """Wrap the `reads` of stored leaves in their transforms. Unchanged leaves are omitted."""
     changed: dict[str, Read] = {}
     for transform, leaf, _ in bind(stored, transforms):
         inner = changed.get(leaf.name, reads[leaf.name])
@@ -63,10 +61,11 @@ def transformed_reads(
 
 
 def transformed_space(space: Space, transforms: Iterable[Transform]) -> Space:
-    """The space of a batch's observations. Raises if a transform does not suit."""
+    """The space of a batch's observations. Raises if a transform does not apply."""
     for transform in transforms:
         if isinstance(transform, ObservationTransform):
-            space = transform._space(space)
+            tree = Tree("obs", space)
+            space = transform._space(tree, transform._chosen(tree))
     return space
 
 
@@ -79,7 +78,7 @@ def history_needed(transforms: Iterable[Transform]) -> int:
     return sum(transform.size - 1 for transform in transforms if isinstance(transform, Stack))
 
 
-def checked_transforms(transforms: Any) -> tuple[Transform, ...]:
+def checked_transforms(transforms: object) -> Transforms:
     listed = (transforms,) if isinstance(transforms, Transform) else transforms
     if not isinstance(listed, list | tuple) or not all(isinstance(t, Transform) for t in listed):
         raise InvalidInput(

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -22,11 +22,15 @@ from gymreplay._transforms.transform import (
     ObservationTransform,
     Read,
     ReadContext,
+    Values,
     as_signed,
     checked_keys,
 )
 
-# An axis no longer than this may well count channels or stacked frames.
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# An axis up to this long probably holds channels or stacked frames.
 _SHORT_AXIS = 16
 
 
@@ -42,11 +46,11 @@ class Planes(NamedTuple):
 def planes_of(
     shape: tuple[int, ...], channels_last: bool | None, stacks: Sequence[Stack] = ()
 ) -> Planes:
-    """For frames of this shape, which has at least two axes, after these stacks."""
+    """The layout of a frame of `shape` (at least two axes) after `stacks` are applied."""
     earlier = math.prod(stack.size for stack in stacks if stack.axis != "last")
     later = math.prod(stack.size for stack in stacks if stack.axis == "last")
     if channels_last and any(stack.axis == "last" for stack in stacks):
-        channels_last = None  # That describes the stack's axis, and leaves the frame's own open.
+        channels_last = None  # It refers to the stack's axis, so infer the frame's layout.
     if channels_last is None:
         channels_last = len(shape) >= 3 and shape[-1] < min(*shape[-3:-1], _SHORT_AXIS + 1)
     *before, height, width, channels = shape if channels_last and len(shape) >= 3 else (*shape, 1)
@@ -54,7 +58,7 @@ def planes_of(
 
 
 def looks_like_image(leaf: Leaf) -> bool:
-    """For a leaf of two axes or more. It may be a stack of vectors that the env made itself."""
+    """Guess whether a leaf of two or more axes is an image, and not a stack of vectors."""
     _, height, width, _ = planes_of(leaf.shape, None)
     shorter, longer = sorted((height, width))
     has_pixels = leaf.dtype.kind in "ub" or isinstance(leaf.space, spaces.MultiBinary)
@@ -77,7 +81,7 @@ class RandomShift(ObservationTransform):
         pad: The largest shift.
         channels_last: Whether images are (H, W, C). By default they are if the last axis is at
             most 16 long and shorter than the two before it.
-        keys: Which keys of a Dict observation; by default every image. A stack of vectors is none.
+        keys: Which keys of a Dict observation; by default every image, but no stack of vectors.
     """
 
     pad: int = 4
@@ -86,14 +90,14 @@ class RandomShift(ObservationTransform):
     keys: Keys = None
 
     _needs = "an image"
-    _planes: ClassVar[Planes | None] = None  # Set on the copy that `_fitted` makes.
+    _planes: ClassVar[Planes | None] = None  # Set on the copy that `_for_leaf` makes.
 
     def __post_init__(self) -> None:
         set_fields(self, pad=check_int("pad", self.pad, least=0), keys=checked_keys(self.keys))
         if self.channels_last is not None:
             set_fields(self, channels_last=check_bool("channels_last", self.channels_last))
 
-    def __call__(self, images: Any) -> Any:
+    def __call__(self, images: "Tensor") -> "Tensor":
         """Shift each image of a (B, ...) tensor, with torch's global random state."""
         import torch
 
@@ -106,12 +110,11 @@ class RandomShift(ObservationTransform):
         )
         return _shift_tensor(planes, shifts).reshape(images.shape)
 
-    def _suits(self, leaf: Leaf) -> bool:
+    def _accepts(self, leaf: Leaf) -> bool:
         return len(leaf.shape) >= 2 + bool(self.channels_last)
 
-    def _changed(self, tree: Tree, stored: Tree) -> list[Leaf]:
-        """By default only images, judged as they are stored: a stack of vectors is none."""
-        chosen = self._chosen(tree)
+    def _narrowed(self, chosen: list[Leaf], stored: Tree) -> list[Leaf]:
+        """Without `keys`, only leaves whose stored form, before any stacking, is an image."""
         if self.keys is not None:
             return chosen
         frames = {leaf.name: leaf for leaf in stored.leaves}
@@ -133,8 +136,8 @@ class RandomShift(ObservationTransform):
             )
         return matrices
 
-    def _fitted(self, stored: Leaf, earlier: Sequence[Any]) -> "RandomShift":
-        """Height and width are found in a frame: a stack's own axis would pass for one of them."""
+    def _for_leaf(self, stored: Leaf, earlier: Sequence[ObservationTransform]) -> "RandomShift":
+        """Find height and width in one frame, since a stack's axis could be mistaken for one."""
         if len(stored.shape) < 2:  # A stack of vectors that `keys` names, such as a spectrogram.
             return self
         stacks = [transform for transform in earlier if isinstance(transform, Stack)]
@@ -145,27 +148,27 @@ class RandomShift(ObservationTransform):
     def _leaf_space(self, leaf: Leaf) -> Space:
         return leaf.space
 
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
         count, height, width, channels = self._planes or planes_of(leaf.shape, self.channels_last)
 
-        def read(rows: Ints, batch_axis: int) -> Any:
+        def read(rows: Ints, batch_axis: int) -> Values:
             images = inner(rows, batch_axis)
             sizes = [size if axis == batch_axis else 1 for axis, size in enumerate(rows.shape)]
-            drawn = replay.seeds.generator().integers(-self.pad, self.pad + 1, (*sizes, 2))
+            drawn = context.seeds.generator().integers(-self.pad, self.pad + 1, (*sizes, 2))
             shifts = np.broadcast_to(drawn, (*rows.shape, 2)).reshape(-1, 2).copy()
             if not isinstance(images, np.ndarray):
                 planes = images.reshape(rows.size, count, height, width, channels)
                 return _shift_tensor(planes, shifts).reshape(images.shape)
             pixel = channels * images.itemsize
             lines = images.ravel().view(np.uint8).reshape(rows.size, count, height, width * pixel)
-            out = replay.store.allocator.take(images.nbytes)
+            out = context.store.allocator.take(images.nbytes)
             _shift_lines(lines, shifts, pixel, out.reshape(lines.shape))
             return out.view(images.dtype).reshape(images.shape)
 
         return read
 
 
-def _shift_tensor(planes: Any, shifts: Any) -> Any:
+def _shift_tensor(planes: "Tensor", shifts: Values) -> "Tensor":
     """`planes` is (N, planes, H, W, C) and `shifts` (N, 2)."""
     import torch
 

@@ -20,7 +20,7 @@ class ClipReward:
 
 
 def reward_bounds(transforms: Iterable[object]) -> tuple[float, float]:
-    """The one clip that does what all the `ClipReward`s among these do in turn."""
+    """The bounds of one clip that equals all these `ClipReward`s applied in order."""
     bounds = -math.inf, math.inf
     for clip in transforms:
         if isinstance(clip, ClipReward):

@@ -1,8 +1,10 @@
-"""What every observation transform provides, and how `keys` picks its leaves."""
+"""The interface of observation transforms, and how `keys` selects their leaves."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -12,11 +14,14 @@ from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.store import Store
 
-Keys = Sequence[str] | str | None
+if TYPE_CHECKING:
+    from torch import Generator, Tensor
 
-# Gives one leaf at these rows, whose batch axis is the second argument: a fresh NumPy array, or a
-# tensor if the data is on a device. PADDING rows are zeros.
-Read = Callable[[Ints, int], Any]
+Keys = Sequence[str] | str | None
+Values: TypeAlias = "Array | Tensor"  # A tensor if the data is stored on a device.
+
+# read(rows, batch_axis) returns one leaf at those rows, in new memory. PADDING rows are zeros.
+Read = Callable[[Ints, int], Values]
 
 
 class ReadContext(NamedTuple):
@@ -27,20 +32,22 @@ class ReadContext(NamedTuple):
 
 
 class ObservationTransform(ABC):
+    """Changes some leaves of an observation. Other packages use it through `chain.py`."""
+
     keys: Keys
-    _needs: ClassVar[str]  # What `_suits` asks for, in words.
+    _needs: ClassVar[str]  # The leaves that `_accepts` allows, for error messages.
 
     @abstractmethod
-    def _suits(self, leaf: Leaf) -> bool: ...
+    def _accepts(self, leaf: Leaf) -> bool: ...
 
     @abstractmethod
     def _leaf_space(self, leaf: Leaf) -> Space: ...
 
     @abstractmethod
-    def _reader(self, inner: Read, leaf: Leaf, replay: ReadContext) -> Read:
-        """Read the transformed leaf, given a way to read the leaf as it was."""
+    def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
+        """Wrap `inner`, which reads the leaf before this transform."""
 
-    def _apply(self, values: Any, seed: int) -> Any:
+    def _apply(self, values: Values, seed: int) -> Values:
         """Transform an array or a tensor. Needed if a wrapper applies it to each observation."""
         raise NotImplementedError
 
@@ -49,11 +56,11 @@ class ObservationTransform(ABC):
         raise NotImplementedError
 
     def _chosen(self, tree: Tree, wrapper: object = None) -> list[Leaf]:
-        """The leaves that this changes. Errors name the wrapper that applies it, if one does."""
+        """The leaves that `keys` selects. Errors name `wrapper`, if there is one."""
         name = type(self if wrapper is None else wrapper).__name__
         everything = ", ".join(str(leaf) for leaf in tree.leaves)
         if self.keys is None:
-            chosen = [leaf for leaf in tree.leaves if leaf.fixed and self._suits(leaf)]
+            chosen = [leaf for leaf in tree.leaves if leaf.fixed and self._accepts(leaf)]
             if not chosen:
                 raise InvalidInput(f"{name} needs {self._needs}, but there is only {everything}")
             return chosen
@@ -62,35 +69,36 @@ class ObservationTransform(ABC):
             if not named:
                 raise InvalidInput(f"{name} has the key {key!r}, but there is only {everything}")
             for leaf in named:
-                if not (leaf.fixed and self._suits(leaf)):
+                if not (leaf.fixed and self._accepts(leaf)):
                     raise InvalidInput(f"{name} needs {self._needs}, but {key!r} is {leaf}")
         return [leaf for leaf in tree.leaves if any(is_under(leaf, key) for key in self.keys)]
 
-    def _changed(self, tree: Tree, stored: Tree) -> list[Leaf]:
-        """Those of `_chosen` that change on replay, where `stored` is known too."""
-        return self._chosen(tree)
+    def _narrowed(self, chosen: list[Leaf], stored: Tree) -> list[Leaf]:
+        """The chosen leaves to transform, for a transform that decides by their stored form."""
+        return chosen
 
-    def _fitted(self, stored: Leaf, earlier: Sequence[Any]) -> "ObservationTransform":
-        """This transform for one leaf, given its stored form and its earlier transforms."""
+    def _for_leaf(
+        self, stored: Leaf, earlier: Sequence[ObservationTransform]
+    ) -> ObservationTransform:
+        """This transform, specialised for a leaf's stored form and its earlier transforms."""
         return self
 
-    def _space(self, space: Space) -> Space:
+    def _space(self, tree: Tree, chosen: list[Leaf]) -> Space:
         """The observation space after this transform."""
-        tree = Tree("obs", space)
-        chosen = {leaf.name for leaf in self._chosen(tree)}
+        names = {leaf.name for leaf in chosen}
         return tree.with_spaces(
-            lambda leaf: self._leaf_space(leaf) if leaf.name in chosen else leaf.space
+            lambda leaf: self._leaf_space(leaf) if leaf.name in names else leaf.space
         )
 
 
-def checked_keys(keys: Any) -> tuple[str, ...] | None:
+def checked_keys(keys: object) -> tuple[str, ...] | None:
     if keys is None:
         return None
     listed = (keys,) if isinstance(keys, str | int) else keys
-    is_series = isinstance(listed, list | tuple) and len(listed) > 0
-    if not is_series or not all(isinstance(key, str | int) for key in listed):
+    names = listed if isinstance(listed, list | tuple) else ()
+    if not names or not all(isinstance(key, str | int) for key in names):
         raise InvalidInput(f"keys must be a list of an observation's keys, or None, not {keys!r}")
-    return tuple(str(key) for key in listed)
+    return tuple(str(key) for key in names)
 
 
 def is_under(leaf: Leaf, key: str) -> bool:
@@ -98,7 +106,7 @@ def is_under(leaf: Leaf, key: str) -> bool:
     return any("/".join(parts[:depth]) == key for depth in range(1, len(parts) + 1))
 
 
-def fill_where(values: Any, where: Bools, value: float) -> None:
+def fill_where(values: Values, where: Bools, value: float) -> None:
     """`values[where] = value`, for an array or a tensor."""
     if where.any():
         if isinstance(values, np.ndarray):
@@ -107,8 +115,8 @@ def fill_where(values: Any, where: Bools, value: float) -> None:
             as_signed(values)[as_tensor_like(where, values)] = value
 
 
-def as_signed(tensor: Any) -> Any:
-    """The same memory in a dtype that torch can index. It cannot uint16, uint32 or uint64."""
+def as_signed(tensor: Tensor) -> Tensor:
+    """A view that torch can index, which it cannot do for uint16, uint32 or uint64."""
     if tensor.element_size() == 1 or tensor.dtype.is_signed:
         return tensor
     import torch
@@ -116,13 +124,13 @@ def as_signed(tensor: Any) -> Any:
     return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
 
 
-def as_tensor_like(array: Any, tensor: Any) -> Any:
+def as_tensor_like(array: Values, tensor: Tensor) -> Tensor:
     import torch
 
     return torch.as_tensor(array, device=tensor.device)
 
 
-def torch_generator(seed: int, tensor: Any) -> Any:
+def torch_generator(seed: int, tensor: Tensor) -> Generator:
     import torch
 
     return torch.Generator(tensor.device).manual_seed(seed)

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.vec_env import VecNormalize
 
 import gymreplay as gr
 from gymreplay._buffer.checkpoint import save_now
@@ -17,6 +18,7 @@ from gymreplay._buffer.core import core_of
 from gymreplay._buffer.indexing import pick
 from gymreplay._sampling.batch import map_arrays
 from gymreplay._store.addressing import POSITION_BITS
+from gymreplay._store.layout import Space
 from gymreplay._store.rows import Array
 from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
 
@@ -43,8 +45,8 @@ class ReplayBuffer(buffers.ReplayBuffer):
     def __init__(
         self,
         buffer_size: int,
-        observation_space: spaces.Space[Any],
-        action_space: spaces.Space[Any],
+        observation_space: Space,
+        action_space: Space,
         device: torch.device | str = "auto",
         n_envs: int = 1,
         optimize_memory_usage: bool = False,
@@ -79,21 +81,21 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     @property
     def dones(self) -> Array:  # type: ignore[override]
-        """A second `learn` marks the last step here. This buffer sees that break for itself."""
+        """A dummy: a second `learn` writes a flag here, but `add` detects that reset itself."""
         return np.empty((self.buffer_size, 1), bool)
 
     def reset(self) -> None:
-        """Forget every transition."""
+        """Remove every transition."""
         super().reset()
-        self._start_over({})
+        self._replace_buffer({})
 
-    def _start_over(self, stacks: Stacks, buffer: gr.ReplayBuffer | None = None) -> None:
+    def _replace_buffer(self, stacks: Stacks, buffer: gr.ReplayBuffer | None = None) -> None:
         buffer = self._new_buffer(stacks) if buffer is None else buffer
         # Each env's last observation. Where it is None, a stack must be an episode's first.
         self._expected: list[list[bytes] | None] = [None] * self.n_envs
         self._stacks, self.buffer, self._breaks = stacks, buffer, core_of(buffer).store.breaks
 
-    def _notice_cuts(self) -> None:
+    def _check_for_cuts(self) -> None:
         """`buffer.close()` and a lack of memory cut every env's episode."""
         if (breaks := core_of(self.buffer).store.breaks) != self._breaks:
             self._expected, self._breaks = [None] * self.n_envs, breaks
@@ -116,7 +118,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         actions = np.asarray(action, dtype).reshape(self.n_envs, self.action_dim)
         rewards = np.asarray(reward, np.float32).reshape(self.n_envs).tolist()
         if not self.size() and (stacks := find_stacks(before[0], after[0])):
-            self._start_over(stacks)
+            self._replace_buffer(stacks)
         for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
             timed_out = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated")
             ends = bool(is_done and not timed_out), bool(is_done and timed_out)
@@ -125,12 +127,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self.pos, self.full = pos, self.full or pos == 0
 
     def _add_step(
-        self, env: int, obs: Parts, action: Array, reward: float, next_obs: Parts, ends: Any
+        self,
+        env: int,
+        obs: Parts,
+        action: Array,
+        reward: float,
+        next_obs: Parts,
+        ends: tuple[bool, bool],
     ) -> None:
         step, expected, stacks = None, None, self._stacks
         if stacks:
-            self._notice_cuts()
-            # A second `learn` resets the envs without a word, so only the data can tell.
+            self._check_for_cuts()
+            # A second `learn` resets the envs without telling us, so detect it in the data.
             is_start = [obs[key].tobytes() for key in obs] != self._expected[env]
             if not fits(stacks, obs, next_obs, is_start):
                 self._store_whole()
@@ -139,7 +147,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             obs, next_obs = newest_frames(stacks, obs), newest_frames(stacks, next_obs)
             step = 0 if is_start else None
         before, after = obs.get(None, obs), next_obs.get(None, next_obs)
-        self._expected[env] = None  # After an interruption, no stack can reach across the gap.
+        self._expected[env] = None  # After an interruption, no stack may span the gap.
         self.buffer.add(before, action, reward, after, *ends, step=step, lane=env)
         self._expected[env] = expected
         return None
@@ -158,7 +166,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 step = pick(steps, place)
                 values = (step[name] for name in _STEP_FIELDS)
                 new.add(*values, lane=int(step["key"] >> POSITION_BITS))
-        self._start_over({}, new)
+        self._replace_buffer({}, new)
 
     def _by_env(self, obs: Any) -> list[Parts]:
         space: Any = self.observation_space
@@ -170,7 +178,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             batches = {None: self._batch(obs, space, shape)}
         return [{key: batch[env] for key, batch in batches.items()} for env in range(self.n_envs)]
 
-    def _batch(self, values: Any, space: spaces.Space[Any], shape: tuple[int, ...]) -> Array:
+    def _batch(self, values: Any, space: Space, shape: tuple[int, ...]) -> Array:
         """Only axes of length 1 may differ: reshaping a channels-last image would scramble it."""
         batch, wanted = np.asarray(values, space.dtype), (self.n_envs, *shape)
         if batch.shape == wanted:
@@ -183,11 +191,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
             )
         return batch.reshape(wanted)
 
-    def sample(self, batch_size: int, env: Any = None) -> Any:
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """A uniform batch, normalised by `env` if that is a `VecNormalize`."""
         return self._as_samples(self.buffer.sample(batch_size), env)
 
-    def _as_samples(self, batch: gr.Batch, env: Any) -> Any:
+    def _as_samples(self, batch: gr.Batch, env: VecNormalize | None) -> Any:
         obs, next_obs = batch.obs, batch.next_obs
         if env is not None:
             obs, next_obs = (
@@ -201,7 +209,9 @@ class ReplayBuffer(buffers.ReplayBuffer):
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(*map_arrays(lambda tensor: tensor.to(self.device), (*fields, discounts)))
 
-    def _returns(self, keys: Array, env: Any) -> tuple[torch.Tensor, torch.Tensor | None]:
+    def _returns(
+        self, keys: Array, env: VecNormalize | None
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """`VecNormalize` clips each reward before the sum, by a bound that keeps changing."""
         store, ahead = core_of(self.buffer).store, np.arange(self.n_steps)
         with store.lock:
@@ -214,7 +224,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return returns, discounts if self.n_steps > 1 else None
 
     def __getstate__(self) -> dict[str, Any]:
-        """`save_replay_buffer` pickles this. The steps go as a dataset's files, which are small."""
+        """`save_replay_buffer` pickles this. Steps are stored as compressed dataset files."""
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name, "saved")
             save_now(core_of(self.buffer), folder)
@@ -223,7 +233,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 for path in folder.rglob("*")
                 if path.is_file()
             }
-        self._notice_cuts()
+        self._check_for_cuts()
         return vars(self) | {
             "buffer": files,
             "_stacks": list(self._stacks),
@@ -232,12 +242,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, device=torch.device(state["device"]))
-        place = {name: value for name, value in self._arguments.items() if name != "seed"}
+        options = {name: value for name, value in self._arguments.items() if name != "seed"}
         with tempfile.TemporaryDirectory() as name:
             for file, content in state["buffer"].items():
                 Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_bytes(content)
-            self.buffer = gr.load(name, **place)
+            self.buffer = gr.load(name, **options)
         self._breaks = core_of(self.buffer).store.breaks
         stacks: Any = core_of(self.buffer).transforms
         self._stacks = dict(zip(state["_stacks"], stacks, strict=True))

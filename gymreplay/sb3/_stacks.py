@@ -1,24 +1,24 @@
-"""Finding frame stacks in the data, since Stable-Baselines3 does not show its buffer the env."""
+"""Finding frame stacks in the data, since a Stable-Baselines3 buffer never sees the env."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from gymreplay._store.rows import Array
 from gymreplay._transforms import Stack
-from gymreplay._transforms.stack import split_frames
+from gymreplay._transforms.stack import is_next, is_padded, split_frames
 
 # An observation by its Dict keys; a plain one has the key None.
-Parts = Mapping[Any, Array]
-Stacks = dict[Any, Stack]
+Parts = Mapping[str | None, Array]
+Stacks = dict[str | None, Stack]
 
 _PADDINGS: tuple[Literal["zero", "reset"], ...] = ("zero", "reset")
 
 
 def find_stacks(obs: Parts, next_obs: Parts) -> Stacks:
-    """The deepest stack along the channels of each image that an episode's first step fits."""
-    stacks = {}
+    """For each image, the largest channel stack that fits this first step of an episode."""
+    stacks: Stacks = {}
     for key, image in obs.items():
         channels = len(image) if image.dtype == np.uint8 and image.ndim == 3 else 0
         candidates = (
@@ -34,17 +34,16 @@ def find_stacks(obs: Parts, next_obs: Parts) -> Stacks:
 
 
 def fits(stacks: Stacks, obs: Parts, next_obs: Parts, is_start: bool) -> bool:
-    """Whether replaying the newest frames would give exactly these two observations."""
+    """Whether both observations can be rebuilt exactly from their newest frames."""
     for key, stack in stacks.items():
-        frames, next_frames = split_frames(stack, obs[key]), split_frames(stack, next_obs[key])
-        if frames[1:].tobytes() != next_frames[:-1].tobytes():
+        if not is_next(stack, obs[key], next_obs[key]):
             return False
-        if is_start and (frames[:-1] != (0 if stack.padding == "zero" else frames[-1])).any():
+        if is_start and not is_padded(stack, obs[key][np.newaxis]):
             return False
     return True
 
 
-def newest_frames(stacks: Stacks, obs: Parts) -> dict[Any, Array]:
+def newest_frames(stacks: Stacks, obs: Parts) -> Parts:
     return {
         key: split_frames(stacks[key], part)[-1] if key in stacks else part
         for key, part in obs.items()

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 TRACED = {
-    *("_record.py", "_record_vector.py", "_stack_check.py", "wrapper_envs.py"),
+    *("_record.py", "_record_vector.py", "stack.py", "wrapper_envs.py"),
     *("env_writer.py", "vector_writer.py", "row_builder.py", "add.py", "_buffer.py"),
 }
 LENGTH = 4
