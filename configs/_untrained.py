@@ -3,28 +3,29 @@
 from typing import Any
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
+from gymnasium.vector import VectorEnv
 from numpy.typing import NDArray
 
 
 class UntrainedAgent:
     """A linear policy head and value head with random weights, as at the start of training.
 
-    It serves vector observations and discrete actions, for one env or a batch of them.
+    It supports vector observations and discrete actions, for one env or a batch of them.
     """
 
-    def __init__(self, env: Any, seed: int) -> None:
+    def __init__(self, env: Env[Any, Any] | VectorEnv, seed: int) -> None:
         observations = getattr(env, "single_observation_space", env.observation_space)
         actions = getattr(env, "single_action_space", env.action_space)
-        is_vector = isinstance(observations, spaces.Box) and len(observations.shape) == 1
-        if not is_vector or not isinstance(actions, spaces.Discrete):
+        shape = observations.shape if isinstance(observations, spaces.Box) else ()
+        if len(shape) != 1 or not isinstance(actions, spaces.Discrete):
             raise ValueError("this agent needs vector observations and Discrete actions")
         self._first_action = int(actions.start)
         self._random = np.random.default_rng(seed)
-        self._policy_weights = self._random.normal(size=(*observations.shape, int(actions.n)))
-        self._value_weights = self._random.normal(size=observations.shape)
+        self._policy_weights = self._random.normal(size=(*shape, int(actions.n)))
+        self._value_weights = self._random.normal(size=shape)
 
-    def __call__(self, obs: NDArray[Any]) -> tuple[Any, dict[str, Any]]:
+    def __call__(self, obs: NDArray[np.floating]) -> tuple[object, dict[str, object]]:
         logits = obs @ self._policy_weights
         odds = np.exp(logits - logits.max(axis=-1, keepdims=True))
         policy = odds / odds.sum(axis=-1, keepdims=True)

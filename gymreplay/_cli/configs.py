@@ -49,9 +49,9 @@ def init(
 
     file = None if output in (None, "-") else Path(os.path.expanduser(str(output)))
     if file is not None and os.path.lexists(file):
-        raise _taken(file)
+        raise _exists_error(file)
     folder = None if file is None else file.absolute().parent
-    # Packages greet when imported, and envs may print. Their warnings come again in `record`.
+    # Imports and envs may print. Their warnings are hidden, since `record` shows them again.
     with redirect_stdout(sys.stderr), warnings.catch_warnings(record=True):
         facts = inspect_env(env_id, arguments or (), folder)
         name = name_for(facts.id if file is None else file.stem)
@@ -83,24 +83,24 @@ def init(
 
 
 def _write_new(file: Path, text: str) -> None:
-    """The whole text in a file that did not exist, or no file."""
-    is_ours = False
+    """Write a new file completely, or leave none."""
+    is_created = False
     try:
         if not os.path.lexists(file.parent):
             file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("x", encoding="utf-8") as stream:
-            is_ours = True
+            is_created = True
             stream.write(text)
     except FileExistsError:
-        raise _taken(file) from None
+        raise _exists_error(file) from None
     except OSError as error:
-        if is_ours:
+        if is_created:
             file.unlink()
         fix = "choose another place with -o FILE"
         raise ConfigError(f"{file} cannot be written: {error.strerror}; {fix}") from error
 
 
-def _taken(file: Path) -> ConfigError:
+def _exists_error(file: Path) -> ConfigError:
     problem = "is a folder" if file.is_dir() else "already exists, and is never overwritten"
     return ConfigError(f"{file} {problem}; name a new file with -o FILE, or print it with -o -")
 
@@ -141,8 +141,8 @@ def _row(path: Path) -> tuple[str, str, str, str]:
     from gymreplay._config.config import load_config
 
     settings = load_config(path).settings
-    manifest = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
-    return path.stem, settings.env.id, settings.buffer.kind, manifest
+    description = path.read_text(encoding="utf-8").partition("\n")[0].removeprefix("# ")
+    return path.stem, settings.env.id, settings.buffer.kind, description
 
 
 def schema() -> None:

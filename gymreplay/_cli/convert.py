@@ -55,7 +55,7 @@ def convert(
     ] = None,
     storage: Annotated[
         str,
-        typer.Option(metavar="KIND", help="Where steps wait in between: ram, or disk for more."),
+        typer.Option(metavar="KIND", help="Where to hold the steps meanwhile: ram or disk."),
     ] = "ram",
 ) -> None:
     """Convert a dataset to another format. The source's format is detected.
@@ -111,8 +111,8 @@ def _new_target(target: str, to: str) -> "Location":
     return path
 
 
-def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict[str, Any]:
-    options = {}
+def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict[str, object]:
+    options: dict[str, object] = {}
     for name, value, owner in (("ends", ends, "planet"), ("absorbing", absorbing, "transitions")):
         if value is not None and form != owner:
             flag = f"--no-{name}" if value is False else f"--{name}"

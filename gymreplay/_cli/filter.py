@@ -1,6 +1,6 @@
 """`gymreplay filter`: new datasets from the chosen episodes of others."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from gymreplay._datasets.filter.filter import Kept, Outcome
 
 
-def _option(metavar: str, text: str, *names: str) -> Any:
+def _option(metavar: str, text: str, *names: str) -> object:
     return typer.Option(*names, metavar=metavar, help=text)
 
 
@@ -31,7 +31,7 @@ def filter_episodes(
     last: Annotated[int | None, _option("K", "Of those, the K newest.")] = None,
     random: Annotated[int | None, _option("K", "Of those, K at random.")] = None,
     split: Annotated[
-        str | None, _option("SHARES", "Deal the episodes out to the targets, as in 90,10.")
+        str | None, _option("SHARES", "Split the episodes among the targets, as in 90,10.")
     ] = None,
     seed: Annotated[
         int | None, _option("N", "Seed for --random and --split; 0 by default.")
@@ -54,7 +54,7 @@ def filter_episodes(
     total = sum(len(kept.lengths) for kept in outcome.targets)
     if choice.count is not None and total < choice.count:
         say(f"That is all there were, of the {choice.count:,} asked for.")
-    _remark(outcome, choice.needs_whole_episodes)
+    _report_exceptions(outcome, choice.needs_whole_episodes)
 
 
 def _shares(split: str | None, targets: int) -> tuple[float, ...]:
@@ -81,7 +81,7 @@ def _report(target: str, kept: "Kept") -> None:
     )
 
 
-def _remark(outcome: "Outcome", judged: bool) -> None:
+def _report_exceptions(outcome: "Outcome", judged: bool) -> None:
     unknown = ": the whole return and length are unknown"
     if outcome.evicted:
         episodes = counted(outcome.evicted, "partly evicted episode")

@@ -10,7 +10,7 @@ import typer
 from gymreplay._cli.terminal import complain, say, table
 from gymreplay._errors import one_line
 
-_WIDEST = 160
+_MAX_WIDTH = 160
 
 
 def info(
@@ -31,7 +31,7 @@ def info(
         summary["size_on_disk"] += f" ({size / summary['steps']:,.1f} bytes a step)"
     if not summary["episodes"]:  # A mean return of 0 would read as a result.
         summary |= dict.fromkeys(("min_length", "mean_length", "max_length", "mean_return"))
-    _say_what_is_counted(summary)
+    _mark_cut_episodes(summary)
     summary["transforms"] = ", ".join(summary["transforms"]) or None
     table([(name, _readable(value)) for name, value in summary.items()])
     if provenance:
@@ -44,7 +44,7 @@ def info(
         complain(f"warning: {warning}")
 
 
-def _say_what_is_counted(summary: dict[str, Any]) -> None:
+def _mark_cut_episodes(summary: dict[str, Any]) -> None:
     episodes, complete = summary["episodes"], summary["complete_episodes"]
     if episodes > complete:
         summary["episodes"] = f"{episodes:,} ({complete:,} complete, {episodes - complete:,} cut)"
@@ -79,7 +79,7 @@ def _summarise(path: str) -> dict[str, Any]:
     }
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity."""
     if isinstance(value, Mapping):
         return {key: _finite(inner) for key, inner in value.items()}
@@ -97,10 +97,10 @@ def _readable(value: object) -> str:
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _WIDEST else f"{text[: _WIDEST - 3]}..."
+    return text if len(text) <= _MAX_WIDTH else f"{text[: _MAX_WIDTH - 3]}..."
 
 
-def _flatten(provenance: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def _flatten(provenance: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     """A line for each part of the config and of each source, and one for any other entry."""
     for name, value in provenance.items():
         if name == "config" and isinstance(value, Mapping):

@@ -3,9 +3,9 @@
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -39,7 +39,7 @@ def record(
     ] = None,
     resume: Annotated[
         bool,
-        typer.Option("--resume", help="Carry on the output, up to the run's total."),
+        typer.Option("--resume", help="Continue the output, up to the run's total."),
     ] = False,
 ) -> None:
     """Record an environment as a config says, then sample a batch.
@@ -73,7 +73,7 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
     run, output = config.settings.run, config.output
     goal, unit = run.goal, run.unit
     _note_unused_settings(config)
-    with stop_requests() as stop, ExitStack() as stack:
+    with _stop_requests() as stop, ExitStack() as stack:
         recording = stack.enter_context(
             open_shared_recording(config, stop, complain, resume=resume)
             if run.has_workers
@@ -89,10 +89,10 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
             complain("Nothing will be written to disk; add output=PATH to keep the recording.")
         with progress_report(goal, unit, earlier.steps) as report:
             try:
-                with interrupting_if_stuck(stop, complain):
+                with _interrupt_if_stuck(stop):
                     for tally in recording.progress:
                         report(tally.steps, tally.episodes)
-                        if stop.is_set() and not run.has_workers:  # those are waited for
+                        if stop.is_set() and not run.has_workers:  # Workers stop by themselves.
                             break
             except (KeyboardInterrupt, EOFError, ConnectionError):
                 # A second Ctrl-C, or workers that the same signal has ended.
@@ -104,7 +104,7 @@ def _run(config: "Config", resume: bool) -> "ReplayBuffer | None":
     say(f"{'Recorded' if complete else 'Stopped early, with'} {_amount(tally)}{where}.")
     if not complete:
         raise typer.Exit(1)
-    _sum_up(recording.buffer, config)
+    _summarise(recording.buffer, config)
     if run.has_workers:
         fill_for_a_batch(recording.buffer, config)
     return recording.buffer
@@ -122,7 +122,7 @@ def _note_unused_settings(config: "Config") -> None:
         complain("note: buffer.flush_seconds has no effect without an output")
 
 
-def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
+def _summarise(buffer: "ReplayBuffer", config: "Config") -> None:
     from gymreplay._buffer.core import core_of
     from gymreplay._datasets.episodes import complete_stats
     from gymreplay._datasets.reader import Dataset
@@ -143,14 +143,14 @@ def _sum_up(buffer: "ReplayBuffer", config: "Config") -> None:
 
 
 def _note_absent_keys(extras: set[str], config: "Config") -> None:
-    """An extra may come and go, so a misspelt one shows only once the run is over."""
+    """An extra may be absent from most steps, so a misspelt one shows only after the run."""
     asked = config.settings.record
-    of_infos = [*asked.info_keys, *asked.obs_info_keys]
-    for key in of_infos:
+    info_keys = [*asked.info_keys, *asked.obs_info_keys]
+    for key in info_keys:
         if key not in extras:
             complain(f"note: no info had {key!r}, so there is no such extra; check its spelling")
     for key in asked.ragged_keys:
-        if key not in extras and key not in of_infos:
+        if key not in extras and key not in info_keys:
             fix = "add it to record.info_keys, or have the policy return it"
             complain(f"note: record.ragged_keys names {key!r}, but there is no such extra; {fix}")
 
@@ -170,21 +170,24 @@ def _show_batch(buffer: "ReplayBuffer", kind: str) -> None:
     table([row for name, value in fields.items() for row in _describe(name, value)], indent="  ")
 
 
-def _describe(name: str, value: Any) -> Iterator[tuple[str, str, str, str]]:
+def _describe(name: str, value: object) -> Iterator[tuple[str, str, str, str]]:
     """The name, shape, dtype and device of each tensor in a field."""
     if isinstance(value, Mapping | tuple):
         for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _describe(f"{name}/{key}", part)
-    elif hasattr(value, "device"):
+    elif hasattr(value, "device") and hasattr(value, "dtype") and hasattr(value, "shape"):
         dtype = str(value.dtype).removeprefix("torch.")
         yield name, str(tuple(value.shape)), dtype, str(value.device)
-    elif value is not None:
+    elif isinstance(value, Sized):
         yield name, f"({len(value)},)", "list", ""
 
 
 @contextmanager
-def stop_requests() -> Iterator[threading.Event]:
-    """The first signal sets the event. A further Ctrl-C interrupts, in case the env is stuck."""
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first signal only sets the event, so that no step or write is interrupted.
+
+    A second Ctrl-C raises KeyboardInterrupt, in case the env is stuck.
+    """
     requested = threading.Event()
 
     def handle(number: int, frame: object) -> None:
@@ -203,8 +206,8 @@ def stop_requests() -> Iterator[threading.Event]:
 
 
 @contextmanager
-def interrupting_if_stuck(stop: threading.Event, tell: Callable[[str], None]) -> Iterator[None]:
-    """Stands in for the second Ctrl-C, which a scheduler does not send."""
+def _interrupt_if_stuck(stop: threading.Event) -> Iterator[None]:
+    """Interrupt a run that does not stop in time, since a scheduler sends no second Ctrl-C."""
     is_over, main_thread = threading.Event(), threading.get_ident()
 
     def watch() -> None:
@@ -212,7 +215,7 @@ def interrupting_if_stuck(stop: threading.Event, tell: Callable[[str], None]) ->
         while not is_over.wait(1):
             waited += stop.is_set()
             if waited > _STOP_SECONDS:
-                tell(f"The run has not stopped after {_STOP_SECONDS} s; interrupting it.")
+                complain(f"The run has not stopped after {_STOP_SECONDS} s; interrupting it.")
                 if sys.platform == "win32":
                     signal.raise_signal(signal.SIGINT)
                 else:  # Only that thread's own signal ends a system call that it waits in.

@@ -12,15 +12,16 @@ from gymreplay._errors import counted
 
 _BAR_SECONDS = 0.1
 _LOG_SECONDS = 10.0
-_RATE_SECONDS = 10.0  # the rate is a recent one, so that a slow start is soon forgotten
+_RATE_SECONDS = 10.0  # The rate is measured over this window, to exclude a slow start.
 
 
 def say(line: str = "") -> None:
+    """Print one line on standard output."""
     _write(line, sys.stdout)
 
 
 def complain(message: str) -> None:
-    """One line on standard error."""
+    """Print one line on standard error."""
     _write(" ".join(message.splitlines()), sys.stderr)
 
 
@@ -55,7 +56,7 @@ def status(steps: int, episodes: int, rate: float, goal: int, unit: str) -> str:
 def progress_report(
     goal: int, unit: str, earlier_steps: int = 0
 ) -> Iterator[Callable[[int, int], None]]:
-    """Gives a function to call with the steps and episodes so far; it is cheap to call often."""
+    """Yield a function to call with the steps and episodes so far; it is cheap to call often."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn
 

@@ -1,11 +1,11 @@
-"""`gymreplay verify`: are the files as they were written, and the steps as the env gives them?"""
+"""`gymreplay verify`: check a dataset's files, and optionally replay its steps."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -76,7 +76,7 @@ def _replay(folder: "Location", steps: int) -> None:
     say(f"The replay matches in all {counted(outcome.matched, 'step')}.")
 
 
-def _report(difference: "Difference", matched: int, versions: dict[str, Any]) -> None:
+def _report(difference: "Difference", matched: int, versions: Mapping[str, object]) -> None:
     place = f"lane {difference.lane}, episode {difference.episode}, step {difference.step}"
     say(f"The replay differs at {place}, in {difference.field}: {difference.detail}.")
     say(f"{counted(matched, 'step')} matched before it.")

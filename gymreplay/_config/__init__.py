@@ -1,1 +1,1 @@
-"""A config: a file becomes a document, then checked settings. Nothing here makes an env."""
+"""Reads a YAML config into validated settings. Nothing here makes an env or imports user code."""

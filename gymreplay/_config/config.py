@@ -1,4 +1,4 @@
-"""The one way in for a config: a file, a shipped name or a dict, to checked settings."""
+"""Loads a config from a file, a shipped name or a dict, and explains validation errors."""
 
 import os
 import reprlib
@@ -22,9 +22,9 @@ from gymreplay._errors import ConfigError
 if TYPE_CHECKING:
     from gymreplay._datasets.filesystem.locations import Location
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, object]
 
-# What pydantic's errors ask for, in our words. Braces are filled from the error's context.
+# What each kind of pydantic error expects. Braces are filled from the error's context.
 _WANTED = {
     "int_type": "a whole number, such as 20000, 2e4 or 20k",
     "float_type": "a number",
@@ -42,7 +42,7 @@ _WANTED = {
     "less_than_equal": "at most {le}",
     "less_than": "below {lt}",
 }
-# Where a setting has several forms, pydantic's errors each tell of only one.
+# For a setting with several forms, each of pydantic's errors names only one.
 _FORMS: dict[KeyPath, str] = {
     ("buffer", "kind"): f"one of {', '.join(VIEWS)}",
     ("buffer", "compress"): "true, false or auto",
@@ -52,14 +52,14 @@ _FORMS: dict[KeyPath, str] = {
 
 @dataclass(frozen=True)
 class Config:
-    """Checked settings, and where each was written."""
+    """Validated settings, and where each was written."""
 
     settings: Settings
     places: Places
 
     @property
     def output(self) -> "Location | None":
-        """As text it is fit for messages: a relative path stays so, and a URI hides its keys."""
+        """Its text suits messages: a relative path stays relative, and a URI hides credentials."""
         output = self.settings.output
         if output is None:
             return None
@@ -79,11 +79,11 @@ class Config:
 
     def resolved(self) -> dict[str, Any]:
         """JSON data with every default filled in. It is itself a config."""
-        data: dict[str, Any] = _plain(self.settings.model_dump(), describe=True)
+        data: dict[str, Any] = _plain(self.settings.model_dump(), as_json=True)
         return data
 
     def for_provenance(self) -> dict[str, Any]:
-        """As `resolved`, without the keys that the output's URI may have."""
+        """Like `resolved`, without any credentials in the output's URI."""
         if self.settings.output is None:
             return self.resolved()
         from gymreplay._datasets.filesystem.locations import without_secrets
@@ -92,7 +92,7 @@ class Config:
 
 
 def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
-    """Read and check a config, or raise a ConfigError that says where it is wrong."""
+    """Read and validate a config, or raise a ConfigError that says where it is wrong."""
     size = SizeCounter()
     if isinstance(source, Mapping):
         try:
@@ -109,7 +109,7 @@ def load_config(source: Source, overrides: Iterable[str] = ()) -> Config:
     if not isinstance(data, dict):
         raise places.error((), "must be a mapping of settings, such as `env: {id: CartPole-v1}`")
 
-    # Keys that start with x- are the user's own: a home for anchors.
+    # Keys that start with x- are ignored, so that users can define anchors there.
     data = {key: value for key, value in data.items() if not str(key).startswith("x-")}
     apply_overrides(data, overrides, places, size)
     typed = places.by_path.get(("output",))
@@ -128,7 +128,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def _find(name: str) -> tuple[Path, str]:
-    """The file, and what to call it. The user's own file wins over a shipped one."""
+    """The file, and its name for messages. The user's own file wins over a shipped one."""
     path = Path(os.path.expanduser(name))
     shipped = shipped_configs()
     if os.path.exists(path) and not os.path.isdir(path):
@@ -140,19 +140,19 @@ def _find(name: str) -> tuple[Path, str]:
     raise ConfigError(f"{name} {problem}, nor the name of a shipped config; {hint}")
 
 
-def _plain(value: Any, describe: bool = False) -> Any:
-    """A copy made of dicts and lists. With `describe`, other objects give way to their repr."""
+def _plain(value: object, as_json: bool = False) -> Any:
+    """A copy made of dicts and lists. With `as_json`, other objects become their repr."""
     if isinstance(value, Mapping):
         return {
-            str(key) if describe else key: _plain(inner, describe) for key, inner in value.items()
+            str(key) if as_json else key: _plain(inner, as_json) for key, inner in value.items()
         }
-    if isinstance(value, list) or (describe and isinstance(value, tuple)):
-        return [_plain(inner, describe) for inner in value]
+    if isinstance(value, list) or (as_json and isinstance(value, tuple)):
+        return [_plain(inner, as_json) for inner in value]
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if describe and not isinstance(value, str | int | float | None):
+    if as_json and not isinstance(value, str | int | float | None):
         return repr(value)
     return value
 
@@ -163,8 +163,8 @@ def _explain(error: ErrorDetails, places: Places) -> ConfigError:
         path = ("buffer", *path[2:])  # pydantic puts the kind in between
     context = error.get("ctx", {})
 
-    if error["type"] == "refusal":
-        return places.error((*path, *context["path"]), context["complaint"])
+    if error["type"] == "setting_error":
+        return places.error((*path, *context["path"]), context["problem"])
     if error["type"] == "union_tag_invalid":
         kind, shown = context["tag"], reprlib.repr(context["tag"])
         return places.error((*path, "kind"), f"cannot be {shown}; {suggest(kind, VIEWS)}")

@@ -1,7 +1,7 @@
-"""`key.path=value` changes to a config's data, made before it is checked."""
+"""Applies `key.path=value` overrides to a config's data, before it is validated."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import Any
 
@@ -14,8 +14,8 @@ from gymreplay._errors import ConfigError
 ORIGIN = "override"
 MAX_OVERRIDES = 1_000
 
-# Setting one of these takes the place of the file's other.
-_RIVALS: dict[KeyPath, str] = {
+# Overriding one of these removes the setting that it excludes.
+_EXCLUDES: dict[KeyPath, str] = {
     ("run", "steps"): "episodes",
     ("run", "episodes"): "steps",
     ("policy", "factory"): "function",
@@ -23,7 +23,7 @@ _RIVALS: dict[KeyPath, str] = {
 
 
 def apply_overrides(
-    data: dict[Any, Any], overrides: Iterable[str], places: Places, size: SizeCounter
+    data: dict[str, object], overrides: Iterable[str], places: Places, size: SizeCounter
 ) -> None:
     """Change `data` in place. Numbers in a path count the entries of a list from 0."""
     given = list(islice(overrides, MAX_OVERRIDES + 1))
@@ -38,7 +38,7 @@ def apply_overrides(
         _apply(data, override, places, size)
 
 
-def _apply(data: dict[Any, Any], override: str, places: Places, size: SizeCounter) -> None:
+def _apply(data: dict[str, object], override: str, places: Places, size: SizeCounter) -> None:
     name, equals, text = override.partition("=")
     keys = name.strip().split(".")
     if not equals or not all(keys):
@@ -60,17 +60,17 @@ def _apply(data: dict[Any, Any], override: str, places: Places, size: SizeCounte
 
     _forget(_entry(section, key), path, places)
     value = read_value(text.strip(), path, places, ORIGIN, size)
-    for rival in _displaced(section, path, value):
-        if places.origin((*path[:-1], rival)) != ORIGIN or rival == "function":
-            section.pop(rival, None)
+    for other in _excluded(section, path, value):
+        if places.origin((*path[:-1], other)) != ORIGIN or other == "function":
+            section.pop(other, None)
     section[key] = value
 
 
-def _entry(section: Any, key: Any) -> Any:
-    return section[key] if isinstance(section, list) else section.get(key)
+def _entry(section: Any, key: str | int) -> object:
+    return section.get(key) if isinstance(section, dict) else section[key]
 
 
-def _forget(value: Any, path: KeyPath, places: Places) -> None:
+def _forget(value: object, path: KeyPath, places: Places) -> None:
     """Drop the places of a value that is being replaced, and of everything in it."""
     places.by_path.pop(path, None)
     if isinstance(value, dict | list):
@@ -78,7 +78,7 @@ def _forget(value: Any, path: KeyPath, places: Places) -> None:
             _forget(inner, (*path, key), places)
 
 
-def _key_in(section: Any, word: str, path: KeyPath) -> Any:
+def _key_in(section: Collection[object], word: str, path: KeyPath) -> str | int:
     number = int(word) if word.isdecimal() and len(word) <= MAX_DIGITS else None
     if not isinstance(section, list):
         return number if number is not None and number in section else word
@@ -90,7 +90,8 @@ def _key_in(section: Any, word: str, path: KeyPath) -> Any:
     )
 
 
-def _as_section(value: Any, path: KeyPath) -> Any:
+def _as_section(value: object, path: KeyPath) -> object:
+    """Expand a shorthand, so that a key can be set below it."""
     if isinstance(value, dict | list):
         return value
     if value is None or (value is True and path == ("buffer", "priority")):
@@ -103,12 +104,12 @@ def _as_section(value: Any, path: KeyPath) -> Any:
     raise ConfigError(f"{ORIGIN}: {dotted(path)} is a single value, with no settings below it")
 
 
-def _displaced(section: Any, path: KeyPath, value: Any) -> list[str]:
-    """The settings beside `path` that make no sense once it has this value."""
+def _excluded(section: object, path: KeyPath, value: object) -> list[str]:
+    """The settings beside `path` that conflict with this value."""
     if not isinstance(section, dict) or value is None:
         return []
-    if path in _RIVALS:
-        return [_RIVALS[path]]
+    if path in _EXCLUDES:
+        return [_EXCLUDES[path]]
     old, new = kind_of(section), kind_of({"kind": value})
     if path == ("buffer", "kind") and old in VIEWS and new in VIEWS:
         return [name for name in view_arguments(old) if name not in view_arguments(new)]

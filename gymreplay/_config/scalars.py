@@ -1,6 +1,6 @@
-"""Single values as people write them: 1e6, 1M, "0.99", Yes, Transitions.
+"""Parses and converts values as people write them: 1e6, 1M, "0.99", Yes, Transitions.
 
-YAML 1.1, which PyYAML follows, reads 1e6 as text, 010 as eight and 1:30 as ninety. We do not.
+YAML 1.1, which PyYAML follows, would read 1e6 as text, 010 as eight and 1:30 as ninety.
 """
 
 import math
@@ -11,7 +11,7 @@ import typing
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from typing import Annotated, Any, Literal, SupportsFloat
+from typing import Annotated, Literal, SupportsFloat
 
 import numpy as np
 
@@ -27,7 +27,7 @@ _DIGITS = rf"[0-9](?:_?[0-9]){{0,{MAX_DIGITS - 1}}}"
 NUMBER = re.compile(
     rf"[-+]?(?:{_DIGITS}(?:\.(?:{_DIGITS})?)?|\.{_DIGITS})(?:[eE][-+]?[0-9]{{1,3}})?"
 )
-# With one comma only, 1,000 could as well be a decimal number.
+# At least two commas, since 1,000 could be a decimal number.
 GROUPED = re.compile(r"[0-9]{1,3}(?:,[0-9]{3}){2,5}")
 INFINITY = re.compile(r"[-+]?\.?[iI][nN][fF]")
 _TOO_MANY_DIGITS = re.compile(
@@ -35,7 +35,7 @@ _TOO_MANY_DIGITS = re.compile(
 )
 
 # How Gymnasium annotates numbers.
-_PLAIN_TYPES: dict[Any, type] = {np.floating: float, np.integer: int, SupportsFloat: float}
+_PLAIN_TYPES: dict[object, type] = {np.floating: float, np.integer: int, SupportsFloat: float}
 
 
 class LimitExceeded(Exception):
@@ -65,8 +65,8 @@ def read_scalar(text: str) -> object:
     return float(number)
 
 
-def convert(value: Any, annotation: Any) -> Any:
-    """`value` as the annotated type if it is a way to write one, else unchanged."""
+def convert(value: object, annotation: object) -> object:
+    """Convert `value` to the annotated type if it spells one; otherwise return it unchanged."""
     options = _options(annotation)
     if isinstance(value, list | dict):
         return _convert_entries(value, options)
@@ -76,8 +76,8 @@ def convert(value: Any, annotation: Any) -> Any:
                 return option
         if str in options:
             return value
-        if bool in options:
-            value = FLAGS.get(value.strip().lower(), value)
+        if bool in options and value.strip().lower() in FLAGS:
+            return FLAGS[value.strip().lower()]
         if float in options and INFINITY.fullmatch(value):
             return float(value.replace(".", ""))
     if isinstance(value, bool) or not (int in options or float in options):
@@ -90,33 +90,33 @@ def convert(value: Any, annotation: Any) -> Any:
     return float(number) if float in options else value
 
 
-def instead_of_text(annotation: Any) -> str | None:
-    """What the annotation asks for, if that is only ever a number or a flag."""
-    names = {int: "a whole number", float: "a number", bool: "true or false"}
+def expected_non_text(annotation: object) -> str | None:
+    """Describe the annotation for a message, if it allows only numbers and flags."""
+    names: dict[object, str] = {int: "a whole number", float: "a number", bool: "true or false"}
     options = [option for option in _options(annotation) if option is not types.NoneType]
     if not all(isinstance(option, type) and option in names for option in options):
         return None
     return " or ".join(names[option] for option in options) or None
 
 
-def _convert_entries(value: list[Any] | dict[Any, Any], options: Sequence[Any]) -> Any:
-    held = {typing.get_origin(each): typing.get_args(each) for each in options}
+def _convert_entries(value: list[object] | dict[str, object], options: Sequence[object]) -> object:
+    containers = {typing.get_origin(each): typing.get_args(each) for each in options}
     if isinstance(value, dict):
-        inner = held.get(dict) or held.get(Mapping)
+        inner = containers.get(dict) or containers.get(Mapping)
         return {key: convert(each, inner[-1]) for key, each in value.items()} if inner else value
-    if tuple in held:
-        inner = held[tuple]
+    if tuple in containers:
+        inner = containers[tuple]
         if inner[-1:] == (...,):
             inner = inner[:1] * len(value)
         return tuple(map(convert, value, inner) if len(inner) == len(value) else value)
     for origin in (list, Sequence, Collection, Iterable):
-        if held.get(origin):
-            return [convert(each, held[origin][0]) for each in value]
+        if containers.get(origin):
+            return [convert(each, containers[origin][0]) for each in value]
     return value
 
 
-def _options(annotation: Any) -> Sequence[Any]:
-    """The types and literal values that an annotation admits."""
+def _options(annotation: object) -> Sequence[object]:
+    """The types and literal values that an annotation allows."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return [option for each in typing.get_args(annotation) for option in _options(each)]
     if typing.get_origin(annotation) is Annotated:

@@ -18,6 +18,7 @@ from pydantic import (
     model_serializer,
     model_validator,
 )
+from pydantic.config import JsonDict
 from pydantic_core import PydanticCustomError
 
 from gymreplay import Episodes, Sequences, Transitions, Unrolls
@@ -30,43 +31,44 @@ MAX_ENVS = 65_536
 MAX_WORKERS = 10_000
 MAX_PROCESSES = 4_096  # On one machine.
 
-VIEWS: dict[str, type[Any]] = {
+VIEWS: dict[str, type[Transitions | Sequences | Episodes | Unrolls]] = {
     "transitions": Transitions,
     "sequences": Sequences,
     "episodes": Episodes,
     "unrolls": Unrolls,
 }
-# To Ray, cpu would be a resource of the user's own, and a task would wait for it for ever.
+# Ray would take "cpu" for a custom resource, and a task would wait for it forever.
 _RAY_RESOURCES = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
 
 Count = Annotated[int, Field(ge=1, le=2**62)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-def refusal(complaint: str, *path: str | int) -> PydanticCustomError:
-    """An error in our own words about a key below the one that is being checked."""
-    return PydanticCustomError("refusal", "{complaint}", {"complaint": complaint, "path": path})
+def _error(problem: str, *path: str | int) -> PydanticCustomError:
+    """A validation error about the key at `path`, relative to the value being validated."""
+    return PydanticCustomError("setting_error", "{problem}", {"problem": problem, "path": path})
 
 
 class Section(BaseModel):
-    """A mapping of settings. Types are strict, once `convert` has read other spellings."""
+    """A mapping of settings. Types are strict, after `convert` has parsed spellings such as 1M."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-    key: ClassVar[str | None] = None  # where in a config it stands
-    shorthand: ClassVar[str | None] = None  # the setting that a lone word stands for
+    key: ClassVar[str | None] = None  # Its key in a config.
+    shorthand: ClassVar[str | None] = None  # The setting that a plain string stands for.
 
     @model_validator(mode="before")
     @classmethod
-    def _read_section(cls, data: Any) -> Any:
-        data = cls.spelled_out(data)
+    def _read_section(cls, data: object) -> object:
+        if isinstance(data, str) and cls.shorthand:
+            return {cls.shorthand: data}
         for key in data if isinstance(data, dict) else ():
             if key not in cls.model_fields:
-                raise refusal(cls.unknown(str(key)), key)
-        return data
+                raise _error(cls.unknown(str(key)), key)
+        return {} if data is None else data
 
     @field_validator("*", mode="before")
     @classmethod
-    def _read_value(cls, value: Any, info: ValidationInfo) -> Any:
+    def _read_value(cls, value: object, info: ValidationInfo) -> object:
         field = cls.model_fields[str(info.field_name)]
         if field.default_factory in (list, dict) and value is None:
             return field.get_default(call_default_factory=True)
@@ -75,14 +77,8 @@ class Section(BaseModel):
         return convert(value, field.annotation)
 
     @classmethod
-    def spelled_out(cls, data: Any) -> Any:
-        """The long form of an empty or shortened section."""
-        if isinstance(data, str) and cls.shorthand:
-            return {cls.shorthand: data}
-        return {} if data is None else data
-
-    @classmethod
     def unknown(cls, key: str) -> str:
+        """The message for an unknown key."""
         hint = suggest(key, cls.model_fields)
         homes = [each.key for each in Section.__subclasses__() if key in each.model_fields]
         if any(homes) and hint.startswith("choose"):
@@ -100,11 +96,11 @@ class Call(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_entry(cls, entry: Any) -> Any:
+    def _read_entry(cls, entry: object) -> object:
         if isinstance(entry, str):
             return {"name": entry}
         if not isinstance(entry, dict) or len(entry) != 1:
-            raise refusal("must be one name, with its arguments below it: `- name: {key: value}`")
+            raise _error("must be one name, with its arguments below it: `- name: {key: value}`")
         [(name, arguments)] = entry.items()
         return {"name": str(name), "arguments": arguments}
 
@@ -121,7 +117,7 @@ class BufferSettings(Section):
 
     kind: str = Field(
         default="transitions",
-        description="The view: what a sampled item is. Its arguments stand beside it.",
+        description="The view: what a sampled item is. Its arguments go beside it.",
     )
     capacity: Count | None = Field(
         default=1_000_000,
@@ -162,7 +158,7 @@ class BufferSettings(Section):
 
     @field_validator("device", "dtype")
     @classmethod
-    def _in_any_case(cls, word: str | None) -> str | None:
+    def _lower_case(cls, word: str | None) -> str | None:
         return word and word.strip().lower()
 
     @classmethod
@@ -178,8 +174,8 @@ def view_arguments(kind: str) -> list[str]:
     return [field.name for field in dataclasses.fields(VIEWS[kind]) if field.init]
 
 
-def kind_of(buffer: Any) -> str:
-    """The kind that a buffer section asks for, before or after it has been checked."""
+def kind_of(buffer: object) -> str:
+    """The kind that a buffer section asks for, before or after validation."""
     if isinstance(buffer, BufferSettings):
         return buffer.kind
     kind = buffer.get("kind") if isinstance(buffer, Mapping) else buffer
@@ -209,9 +205,13 @@ else:
 
 
 def _never_both(*keys: str) -> ConfigDict:
-    """Tells the JSON Schema what a section's own validator checks."""
-    given: Any = {"not": {"enum": [None, "None"]}}
-    both: Any = {"type": "object", "required": list(keys), "properties": dict.fromkeys(keys, given)}
+    """Make the JSON Schema reject these keys together, as the section's validator does."""
+    given: JsonDict = {"not": {"enum": [None, "None"]}}
+    both: JsonDict = {
+        "type": "object",
+        "required": list(keys),
+        "properties": dict.fromkeys(keys, given),
+    }
     return ConfigDict(json_schema_extra={"not": both})
 
 
@@ -244,9 +244,9 @@ class EnvSettings(Section):
 
     @classmethod
     def unknown(cls, key: str) -> str:
-        complaint = super().unknown(key)
-        is_like_none = "; choose from" in complaint
-        return complaint + ("; the env's own arguments go under kwargs" if is_like_none else "")
+        problem = super().unknown(key)
+        has_no_match = "; choose from" in problem
+        return problem + ("; the env's own arguments go under kwargs" if has_no_match else "")
 
 
 class RecordSettings(Section):
@@ -276,7 +276,7 @@ class RecordSettings(Section):
 
 
 class PolicySettings(Section):
-    """Who acts: a `function` of the observation, or a `factory` that makes one."""
+    """The policy: a `function` of the observation, or a `factory` that makes one."""
 
     model_config = _never_both("function", "factory")
     key = "policy"
@@ -301,9 +301,9 @@ class PolicySettings(Section):
     @model_validator(mode="after")
     def _one_source(self) -> "PolicySettings":
         if self.function and self.factory:
-            raise refusal("takes a function or a factory, not both")
+            raise _error("takes a function or a factory, not both")
         if self.kwargs and not self.factory:
-            raise refusal("are for a factory; name one in policy.factory", "kwargs")
+            raise _error("are for a factory; name one in policy.factory", "kwargs")
         return self
 
 
@@ -350,7 +350,7 @@ class RunSettings(Section):
     timeout_seconds: Annotated[float, Field(gt=0)] | None = Field(
         default=1800.0,
         description="A worker that takes this long to make its env, or to take a step, has hung "
-        "and is replaced. null waits for ever.",
+        "and is replaced. null waits forever.",
     )
 
     @property
@@ -363,24 +363,24 @@ class RunSettings(Section):
 
     @property
     def has_workers(self) -> bool:
-        """Otherwise the command's own process records."""
+        """Without workers, the command's own process records."""
         return self.workers > 1 or self.engine != "local"
 
     @field_validator("resources")
     @classmethod
-    def _by_rays_names(cls, written: dict[str, float]) -> dict[str, float]:
+    def _use_ray_names(cls, written: dict[str, float]) -> dict[str, float]:
         resources: dict[str, float] = {}
         for key, amount in written.items():
             name = _RAY_RESOURCES.get(key.lower(), key)
             if name in resources:
-                raise refusal(f"sets {name} a second time; keep one", key)
+                raise _error(f"sets {name} a second time; keep one", key)
             resources[name] = amount
         return resources
 
     @model_validator(mode="after")
     def _one_goal(self) -> "RunSettings":
         if self.steps and self.episodes:
-            raise refusal("does not go with run.steps; give one of them, not both", "episodes")
+            raise _error("does not go with run.steps; give one of them, not both", "episodes")
         return self
 
 
@@ -390,12 +390,12 @@ class Settings(Section):
     model_config = ConfigDict(validate_default=True)
 
     env: EnvSettings = Field(
-        description="The environment, before the wrappers. A lone word is its id."
+        description="The environment, before the wrappers. A string is its id."
     )
     wrappers: list[Call] = Field(
         default_factory=list,
         max_length=MAX_CALLS,
-        description="Applied to each env, innermost first: ours by name, anyone's as module:Class"
+        description="Applied to each env, innermost first: built-in by name, others as module:Class"
         " or file.py:Class. The recorder is added for you.",
     )
     record: RecordSettings = Field(  # type: ignore[assignment]
@@ -404,11 +404,11 @@ class Settings(Section):
     )
     buffer: AnyBuffer = Field(  # type: ignore[assignment]
         default_factory=dict,
-        description="The replay buffer, and how it is sampled. A lone word is its kind.",
+        description="The replay buffer, and how it is sampled. A string is its kind.",
     )
     policy: PolicySettings = Field(  # type: ignore[assignment]
         default_factory=dict,
-        description="Who acts in gymreplay record: random, module:name, file.py:name, or a "
+        description="The policy of gymreplay record: random, module:name, file.py:name, or a "
         "factory.",
     )
     run: RunSettings = Field(  # type: ignore[assignment]
@@ -417,7 +417,7 @@ class Settings(Section):
     )
     agent: dict[str, Any] = Field(
         default_factory=dict,
-        description="Anything, for your own loop: gr.read_config gives it back.",
+        description="Anything, for your own loop: gr.read_config returns it.",
     )
     output: Annotated[str, Field(min_length=1)] | None = Field(
         default=None,
@@ -427,13 +427,13 @@ class Settings(Section):
 
     @field_validator("output")
     @classmethod
-    def _as_meant(cls, output: str | None) -> str | None:
+    def _check_output(cls, output: str | None) -> str | None:
         if found := re.search(r"^\$\w+|\$\{[^}]*\}", output or ""):
             fix = "write the path out, or let the shell do it with output=PATH"
-            raise refusal(f"has {found[0]}, but a config has no variables; {fix}")
+            raise _error(f"has {found[0]}, but a config has no variables; {fix}")
         if found := re.search(r"[\x00-\x1f]", output or ""):
             fix = "a path with backslashes needs single quotes or none"
-            raise refusal(f"has the control character {found[0]!r}; {fix}")
+            raise _error(f"has the control character {found[0]!r}; {fix}")
         return output
 
     @model_validator(mode="after")
@@ -444,7 +444,7 @@ class Settings(Section):
         path = ("run", "workers") if workers > 1 else ("env", "num_envs")
         for noun, count, most in ("envs", envs, MAX_ENVS), ("processes", processes, MAX_PROCESSES):
             if count > most:
-                raise refusal(f"makes {count:,} {noun} on one machine; the most is {most:,}", *path)
+                raise _error(f"makes {count:,} {noun} on one machine; the limit is {most:,}", *path)
         return self
 
 

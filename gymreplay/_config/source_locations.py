@@ -13,13 +13,13 @@ from gymreplay._errors import ConfigError, GymReplayError
 
 KeyPath = tuple[str | int, ...]
 
-# How constructors say that they do not like their arguments.
-_REFUSALS = (GymReplayError, GymnasiumError, TypeError, ValueError, AssertionError)
+# What constructors raise for bad arguments.
+_ARGUMENT_ERRORS = (GymReplayError, GymnasiumError, TypeError, ValueError, AssertionError)
 
 
 @dataclass(frozen=True)
 class Place:
-    """`origin` is "pong.yaml:4" or "command line"; `text` is a scalar as it was typed."""
+    """`origin` is "pong.yaml:4" or "override"; `text` is a scalar as it was typed."""
 
     origin: str
     text: str | None = None
@@ -27,7 +27,7 @@ class Place:
 
 @dataclass(frozen=True)
 class Places:
-    """The places of one config's keys. `folder` holds its file, if it has one."""
+    """Where each key of one config was written. `folder` holds its file, if it has one."""
 
     name: str
     folder: Path | None = None
@@ -40,18 +40,18 @@ class Places:
                 return self.by_path[path[:end]].origin
         return self.name
 
-    def error(self, path: KeyPath, complaint: str) -> ConfigError:
-        """`complaint` completes a sentence that starts with the key: "is missing"."""
-        return ConfigError(f"{self.origin(path)}: {dotted(path) or 'the config'} {complaint}")
+    def error(self, path: KeyPath, problem: str) -> ConfigError:
+        """`problem` completes a sentence that starts with the key: "is missing"."""
+        return ConfigError(f"{self.origin(path)}: {dotted(path) or 'the config'} {problem}")
 
     @contextmanager
     def blame(self, *path: str | int) -> Iterator[None]:
-        """Report a constructor's refusal as a mistake in this part of the config."""
+        """Turn a constructor's error into a ConfigError that points at this key."""
         try:
             yield
         except ConfigError:
             raise
-        except _REFUSALS as error:
+        except _ARGUMENT_ERRORS as error:
             reason = " ".join(str(error).split()) or _where_raised(error)
             # A reason that starts with an argument's name gets that argument's line.
             origin = self.origin((*path, reason.split()[0].rstrip(":")))
@@ -69,7 +69,7 @@ def dotted(path: KeyPath) -> str:
 
 
 def suggest(word: object, known: Iterable[str]) -> str:
-    """The fix for a name that is not known: the nearest one, or else all of them."""
+    """A hint for an unknown name: the closest match, or else all known names."""
     names = list(known)
     nearest = get_close_matches(str(word).lower(), names, n=1, cutoff=0.7)
     if nearest:

@@ -107,7 +107,7 @@ class _Loader(yaml.BaseLoader):
         super().__init__(text)
         self._size, self._depth = SizeCounter(), 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """Stop at a limit, without parsing the rest."""
         self._depth += 1
         self.peek_event()  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""YAML runs: a file becomes a document, then settings, then an env and a buffer, then a dataset."""
+"""Runs a config: builds its env, buffer and policy, and records into a dataset."""
 
 from gymreplay._runs.build import from_config, read_config
 

@@ -1,4 +1,4 @@
-"""From a config to a recording env and its buffer."""
+"""Builds a recording env and its buffer from a config."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +15,9 @@ from gymreplay._runs.callables import fit_arguments, snake_case
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay.wrappers import Record, RecordVector
 
-TRANSFORMS: dict[str, Callable[..., Any]] = {
+Recorder = Record | RecordVector
+
+TRANSFORMS: dict[str, Callable[..., object]] = {
     snake_case(transform.__name__): transform
     for transform in (
         gr.Absorbing,
@@ -59,14 +61,17 @@ def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
     return recorder, buffer
 
 
-def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Any:
+def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Recorder:
     """`env`, wrapped so that it records into `buffer`."""
-    wrapper: Any = RecordVector if isinstance(env, VectorEnv) else Record
     arguments = config.settings.record.model_dump(exclude_defaults=True)
-    # This is also when the buffer's transforms first meet the env's spaces.
-    suspect = "buffer" if config.settings.buffer.transforms else "env"
-    with config.places.blame("record" if arguments else suspect):
-        recorder = wrapper(env, buffer, **arguments)
+    # This also checks the buffer's transforms against the env's spaces.
+    section = "buffer" if config.settings.buffer.transforms else "env"
+    with config.places.blame("record" if arguments else section):
+        recorder = (
+            RecordVector(env, buffer, **arguments)
+            if isinstance(env, VectorEnv)
+            else Record(env, buffer, **arguments)
+        )
     core_of(buffer).note({"config": config.for_provenance()})
     return recorder
 
@@ -75,7 +80,7 @@ def make_buffer(config: Config, *, in_memory: bool = False) -> gr.ReplayBuffer:
     settings, places = config.settings.buffer, config.places
     arguments = dict(settings)
     kind = arguments.pop("kind")
-    of_view = {name: arguments.pop(name) for name in view_arguments(kind)}
+    view_kwargs = {name: arguments.pop(name) for name in view_arguments(kind)}
     arguments["transforms"] = [
         _make_transform(config, call, ("buffer", "transforms", index))
         for index, call in enumerate(settings.transforms)
@@ -84,7 +89,7 @@ def make_buffer(config: Config, *, in_memory: bool = False) -> gr.ReplayBuffer:
     if settings.seed is None:
         arguments["seed"] = config.settings.run.seed
     with places.blame("buffer"):
-        view = VIEWS[kind](**of_view)
+        view = VIEWS[kind](**view_kwargs)
         with blame_output(config):
             path = None if in_memory or config.output is None else config.settings.output
             return gr.ReplayBuffer(view=view, path=path, **arguments)
@@ -109,7 +114,7 @@ def _make_priority(config: Config) -> gr.Prioritized | None:
         return gr.Prioritized(**kwargs)
 
 
-def _make_transform(config: Config, call: Call, path: KeyPath) -> Any:
+def _make_transform(config: Config, call: Call, path: KeyPath) -> object:
     path = (*path, call.name)
     transform = TRANSFORMS.get(snake_case(call.name))
     if transform is None:

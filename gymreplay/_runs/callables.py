@@ -1,4 +1,4 @@
-"""Finding the classes and functions that a config names, and fitting its arguments to them."""
+"""Imports the classes and functions that a config names, and converts their arguments."""
 
 import hashlib
 import importlib
@@ -15,12 +15,14 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from gymreplay._config.scalars import convert, instead_of_text
+from gymreplay._config.scalars import convert, expected_non_text
 from gymreplay._config.source_locations import KeyPath, Places, suggest
+
+Arguments = dict[str, Any]  # Keyword arguments, which can hold a user's own values.
 
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 # What a parameter with no annotation takes, by the type of its default.
-_LIKE_DEFAULT: dict[type, Any] = {bool: bool, int: int | float, float: float}
+_LIKE_DEFAULT: dict[type, object] = {bool: bool, int: int | float, float: float}
 
 
 def snake_case(name: str) -> str:
@@ -38,12 +40,12 @@ def expose_user_modules(places: Places) -> None:
 
 
 def import_callable(reference: str, path: KeyPath, places: Places) -> Callable[..., Any]:
-    """What "module:name" or "file.py:name" refers to. A fault in that code keeps its traceback."""
+    """What "module:name" or "file.py:name" refers to. Errors in that code keep their traceback."""
     source, _, name = reference.strip().rpartition(":")
     if not source or not name:
         raise places.error(path, f'must be "module:name" or "file.py:name", not {reference!r}')
     expose_user_modules(places)
-    found: Any
+    found: object
     if source.endswith(".py"):
         found = import_file(source, search_folders(places))
         if found is None:
@@ -73,7 +75,7 @@ def import_module(name: str, path: KeyPath, places: Places) -> ModuleType:
 
 
 def import_file(name: str, folders: Sequence[Path]) -> ModuleType | None:
-    """From the first of the folders that has it; None if none does."""
+    """Import a file from the first folder that has it. Returns None if none does."""
     candidates = [folder / os.path.expanduser(name) for folder in folders]
     file = next((each.resolve() for each in candidates if each.is_file()), None)
     if file is None:
@@ -97,8 +99,8 @@ def import_file(name: str, folders: Sequence[Path]) -> ModuleType | None:
 
 
 def fit_arguments(
-    target: Callable[..., Any], given: Any, path: KeyPath, places: Places, skip: int = 0
-) -> dict[str, Any]:
+    target: Callable[..., object], given: object, path: KeyPath, places: Places, skip: int = 0
+) -> Arguments:
     """`given` as keyword arguments for `target`, after its first `skip` parameters.
 
     Names are checked against the signature. A value that is not a mapping stands for the first
@@ -120,9 +122,9 @@ def fit_arguments(
 
 
 def read_arguments(
-    target: Callable[..., Any], given: Mapping[str, Any], path: KeyPath, places: Places
-) -> dict[str, Any]:
-    """Each value as `target` wants it. Text for a flag is refused: it would count as true."""
+    target: Callable[..., object], given: Mapping[str, object], path: KeyPath, places: Places
+) -> Arguments:
+    """Convert each value to its parameter's type. Text for a flag would be true, so it raises."""
     hints = type_hints_of(target)
     defaults = {parameter.name: parameter.default for parameter in parameters_of(target)}
     arguments = {}
@@ -130,26 +132,27 @@ def read_arguments(
         value = convert(written, hints.get(key))
         if isinstance(value, str) and key not in hints:
             value = convert(value, _LIKE_DEFAULT.get(type(defaults.get(key))))
-        if isinstance(value, str) and (wanted := instead_of_text(hints.get(key))):
+        if isinstance(value, str) and (wanted := expected_non_text(hints.get(key))):
             raise places.error((*path, key), f"must be {wanted}, not {reprlib.repr(value)}")
         if isinstance(value, str) and typing.get_origin(hints.get(key)) is Callable:
             fix = "write a class that passes it, and name that as file.py:Class"
             raise places.error((*path, key), f"is a function, which YAML cannot hold; {fix}")
-        is_in_home = isinstance(value, str) and value.startswith(("~/", f"~{os.sep}"))
-        arguments[key] = os.path.expanduser(value) if is_in_home else value
+        if isinstance(value, str) and value.startswith(("~/", f"~{os.sep}")):
+            value = os.path.expanduser(value)
+        arguments[key] = value
     return arguments
 
 
-def parameter_names(target: Callable[..., Any]) -> list[str]:
+def parameter_names(target: Callable[..., object]) -> list[str]:
     return [parameter.name for parameter in parameters_of(target) if parameter.kind in _BY_NAME]
 
 
-def parameters_of(target: Callable[..., Any]) -> list[inspect.Parameter]:
+def parameters_of(target: Callable[..., object]) -> list[inspect.Parameter]:
     # For a Generic class, such as any wrapper, older Pythons show the signature of __new__.
     is_class = inspect.isclass(target)
     try:
         parameters = list(inspect.signature(_constructor(target)).parameters.values())
-    except ValueError:  # compiled code that does not say
+    except ValueError:  # Compiled code may have no signature.
         return [
             inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL),
             inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD),
@@ -157,10 +160,10 @@ def parameters_of(target: Callable[..., Any]) -> list[inspect.Parameter]:
     return parameters[1:] if is_class else parameters
 
 
-def type_hints_of(target: Callable[..., Any]) -> dict[str, Any]:
-    """Without those that only a type checker can read, which must not cost us the others."""
+def type_hints_of(target: Callable[..., object]) -> dict[str, object]:
+    """Evaluated one by one, since some may use names that only a type checker imports."""
     function = inspect.unwrap(_constructor(target))
-    hints: dict[str, Any] = {}
+    hints: dict[str, object] = {}
     for name, annotation in getattr(function, "__annotations__", {}).items():
         alone = SimpleNamespace(__annotations__={name: annotation})
         with suppress(NameError, TypeError, AttributeError, SyntaxError):
@@ -168,5 +171,5 @@ def type_hints_of(target: Callable[..., Any]) -> dict[str, Any]:
     return hints
 
 
-def _constructor(target: Any) -> Any:
+def _constructor(target: Callable[..., object]) -> Callable[..., object]:
     return target.__init__ if inspect.isclass(target) else target

@@ -15,6 +15,7 @@ from gymreplay._config.config import Config
 from gymreplay._config.settings import Call, EnvSettings
 from gymreplay._config.source_locations import KeyPath, Places, suggest
 from gymreplay._runs.callables import (
+    Arguments,
     fit_arguments,
     import_callable,
     read_arguments,
@@ -22,13 +23,14 @@ from gymreplay._runs.callables import (
 )
 from gymreplay._runs.registry import register_id
 
-AnyEnv = gym.Env[Any, Any] | VectorEnv  # It takes no type arguments before Gymnasium 1.4.
+Env = gym.Env[Any, Any]
+AnyEnv = Env | VectorEnv  # VectorEnv takes no type arguments before Gymnasium 1.4.
 
-PRESETS: dict[str | None, Callable[..., gym.Env[Any, Any]]] = {
+PRESETS: dict[str | None, Callable[..., Env]] = {
     "atari": wrappers.make_atari,
     "dmc": wrappers.make_dmc,
 }
-WRAPPERS: dict[str, Callable[..., Any]] = {
+WRAPPERS: dict[str, Callable[..., Env]] = {
     snake_case(wrapper.__name__): wrapper
     for wrapper in (
         wrappers.AbsorbingState,
@@ -62,9 +64,9 @@ class EnvMaker:
     places: Places
     parent: int = field(default_factory=os.getpid)
 
-    def __call__(self) -> gym.Env[Any, Any]:
+    def __call__(self) -> Env:
         if os.getpid() != self.parent:
-            # A terminal sends Ctrl-C to the workers too; when to stop is the parent's choice.
+            # A terminal sends Ctrl-C to the workers too, but the parent decides when to stop.
             signal.signal(signal.SIGINT, signal.SIG_IGN)
         env = self._unwrapped()
         try:
@@ -75,7 +77,7 @@ class EnvMaker:
             raise
         return env
 
-    def _unwrapped(self) -> gym.Env[Any, Any]:
+    def _unwrapped(self) -> Env:
         settings, places = self.settings, self.places
         for name in ("num_envs", "vectorization_mode", "autoreset_mode"):
             if name in settings.kwargs:
@@ -86,15 +88,15 @@ class EnvMaker:
             kwargs = fit_arguments(preset, settings.kwargs, ("env", "kwargs"), places, skip=1)
             with places.blame("env"):
                 if settings.preset == "atari":  # the rest of its arguments go on to the game
-                    kwargs = self._as_the_env_wants(register_id(settings.id, places), kwargs)
+                    kwargs = self._converted(register_id(settings.id, places), kwargs)
                 return preset(settings.id, **kwargs)
         with places.blame("env", "id"):
             env_id = register_id(settings.id, places)
         with places.blame("env"):
-            return gym.make(env_id, **self._as_the_env_wants(env_id, settings.kwargs))
+            return gym.make(env_id, **self._converted(env_id, settings.kwargs))
 
-    def _as_the_env_wants(self, env_id: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """Only text is read again: the env gets other values, and records them, as they are."""
+    def _converted(self, env_id: str, kwargs: Arguments) -> Arguments:
+        """Convert text to the env's parameter types. Other values are passed on unchanged."""
         text = {key: value for key, value in kwargs.items() if _has_text(value)}
         text = read_arguments(gym.make, text, ("env", "kwargs"), self.places)
         creator = getattr(gym.registry.get(env_id), "entry_point", None)
@@ -103,7 +105,7 @@ class EnvMaker:
             text = read_arguments(creator, text, ("env", "kwargs"), self.places)
         return kwargs | text
 
-    def _wrap(self, env: gym.Env[Any, Any], call: Call, path: KeyPath) -> gym.Env[Any, Any]:
+    def _wrap(self, env: Env, call: Call, path: KeyPath) -> Env:
         path = (*path, call.name)
         if ":" in call.name:
             wrapper = import_callable(call.name, path, self.places)
@@ -125,7 +127,7 @@ class EnvMaker:
         return wrapped
 
 
-def _has_text(value: Any) -> bool:
+def _has_text(value: object) -> bool:
     return isinstance(value, str) or (isinstance(value, list) and any(map(_has_text, value)))
 
 

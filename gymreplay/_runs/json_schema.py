@@ -32,7 +32,7 @@ NOTHING: Schema = {"type": ["null", "string"], "pattern": "^None$"}
 
 _NUMBER_TEXT = rf"^\s*(?:{NUMBER.pattern}|{GROUPED.pattern})\s*[{''.join(SUFFIXES)}]?\s*$"
 _FLOAT_TEXT = rf"{_NUMBER_TEXT}|^{INFINITY.pattern}$"
-_ANYONES = r"^.+:.+$"  # module:Class or file.py:Class
+_IMPORT_PATH = r"^.+:.+$"  # module:Class or file.py:Class
 _VECTOR_ARGUMENTS = ("num_envs", "vectorization_mode", "autoreset_mode")
 
 # What an editor shows for an argument. The key is its name, or Class.name where classes differ.
@@ -69,7 +69,7 @@ _MEANINGS = {
     "FrameStack.size": "Observations in a stack.",
     "Stack.size": "Observations in a stack.",
     "axis": "Stack on a new first axis, on a new last one, or along the channels: (k*C, H, W).",
-    "padding": "What stands before an episode's start: its reset observation, or zero.",
+    "padding": "What comes before an episode's start: its reset observation, or zero.",
     "size": "A frame's [height, width], or one number for both.",
     "grayscale": "Grey frames in place of colour.",
     "Quantize.low": "The value of the lowest level; anything below is clipped.",
@@ -77,7 +77,7 @@ _MEANINGS = {
     "ClipReward.low": "The lowest reward in a batch, before any n-step sum.",
     "ClipReward.high": "The highest reward in a batch, before any n-step sum.",
     "pad": "The largest shift, in pixels.",
-    "channels_last": "Whether images are (H, W, C); by default it is told from their shape.",
+    "channels_last": "Whether images are (H, W, C); by default inferred from their shape.",
     # Presets
     "frame_skip": "Frames that a step lasts; the last two are max-pooled.",
     "noop_max": "A game starts with 1 to this many no-ops; 0 for none.",
@@ -102,12 +102,12 @@ def config_schema() -> Schema:
     shapes["policy"]["properties"]["function"]["examples"] = ["random"]
     shapes["policy"]["examples"] = ["random"]
     shapes["buffer"] = _buffer(definitions)
-    shapes["wrappers"] = _calls("wrapper", WRAPPERS, definitions, skip=1, others=_ANYONES)
+    shapes["wrappers"] = _calls("wrapper", WRAPPERS, definitions, skip=1, others=_IMPORT_PATH)
     shapes["output"] = {"type": ["string", "number", "null"], "minLength": 1}  # a folder named 007
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **_mapping(_fields(Settings.model_fields, shapes), _required(Settings)),
-        "patternProperties": {"^x-": {"description": "Ignored: a home for your anchors."}},
+        "patternProperties": {"^x-": {"description": "Ignored, so you can define anchors here."}},
         "definitions": definitions,
     }
 
@@ -122,7 +122,7 @@ def _required(section: type[Section]) -> list[str]:
 
 
 def _fields(fields: Mapping[str, FieldInfo], shapes: Mapping[str, Schema]) -> dict[str, Schema]:
-    """Each field's schema. `shapes` has those that a type alone does not tell."""
+    """Each field's schema. `shapes` has those that the type alone does not determine."""
     return {
         name: _described(shapes.get(name) or _field(field), field.description, field.default)
         for name, field in fields.items()
@@ -130,7 +130,7 @@ def _fields(fields: Mapping[str, FieldInfo], shapes: Mapping[str, Schema]) -> di
 
 
 def _field(field: FieldInfo) -> Schema:
-    annotation: Any = field.annotation
+    annotation: object = field.annotation
     if field.metadata:
         annotation = Annotated[(annotation, *field.metadata)]
     schema = value_schema(annotation)
@@ -139,7 +139,7 @@ def _field(field: FieldInfo) -> Schema:
     return {"anyOf": [schema, NOTHING]} if field.default_factory is dict else schema
 
 
-def _described(schema: Schema, description: str | None, default: Any = None) -> Schema:
+def _described(schema: Schema, description: str | None, default: object = None) -> Schema:
     notes: Schema = {"description": description} if description else {}
     if isinstance(default, str | int | float | tuple):
         notes["default"] = list(default) if isinstance(default, tuple) else default
@@ -183,7 +183,7 @@ def _buffer(definitions: dict[str, Schema]) -> Schema:
     return {"if": {"type": "object"}, "then": mapping, "else": short}
 
 
-def _preset(name: str, make: Callable[..., Any]) -> Schema:
+def _preset(name: str, make: Callable[..., object]) -> Schema:
     """Other keys than a preset's own go on to gymnasium.make, so none is unknown."""
     arguments, _ = _arguments(make, skip=1, without=_VECTOR_ARGUMENTS)
     chosen = {"preset": {"type": "string", "pattern": any_case(name)}}
@@ -195,7 +195,7 @@ def _preset(name: str, make: Callable[..., Any]) -> Schema:
 
 def _calls(
     noun: str,
-    ours: Mapping[str, Callable[..., Any]],
+    ours: Mapping[str, Callable[..., object]],
     definitions: dict[str, Schema],
     skip: int = 0,
     others: str | None = None,
@@ -205,14 +205,14 @@ def _calls(
     by_pattern: dict[str, Schema] = {}
     for name, target in ours.items():
         arguments, required = _arguments(target, skip)
-        # Undescribed, so that hovering over the name tells of the name.
+        # Without a description, so that hovering over the name shows the name's own.
         first = dict(next(iter(arguments.values()), NOTHING))
         first.pop("description", None)
         forms = [_mapping(arguments, required), first, NOTHING]
         call = {"description": _summary(target), "anyOf": forms}
         named[name] = by_pattern[_respelled(name)] = _define(f"{noun}.{name}", call, definitions)
     if others:
-        by_pattern[others] = {"description": f"Anyone's {noun}, with its arguments."}
+        by_pattern[others] = {"description": f"Any other {noun}, with its arguments."}
     lone_names: list[Schema] = [
         {"enum": list(ours), "enumDescriptions": [_summary(each) for each in ours.values()]},
         {"type": "string", "pattern": "|".join(by_pattern)},
@@ -231,7 +231,7 @@ def _respelled(name: str) -> str:
 
 
 def _arguments(
-    target: Callable[..., Any], skip: int = 0, without: tuple[str, ...] = ()
+    target: Callable[..., object], skip: int = 0, without: tuple[str, ...] = ()
 ) -> tuple[dict[str, Schema], list[str]]:
     """The schema of each named parameter after the first `skip`, and which are required."""
     hints = type_hints_of(target)
@@ -251,7 +251,7 @@ def _arguments(
     return schemas, [each.name for each in parameters if each.default is each.empty]
 
 
-def _summary(target: Callable[..., Any]) -> str:
+def _summary(target: Callable[..., object]) -> str:
     return " ".join((inspect.getdoc(target) or "").partition("\n\n")[0].split())
 
 
@@ -274,7 +274,7 @@ def any_case(*words: str) -> str:
 
 
 def one_of_words(words: Mapping[str, str]) -> Schema:
-    """A choice. The words are offered as they are, with their meanings, and taken in any case."""
+    """A choice. An editor offers the words with their meanings, and accepts any letter case."""
     offered: Schema = {"enum": list(words)}
     if any(words.values()):
         offered["enumDescriptions"] = list(words.values())
@@ -282,7 +282,7 @@ def one_of_words(words: Mapping[str, str]) -> Schema:
 
 
 def _as_written(schema: Schema) -> Schema:
-    """Pydantic's schema, widened."""
+    """Widen pydantic's schema to the spellings that `convert` accepts."""
     kind = schema.get("type")
     if "anyOf" in schema:
         return {"anyOf": [_as_written(option) for option in schema["anyOf"]]}

@@ -5,19 +5,21 @@ import inspect
 import random
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from gymreplay._config.config import Config
 from gymreplay._runs.callables import fit_arguments, import_callable, parameter_names
+from gymreplay._runs.envs import AnyEnv
+from gymreplay._store.layout import Space
 
 # From an observation (a batch of them, on a vector env) to the action and its extras.
-Policy = Callable[[Any], tuple[Any, Mapping[str, Any]]]
+Decision = tuple[object, Mapping[str, object]]
+Policy = Callable[[object], Decision]
 
 
-def make_policy(config: Config, env: Any) -> Policy:
+def make_policy(config: Config, env: AnyEnv) -> Policy:
     """The configured policy for this env, with every random source it may use seeded."""
     settings, places = config.settings.policy, config.places
     seed = config.action_seed
@@ -52,11 +54,11 @@ def make_policy(config: Config, env: Any) -> Policy:
     return lambda obs: _split(act(obs), env.action_space)
 
 
-def _takes_one_argument(act: Callable[..., Any]) -> bool:
+def _takes_one_argument(act: Callable[..., object]) -> bool:
     try:
-        # Not that of a function beneath a decorator, which may supply arguments.
+        # Do not look through decorators, which may supply arguments.
         signature = inspect.signature(act, follow_wrapped=False)
-    except (TypeError, ValueError):  # compiled code that does not say
+    except (TypeError, ValueError):  # Compiled code may have no signature.
         return True
     try:
         signature.bind(None)
@@ -65,18 +67,18 @@ def _takes_one_argument(act: Callable[..., Any]) -> bool:
     return True
 
 
-def _random_policy(action_space: spaces.Space[Any], seed: int) -> Policy:
-    space = _drawable(action_space)
+def _random_policy(action_space: Space, seed: int) -> Policy:
+    space = _sampleable(action_space)
     space.seed(seed)
     return lambda obs: (space.sample(), {})
 
 
-def _drawable(space: spaces.Space[Any]) -> spaces.Space[Any]:
+def _sampleable(space: Space) -> Space:
     """A copy that can be sampled: Box.sample overflows on bounds at the limits of 64 bits."""
     if isinstance(space, spaces.Dict):
-        return spaces.Dict([(key, _drawable(inner)) for key, inner in space.items()])
+        return spaces.Dict([(key, _sampleable(inner)) for key, inner in space.items()])
     if isinstance(space, spaces.Tuple):
-        return spaces.Tuple([_drawable(inner) for inner in space])
+        return spaces.Tuple([_sampleable(inner) for inner in space])
     if not isinstance(space, spaces.Box) or space.low.itemsize < 8:
         return copy.deepcopy(space)
     low, high = space.low.copy(), space.high.copy()
@@ -94,35 +96,36 @@ def _seed_global_generators(seed: int) -> None:
         sys.modules["torch"].manual_seed(seed)
 
 
-def _split(result: Any, space: spaces.Space[Any]) -> tuple[Any, Mapping[str, Any]]:
-    """Tell `(action, extras)` from an action of a Tuple space that happens to end in a Dict."""
-    is_pair = isinstance(result, tuple) and len(result) == 2
-    if is_pair and result[1] is None:  # as from Stable-Baselines3's predict
-        return _without_tensors(result[0]), {}
-    if is_pair and isinstance(result[1], Mapping) and not _has_form(result, space):
-        return _without_tensors(result[0]), result[1]
+def _split(result: object, space: Space) -> Decision:
+    """Split `(action, extras)`, unless it is an action of a Tuple space that ends in a Dict."""
+    if isinstance(result, tuple) and len(result) == 2:
+        action, extras = result
+        if extras is None:  # As from Stable-Baselines3's predict.
+            return _without_tensors(action), {}
+        if isinstance(extras, Mapping) and not _is_nested_like(result, space):
+            return _without_tensors(action), extras
     return _without_tensors(result), {}
 
 
-def _has_form(value: Any, space: spaces.Space[Any]) -> bool:
+def _is_nested_like(value: object, space: Space) -> bool:
     """Whether the value is nested as the space is."""
     if isinstance(space, spaces.Dict):
         if not isinstance(value, Mapping) or value.keys() != space.keys():
             return False
-        return all(_has_form(value[key], inner) for key, inner in space.items())
+        return all(_is_nested_like(value[key], inner) for key, inner in space.items())
     if isinstance(space, spaces.Tuple):
         if not isinstance(value, tuple | list) or len(value) != len(space):
             return False
-        return all(map(_has_form, value, space))
+        return all(map(_is_nested_like, value, space))
     if isinstance(value, tuple | list):
-        return all(_has_form(part, space) for part in value)
+        return all(_is_nested_like(part, space) for part in value)
     return not isinstance(value, Mapping)
 
 
-def _without_tensors(action: Any) -> Any:
+def _without_tensors(action: object) -> object:
     if isinstance(action, Mapping):
         return {key: _without_tensors(part) for key, part in action.items()}
-    if type(action) in (tuple, list):
+    if type(action) is tuple or type(action) is list:
         return type(action)(_without_tensors(part) for part in action)
     if hasattr(action, "detach"):
         return action.detach().cpu().numpy()[()]

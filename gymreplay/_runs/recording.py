@@ -1,4 +1,4 @@
-"""One whole recording: a dataset, new or resumed, that is closed properly however the run ends."""
+"""Records a run in this process, into a new or resumed dataset that is always closed properly."""
 
 import os
 import time
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv
 
@@ -19,7 +18,7 @@ from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.filesystem.lock import LOCK_FILE, Busy, Lock
 from gymreplay._datasets.manifest import holds_dataset, read_manifest
 from gymreplay._errors import ConfigError
-from gymreplay._runs.build import blame_output, make_buffer, make_recorder
+from gymreplay._runs.build import Recorder, blame_output, make_buffer, make_recorder
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
@@ -33,11 +32,12 @@ from gymreplay._runs.workers.watchdog import KILL_SECONDS
 from gymreplay._store.memory_budget import NEVER_FILLS
 
 _PENDING_STEP_SECONDS = 3.0
+_UNSEEN_KEY_WARNING = r"(info|obs_info|ragged)_keys has "
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Iterate over `progress` to record; stop whenever you like. Its tallies include `earlier`."""
+    """Iterate over `progress` to record, and stop at any time. Its counts include `earlier`."""
 
     buffer: ReplayBuffer
     earlier: Tally
@@ -46,33 +46,33 @@ class Recording:
 
 @contextmanager
 def open_recording(config: Config, *, resume: bool = False) -> Iterator[Recording]:
-    """Set a run up. On the way out, what was recorded is written and the env is closed."""
+    """Set up a run. On exit, the recorded steps are written and the env is closed."""
     check_run(config, resume)
     output = config.output
 
     with ExitStack() as outer, ExitStack() as inner:
         outer.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", NEVER_FILLS)  # A run's length is known, and is checked.
+        warnings.filterwarnings("ignore", NEVER_FILLS)  # _require_memory checks this instead.
         env = make_env(config)
         inner.callback(env.close)
 
         if output is not None:
-            outer.enter_context(tidy_output(output, config, resume))
+            outer.enter_context(guard_output(output, config, resume))
         buffer = outer.enter_context(make_buffer(config))
 
         # Counted only now that the buffer has the folder's lock.
         earlier = Tally() if output is None else recorded_in(output)
         if earlier.steps and not resume:
-            raise in_use(config)
+            raise output_exists_error(config)
         rest = rest_of(config, earlier)
         policy = make_policy(rest, env)
         recorder = run_recorder(config, env, buffer, earlier, rest.settings.run.seed)
-        _require_room(config, buffer)
+        _require_memory(config, buffer)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
-        if isinstance(env, AsyncVectorEnv):  # It would wait for ever for an interrupted step.
+        if isinstance(env, AsyncVectorEnv):  # It would wait forever for an interrupted step.
             inner.callback(env.close, timeout=_PENDING_STEP_SECONDS)
-        # A cut that follows a flush is implied, not written, so a resume can tell it from an end.
+        # A cut after a flush is not written, so a resume can tell it from an episode's end.
         inner.callback(buffer.flush)
         progress = (earlier + tally for tally in play(recorder, policy, rest.settings.run))
         yield Recording(buffer, earlier, progress)
@@ -85,7 +85,7 @@ def check_run(config: Config, resume: bool) -> None:
         raise config.places.error(("output",), "is needed for --resume; add output=PATH")
 
 
-def _require_room(config: Config, buffer: ReplayBuffer) -> None:
+def _require_memory(config: Config, buffer: ReplayBuffer) -> None:
     steps, budget = config.settings.run.steps, core_of(buffer).store.budget
     if steps and budget and (shortfall := budget.shortfall(min(steps, buffer.capacity or steps))):
         fix = "lower it (the output keeps every step all the same), or set buffer.storage=disk"
@@ -94,8 +94,10 @@ def _require_room(config: Config, buffer: ReplayBuffer) -> None:
 
 def run_recorder(
     config: Config, env: AnyEnv, buffer: ReplayBuffer, earlier: Tally, seed: int
-) -> Any:
-    """The dataset learns nothing of a resume until its first step, so a refusal is free."""
+) -> Recorder:
+    """Nothing is written before the first step, so a refused resume changes nothing."""
+    # `record` reports unseen keys itself, once for the whole dataset and not for each worker.
+    warnings.filterwarnings("ignore", _UNSEEN_KEY_WARNING)
     core = core_of(buffer)
     before = core.schema
     earlier_config = before.provenance.get("config")
@@ -109,10 +111,10 @@ def run_recorder(
 
 
 @contextmanager
-def tidy_output(output: Location, config: Config, resume: bool) -> Iterator[None]:
-    """Refuses an output that is in use, unless it can be resumed.
+def guard_output(output: Location, config: Config, resume: bool) -> Iterator[None]:
+    """Refuse an output that is in use, unless it can be resumed.
 
-    A run that fails before its first step must not stand in the way of the next try.
+    On exit an output without steps is removed, so that a failed start does not block the next.
     """
     try:
         exists = os.path.lexists(output) if isinstance(output, Path) else output.exists()
@@ -120,7 +122,7 @@ def tidy_output(output: Location, config: Config, resume: bool) -> Iterator[None
     except OSError as error:
         raise config.places.error(("output",), f"cannot be read: {error}") from error
     if is_used and not resume:
-        raise in_use(config)
+        raise output_exists_error(config)
     if is_used and holds_dataset(output):
         _check_resumable(output, config)
     try:
@@ -129,11 +131,11 @@ def tidy_output(output: Location, config: Config, resume: bool) -> Iterator[None
         if not is_used and holds_dataset(output):
             discard_if_empty(output)
         if not exists:
-            with suppress(OSError):  # it has steps
+            with suppress(OSError):  # It is not empty.
                 output.rmdir()
 
 
-def in_use(config: Config) -> ConfigError:
+def output_exists_error(config: Config) -> ConfigError:
     fix = "add --resume to carry on a recording, or choose another with output=PATH"
     return config.places.error(("output",), f"{config.output} already exists; {fix}")
 

@@ -1,4 +1,4 @@
-"""Getting an env's id into Gymnasium's registry, or saying why it is not there."""
+"""Imports the package that registers an env's id, or explains why the id is unknown."""
 
 import importlib.util
 from difflib import get_close_matches
@@ -13,13 +13,13 @@ from gymreplay._optional import require
 from gymreplay._runs.callables import expose_user_modules, import_module
 
 # Packages whose ids exist only once they are imported. Others are named as in "module:Env-v0".
-_REGISTRARS = ("ale_py", "minigrid", "gymnasium_robotics")
+_ENV_PACKAGES = ("ale_py", "minigrid", "gymnasium_robotics")
 _KEY = ("env", "id")
-_MOST_LISTED = 8
+_MAX_LISTED = 8
 
 
 def register_id(written: str, places: Places) -> str:
-    """Imports whatever registers the id, and returns it without its `module:`."""
+    """Import whatever registers the id, and return it without its `module:`."""
     module_name, _, env_id = written.rpartition(":")
     if module_name.endswith(".py"):
         fix = f"write {Path(module_name).stem}:{env_id}, with that file beside the config"
@@ -33,13 +33,13 @@ def register_id(written: str, places: Places) -> str:
     elif env_id.startswith("ALE/"):
         require("ale_py", "atari")
     added = set(gym.registry) - before
-    for package in _REGISTRARS:
+    for package in _ENV_PACKAGES:
         if env_id not in gym.registry and importlib.util.find_spec(package):
             importlib.import_module(package)
     # For a wrong version, Gymnasium has a good message of its own.
     if module is not None and env_id not in gym.registry and not versions_of(env_id):
-        complaint = f"names {env_id}, which importing {module_name} does not register"
-        raise places.error(_KEY, f"{complaint}; {_fix(module, env_id, added)}")
+        problem = f"names {env_id}, which importing {module_name} does not register"
+        raise places.error(_KEY, f"{problem}; {_fix(module, env_id, added)}")
     return env_id
 
 
@@ -65,7 +65,7 @@ def _fix(module: ModuleType, env_id: str, added: set[str]) -> str:
     )
     if own:
         nearest = get_close_matches(env_id, own, n=1, cutoff=0.7)
-        listed = ", ".join(own[:_MOST_LISTED]) + ", ..." * (len(own) > _MOST_LISTED)
+        listed = ", ".join(own[:_MAX_LISTED]) + ", ..." * (len(own) > _MAX_LISTED)
         return f"did you mean {module.__name__}:{nearest[0]}?" if nearest else f"it has {listed}"
     calls = [
         f"{module.__name__}.{name}()"

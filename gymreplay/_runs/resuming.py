@@ -1,9 +1,8 @@
-"""Carrying on a run: what its dataset has so far, whether the env is the same, and new seeds."""
+"""Resuming a run: counts what is recorded, checks that the env is the same, and derives seeds."""
 
 import dataclasses
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from gymreplay._datasets.parquet.segments import read_headers
 from gymreplay._datasets.part_index import read_index
 from gymreplay._datasets.parts import read_part
 from gymreplay._runs.loop import Tally
+from gymreplay._schema import Provenance
 from gymreplay._store.rows import DONE, SPENT, START
 
 # How many copies of the env there are, and how they are run, may change with the machine.
@@ -45,7 +45,7 @@ def rest_of(config: Config, earlier: Tally) -> Config:
 
 
 def derived_seed(seed: int, *key: int) -> int:
-    """Hashed, since the next seed along may be another run's. 31 bits suit every simulator."""
+    """Hashed, since seed + 1 may be another run's seed. Every simulator accepts 31 bits."""
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0]) >> 1
 
 
@@ -54,27 +54,27 @@ def with_run(config: Config, **changes: int) -> Config:
     return dataclasses.replace(config, settings=config.settings.model_copy(update={"run": run}))
 
 
-def require_same_settings(config: Config, earlier: Mapping[str, Any]) -> None:
-    """Refuses a config that makes another env than the `earlier` one, a resolved config, did."""
+def require_same_settings(config: Config, earlier: Provenance) -> None:
+    """Raise if the config makes a different env from `earlier`, a resolved config."""
     resolved = config.resolved()
     for path in _ENV_SETTINGS:
         now, then = _text_at(resolved, path), _text_at(earlier, path)
         if now != then:
-            complaint = f"is {now}, but {config.output} was recorded with {then}; {_FIX}"
-            raise config.places.error(path, complaint)
+            problem = f"is {now}, but {config.output} was recorded with {then}; {_FIX}"
+            raise config.places.error(path, problem)
 
 
-def require_same_source(config: Config, sources: Sequence[Mapping[str, Any]]) -> None:
-    """For a dataset that has no config: refuses the newest source if it is like no earlier one."""
+def require_same_source(config: Config, sources: Sequence[Provenance]) -> None:
+    """For a dataset without a config: raise if the newest source matches no earlier one."""
     *earlier, newest = map(_known_facts, sources)
     differences = [_first_difference(source, newest) for source in earlier]
     if differences and (fact := differences[-1]) and all(differences):
         now, then = newest[fact], earlier[-1][fact]
-        complaint = f"has the {fact} {now}, but {config.output} was recorded with {then}; {_FIX}"
-        raise config.places.error(("env",), complaint)
+        problem = f"has the {fact} {now}, but {config.output} was recorded with {then}; {_FIX}"
+        raise config.places.error(("env",), problem)
 
 
-def _known_facts(source: Mapping[str, Any]) -> dict[str, str]:
+def _known_facts(source: Provenance) -> dict[str, str]:
     facts = {key: _text_at(source, (key,)) for key in ("env_id", "env_class", "kwargs")}
     if isinstance(wrappers := source.get("wrappers"), list):
         names = [_text_at(wrapper, ("name",)) for wrapper in wrappers]
@@ -88,7 +88,7 @@ def _first_difference(earlier: Mapping[str, str], newest: Mapping[str, str]) -> 
     return next((fact for fact, text in earlier.items() if newest.get(fact, text) != text), None)
 
 
-def _text_at(data: Any, path: Sequence[str]) -> str:
+def _text_at(data: object, path: Sequence[str]) -> str:
     """As JSON, in which NaN equals itself and the order of keys does not count."""
     for key in path:
         data = data.get(key) if isinstance(data, Mapping) else None

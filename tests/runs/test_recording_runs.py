@@ -170,3 +170,11 @@ def test_an_info_key_that_never_came_is_noted(capsys):
     record("cartpole", [f"env={COUNTER}", "output=null", "run.steps=3", "record.info_keys=[t, tt]"])
     notes = [line for line in capsys.readouterr().err.splitlines() if line.startswith("note:")]
     assert notes == ["note: no info had 'tt', so there is no such extra; check its spelling"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_recorder_does_not_repeat_that_note(workers, tmp_path, capfd, recwarn):
+    keys = "record={info_keys: [never], obs_info_keys: [absent], ragged_keys: [plan]}"
+    record("cartpole", [keys, "run.steps=4", f"run.workers={workers}", f"output={tmp_path}/out"])
+    shown = capfd.readouterr().err + "".join(str(warning.message) for warning in recwarn)
+    assert [shown.count(repr(key)) for key in ("never", "absent", "plan")] == [1, 1, 1]

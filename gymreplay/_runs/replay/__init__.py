@@ -1,1 +1,1 @@
-"""`gymreplay verify --replay`: making a dataset's envs again, and rerunning its actions."""
+"""`gymreplay verify --replay`: rebuilds a dataset's envs, and reruns its actions."""

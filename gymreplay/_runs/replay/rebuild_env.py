@@ -1,10 +1,10 @@
-"""Making an env again from a dataset's provenance. Only `Recipe.make` imports or runs anything."""
+"""Rebuilds an env from a dataset's provenance. Only `Recipe.make` imports or runs anything."""
 
 import dataclasses
 import importlib
 import importlib.util
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,39 +14,43 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from gymreplay._datasets.json_codec import decode_argument
-from gymreplay._runs.callables import import_file
+from gymreplay._runs.callables import Arguments, import_file
+from gymreplay._runs.envs import Env
+from gymreplay._schema import Provenance
 from gymreplay.wrappers._gl import choose_backend
 from gymreplay.wrappers._provenance import env_names
 from gymreplay.wrappers._wrapper_chain import unwrap
 
 ATARI_VECTOR_ENV = "ale_py.vector_env:AtariVectorEnv"
 
-_OF_THE_BATCH = (
+_VECTOR_ARGUMENTS = (
     *("num_envs", "batch_size", "vectorization_mode", "autoreset_mode"),
     *("num_threads", "thread_affinity_offset"),
 )
 
 
-def describe_one_game(description: Mapping[str, Any]) -> dict[str, Any]:
-    """The provenance of such a vector env, as that of a `LoneAtari`."""
+def _single_game(description: Provenance) -> Provenance:
+    """Turn the provenance of ale-py's vector env into that of a `_SingleAtari`."""
     kwargs = description.get("exact_kwargs", description["kwargs"])
-    own = {name: value for name, value in kwargs.items() if name not in _OF_THE_BATCH}
+    own = {name: value for name, value in kwargs.items() if name not in _VECTOR_ARGUMENTS}
     return {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
 
 
-class LoneAtari(gym.Env[Any, Any]):
-    """Over a vector env of one game. A reset by hand does there what an autoreset does."""
+class _SingleAtari(Env):
+    """ale-py's vector env with one game. There, an explicit reset acts like an autoreset."""
 
     def __init__(self, envs: gym.vector.VectorEnv) -> None:
         self._envs = envs
         self.observation_space = envs.single_observation_space
         self.action_space = envs.single_action_space
 
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+    def reset(
+        self, *, seed: int | None = None, options: object = None
+    ) -> tuple[object, dict[str, object]]:
         obs, _ = self._envs.reset(seed=seed)
         return obs[0], {}
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
         obs, rewards, terminated, truncated, _ = self._envs.step(np.array([action]))
         return obs[0], rewards[0], terminated[0], truncated[0], {}
 
@@ -54,8 +58,8 @@ class LoneAtari(gym.Env[Any, Any]):
         self._envs.close()
 
 
-# Gymnasium's and ours that change no step. Some would open a window or write files.
-_ONLOOKERS = frozenset(
+# Wrappers that change no step, so a replay skips them. Some would open a window or write files.
+_PASSIVE_WRAPPERS = frozenset(
     {
         *("HumanRendering", "RecordVideo", "RenderCollection", "PassiveEnvChecker"),
         *("OrderEnforcing", "RecordEpisodeStatistics", "DictInfoToList", "Record", "RecordVector"),
@@ -64,13 +68,13 @@ _ONLOOKERS = frozenset(
 
 
 class CannotRebuild(Exception):
-    """The provenance does not lead back to the env. The message says why."""
+    """The provenance is not enough to rebuild the env. The message says why."""
 
 
 @dataclass(frozen=True)
 class _Wrapper:
     entry_point: str
-    kwargs: dict[str, Any] | None  # None if the wrapper did not keep them
+    kwargs: Arguments | None  # None if the wrapper did not keep them
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ class Recipe:
     env_id: str
     entry_point: str | None  # None if only Gymnasium's registry knows it
     env_module: str
-    kwargs: dict[str, Any]
+    kwargs: Arguments
     wrappers: tuple[_Wrapper, ...]
 
     @property
@@ -89,7 +93,7 @@ class Recipe:
         named = [self.entry_point or self.env_module, *(each.entry_point for each in self.wrappers)]
         return [name.rsplit(":", 1)[0] for name in named]
 
-    def make(self) -> gym.Env[Any, Any]:
+    def make(self) -> Env:
         try:
             env = self._make_core()
             try:
@@ -105,10 +109,10 @@ class Recipe:
         except Exception as error:  # the env's own code may raise anything
             raise CannotRebuild(f"making {self.env_id} failed with {error!r}") from error
 
-    def _make_core(self) -> gym.Env[Any, Any]:
+    def _make_core(self) -> Env:
         kwargs = dict(self.kwargs)
         if self.entry_point == ATARI_VECTOR_ENV:
-            return LoneAtari(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
+            return _SingleAtari(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
         if kwargs.get("render_mode") == "human":
             kwargs["render_mode"] = None
         if self.env_id.startswith("dm_control/") and importlib.util.find_spec("dm_control"):
@@ -130,10 +134,10 @@ class Recipe:
         )
         return gym.make(bare)
 
-    def _wrap(self, env: gym.Env[Any, Any]) -> gym.Env[Any, Any]:
-        # An entry point may put on wrappers of its own, and those are in the list too.
+    def _wrap(self, env: Env) -> Env:
+        # An entry point may apply wrappers of its own, and those are in the list too.
         present = [type(each) for each in unwrap(env)[0]]
-        skipped = sum(not _looks_on(f"{kind.__module__}:{kind.__qualname__}") for kind in present)
+        skipped = sum(not _is_passive(f"{kind.__module__}:{kind.__qualname__}") for kind in present)
         for wrapper in self.wrappers[skipped:]:
             kind = _load(wrapper.entry_point)
             if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper)):
@@ -147,10 +151,10 @@ class Recipe:
         return env
 
 
-def read_recipes(sources: Sequence[Mapping[str, Any]]) -> dict[str | None, Recipe | str]:
-    """For each env's name, its recipe or why it has none. Under None, that of an only env."""
+def read_recipes(sources: Sequence[Provenance]) -> dict[str | None, Recipe | str]:
+    """Map each env's name to its recipe, or to why it has none. None is set if all are equal."""
     recipes: dict[str | None, Recipe | str] = {}
-    everyone: list[Recipe | str] = []
+    all_recipes: list[Recipe | str] = []
     for source in sources:
         try:
             descriptions = source.get("sub_envs") or [source]
@@ -159,28 +163,28 @@ def read_recipes(sources: Sequence[Mapping[str, Any]]) -> dict[str | None, Recip
                 recipes.update(zip(env_names(source), own, strict=False))
         except (ArithmeticError, AttributeError, LookupError, SyntaxError, TypeError):
             own = ["the provenance does not describe an env"]
-        everyone += own
-    if everyone and all(repr(each) == repr(everyone[0]) for each in everyone):
-        recipes[None] = everyone[0]
+        all_recipes += own
+    if all_recipes and all(repr(each) == repr(all_recipes[0]) for each in all_recipes):
+        recipes[None] = all_recipes[0]
     return recipes
 
 
-def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> Recipe | str:
+def _read_recipe(source: Provenance, description: Provenance) -> Recipe | str:
     vector_class = source.get("vector_class")
     if description["env_class"] == ATARI_VECTOR_ENV:
-        description = describe_one_game(description)
+        description = _single_game(description)
     elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
         return (
             f"{vector_class} steps its envs as one, and a replay needs them one by one; record "
             'with vectorization_mode="sync" or "async"'
         )
     for wrapper in source.get("vector_wrappers", ()):
-        if not _looks_on(wrapper["entry_point"]):
+        if not _is_passive(wrapper["entry_point"]):
             return f"the vector wrapper {wrapper['name']} cannot be applied to one env alone"
     env_id, env_class = description["env_id"], description["env_class"]
     if env_id is None:
         return f"{env_class} was made by hand, not from an id, so its arguments are unknown"
-    listed = [each for each in description["wrappers"] if not _looks_on(each["entry_point"])]
+    listed = [each for each in description["wrappers"] if not _is_passive(each["entry_point"])]
     if any(each["name"] == "Autoreset" for each in listed[:-1]):
         return "the wrappers above Autoreset took resets for steps"
 
@@ -198,9 +202,9 @@ def _read_recipe(source: Mapping[str, Any], description: Mapping[str, Any]) -> R
     return Recipe(str(env_id), entry_point, env_class.partition(":")[0], arguments[0], wrappers)
 
 
-def _looks_on(entry_point: str) -> bool:
+def _is_passive(entry_point: str) -> bool:
     module, _, name = entry_point.partition(":")
-    return module.startswith(("gymnasium.", "gymreplay.")) and name in _ONLOOKERS
+    return module.startswith(("gymnasium.", "gymreplay.")) and name in _PASSIVE_WRAPPERS
 
 
 def _load(entry_point: str) -> Any:

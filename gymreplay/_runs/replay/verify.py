@@ -1,4 +1,4 @@
-"""Running a dataset's actions again in fresh envs, one for each lane, and comparing every step."""
+"""Reruns a dataset's actions in fresh envs, one for each lane, and compares every step."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -11,6 +11,7 @@ import numpy as np
 from gymreplay._buffer.writers.env_writer import checked_reward
 from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import InvalidInput
+from gymreplay._runs.envs import Env
 from gymreplay._runs.replay.rebuild_env import CannotRebuild, Recipe, read_recipes
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.ragged import is_same
@@ -18,6 +19,8 @@ from gymreplay._store.rows import FIRST, GAP, RESETS, SPENT, START, TERMINATED, 
 from gymreplay._store.values import leaf_array
 from gymreplay.wrappers._provenance import names_an_object, reset_call
 from gymreplay.wrappers._stored_form import StoredForm
+
+_Row = Mapping[str, Any]  # By column name.
 
 _NO_SOURCE = "the provenance does not name the env that they came from"
 _NO_SEED = (
@@ -45,14 +48,14 @@ class Outcome:
 
 
 class _Differs(Exception):
-    """Carries the field and the detail."""
+    """Its arguments are the field and the detail."""
 
 
 @dataclass
 class _Lane:
     episode: int = -1
     recipe: Recipe | None = None
-    env: gym.Env[Any, Any] | None = None
+    env: Env | None = None
     stored_form: StoredForm | None = None
     why_no_env: str = _NO_SEED
 
@@ -63,7 +66,7 @@ class _Lane:
 
 
 class Replay:
-    """Making one imports nothing that the dataset names; `run` imports `modules`."""
+    """The constructor imports nothing that the dataset names; `run` imports `modules`."""
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
@@ -72,7 +75,7 @@ class Replay:
         self.modules = sorted({module for recipe in usable for module in recipe.modules})
 
     def run(self, on_steps: Callable[[int], None] = lambda _: None) -> Outcome:
-        """Stops at the first difference. `on_steps` hears how many steps are behind it."""
+        """Stop at the first difference. `on_steps` is called with the number of steps so far."""
         outcome = Outcome()
         for groups in self._dataset.read_parts():
             lanes: dict[int, _Lane] = {}
@@ -94,7 +97,7 @@ class Replay:
             lane = lanes.get(number) or lanes.setdefault(number, _Lane())
             try:
                 if flags & START:
-                    self._open(lane, row)
+                    self._start_episode(lane, row)
                 elif lane.env is not None:
                     self._step(lane, lane.env, row)
             except _Differs as differs:
@@ -108,7 +111,7 @@ class Replay:
                     outcome.matched += 1
                 on_steps(outcome.matched + outcome.unchecked.total())
 
-    def _open(self, lane: _Lane, row: Mapping[str, Any]) -> None:
+    def _start_episode(self, lane: _Lane, row: _Row) -> None:
         lane.episode += bool(row["flags"] & FIRST)
         if row["flags"] & GAP:
             lane.drop(self._why_unseeded())
@@ -129,11 +132,11 @@ class Replay:
             self._compare_obs("obs", lane, obs, row)
 
     def _why_unseeded(self) -> str:
-        """An env that cannot be made is the deeper cause, since no seed would help."""
+        """An env that cannot be made is the root cause, since no seed would help."""
         only = self._recipes.get(None)
         return only if isinstance(only, str) else _NO_SEED
 
-    def _provide_env(self, lane: _Lane, source: Any) -> None:
+    def _provide_env(self, lane: _Lane, source: object) -> None:
         name = source if source is None else str(source)
         recipe = self._recipes.get(name, _NO_SOURCE)
         if recipe is lane.recipe:
@@ -150,7 +153,7 @@ class Replay:
         assert layout is not None
         lane.stored_form = StoredForm(found, layout.obs.space, None) if found else None
 
-    def _step(self, lane: _Lane, env: gym.Env[Any, Any], row: Mapping[str, Any]) -> None:
+    def _step(self, lane: _Lane, env: Env, row: _Row) -> None:
         assert self._dataset.layout is not None
         tree = self._dataset.layout.action
         action = tree.unflatten([_copy(leaf, row[leaf.name]) for leaf in tree.leaves])
@@ -162,7 +165,7 @@ class Replay:
         if truncated:
             _compare("truncated", np.bool_(row["flags"] & TRUNCATED), np.True_)
 
-    def _compare_obs(self, name: str, lane: _Lane, obs: Any, row: Mapping[str, Any]) -> None:
+    def _compare_obs(self, name: str, lane: _Lane, obs: object, row: _Row) -> None:
         assert self._dataset.layout is not None
         tree = self._dataset.layout.obs
         try:
@@ -170,12 +173,14 @@ class Replay:
                 obs = lane.stored_form(obs, name == "obs")
             values = _as_stored(tree, obs)
         except InvalidInput as error:
-            raise _Differs(name, f"the env's does not fit the dataset: {error}") from error
+            raise _Differs(
+                name, f"the env's observation does not fit the dataset: {error}"
+            ) from error
         for leaf, value in values:
             _compare(name + leaf.name.removeprefix("obs"), row[leaf.name], value, leaf.fixed)
 
 
-def _each_row(rows: Rows) -> Iterator[dict[str, Any]]:
+def _each_row(rows: Rows) -> Iterator[_Row]:
     names = rows.records.dtype.names or ()
     columns = {name: rows.records[name] for name in names}
     sparse = {
@@ -188,12 +193,12 @@ def _each_row(rows: Rows) -> Iterator[dict[str, Any]]:
         yield row | {name: values[at] for name, values in sparse.items() if at in values}
 
 
-def _as_stored(tree: Tree, obs: Any) -> list[tuple[Leaf, Any]]:
+def _as_stored(tree: Tree, obs: object) -> list[tuple[Leaf, Any]]:
     parts = zip(tree.leaves, tree.flatten(obs), strict=True)
     return [(leaf, _copy(leaf, part)) for leaf, part in parts]
 
 
-def _copy(leaf: Leaf, value: Any) -> Any:
+def _copy(leaf: Leaf, value: object) -> Any:
     """In the space's own form: a scalar for a Discrete, an array for a Box."""
     fitted = leaf_array(leaf, value)
     if not leaf.fixed:
@@ -201,7 +206,7 @@ def _copy(leaf: Leaf, value: Any) -> Any:
     return fitted[()] if isinstance(leaf.space, gym.spaces.Discrete) else fitted.copy()
 
 
-def _attempt(name: str, call: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+def _attempt(name: str, call: Callable[..., Any], *arguments: object, **keywords: object) -> Any:
     """The recorded call returned, so one that raises now is a difference."""
     try:
         return call(*arguments, **keywords)

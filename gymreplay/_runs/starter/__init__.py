@@ -1,1 +1,1 @@
-"""Help with writing configs: a starter that fits an env, and the JSON Schema."""
+"""`gymreplay init`: a starter config that fits an env."""

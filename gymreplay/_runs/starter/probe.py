@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
@@ -21,15 +20,16 @@ from gymreplay._config.settings import Settings
 from gymreplay._config.source_locations import Places
 from gymreplay._errors import ConfigError, InvalidInput
 from gymreplay._runs.build import make_buffer, make_recorder
-from gymreplay._runs.callables import parameter_names
-from gymreplay._runs.envs import EnvMaker
+from gymreplay._runs.callables import Arguments, parameter_names
+from gymreplay._runs.envs import Env, EnvMaker
 from gymreplay._runs.policies import make_policy
 from gymreplay._runs.recording import open_recording
 from gymreplay._runs.registry import package_of, register_id, versions_of
+from gymreplay._store.layout import Space
 from gymreplay.wrappers import make_atari
 
-_MOST_STEPS = 200
-_MOST_SECONDS = 2.0  # after the first step
+_MAX_STEPS = 200
+_MAX_SECONDS = 2.0  # after the first step
 _KWARGS = "env.kwargs."
 _MISSING_ARGUMENTS = re.compile(
     r"\S+ missing \d+ required [\w-]+ arguments?: ((?:'\w+',? ?(?:and )?)+)"
@@ -38,13 +38,13 @@ _MISSING_ARGUMENTS = re.compile(
 
 @dataclass(frozen=True)
 class EnvFacts:
-    """`id`, `preset` and `kwargs` make the env; the rest is what it then showed."""
+    """`id`, `preset` and `kwargs` make the env; the rest was observed."""
 
     id: str
     preset: str | None
-    kwargs: dict[str, Any]
-    observation_space: gym.Space[Any]
-    action_space: gym.Space[Any]
+    kwargs: Arguments
+    observation_space: Space
+    action_space: Space
     time_limit: int | None
     is_minigrid: bool
     reset_info: frozenset[str]
@@ -72,12 +72,12 @@ def inspect_env(env_id: str, arguments: Sequence[str] = (), folder: Path | None 
         if missing := _MISSING_ARGUMENTS.search(str(error)):
             names = re.findall(r"'(\w+)'", missing[1])
             words = shlex.join([env_id, *arguments, *(f"{name}=VALUE" for name in names)])
-            complaint = f"{env_id} needs arguments ({missing[0].strip()})"
-            raise ConfigError(f"{complaint}; run: gymreplay init {words}") from error
+            problem = f"{env_id} needs arguments ({missing[0].strip()})"
+            raise ConfigError(f"{problem}; run: gymreplay init {words}") from error
         raise
 
 
-def _read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
+def _read_arguments(arguments: Sequence[str]) -> Arguments:
     """Read as `record` reads env.kwargs.KEY=VALUE, which is accepted too."""
     overrides = []
     for argument in (each.removeprefix(_KWARGS) for each in arguments):
@@ -91,24 +91,24 @@ def _read_arguments(arguments: Sequence[str]) -> dict[str, Any]:
     return load_config({"env": "any"}, overrides).settings.env.kwargs
 
 
-def _control_task(env_id: str, given: dict[str, Any], places: Places) -> EnvFacts:
+def _control_task(env_id: str, given: Arguments, places: Places) -> EnvFacts:
     env_id = f"{env_id.removesuffix('-v0')}-v0"
     try:
         return _facts_with_preset(places, id=env_id, preset="dmc", kwargs=given)
-    except ConfigError:  # This machine may be unable to render. Any other fault comes up again.
+    except ConfigError:  # This machine may be unable to render. Any other error is raised again.
         facts = _facts_with_preset(
             places, id=env_id, preset="dmc", kwargs={"pixels": False} | given
         )
         return replace(facts, added=frozenset(facts.kwargs.keys() - given.keys()))
 
 
-def _registered_env(env_id: str, given: dict[str, Any], places: Places) -> EnvFacts:
+def _registered_env(env_id: str, given: Arguments, places: Places) -> EnvFacts:
     with places.blame("env", "id"):
         specs = versions_of(register_id(env_id, places))
     is_atari = any(package_of(spec.entry_point) == "ale_py" for spec in specs)
-    of_preset = parameter_names(make_atari) if is_atari else []
-    of_env = {key: value for key, value in given.items() if key not in of_preset}
-    with closing(_make(_config(places, id=env_id, kwargs=of_env))) as env:
+    preset_names = parameter_names(make_atari) if is_atari else []
+    env_kwargs = {key: value for key, value in given.items() if key not in preset_names}
+    with closing(_make(_config(places, id=env_id, kwargs=env_kwargs))) as env:
         module, colon, name = env_id.rpartition(":")
         spec = env.unwrapped.spec
         env_id = module + colon + (spec.id if spec else name)  # with its version, if it had none
@@ -120,21 +120,21 @@ def _registered_env(env_id: str, given: dict[str, Any], places: Places) -> EnvFa
     return replace(facts, added=frozenset(kwargs.keys() - given.keys()))
 
 
-def _config(places: Places, **env: Any) -> Config:
+def _config(places: Places, **env: object) -> Config:
     return Config(load_config({"env": env, "buffer": {"capacity": 100}}).settings, places)
 
 
-def _make(config: Config) -> gym.Env[Any, Any]:
+def _make(config: Config) -> Env:
     return EnvMaker(config.settings.env, (), config.places)()
 
 
-def _facts_with_preset(places: Places, **env_settings: Any) -> EnvFacts:
+def _facts_with_preset(places: Places, **env_settings: object) -> EnvFacts:
     config = _config(places, **env_settings)
     with closing(_make(config)) as env:
         return _facts(env, config)
 
 
-def _facts(env: gym.Env[Any, Any], config: Config) -> EnvFacts:
+def _facts(env: Env, config: Config) -> EnvFacts:
     with make_buffer(config) as buffer:
         make_recorder(config, env, buffer)  # refuses spaces that cannot be stored
     policy = make_policy(config, env)
@@ -160,7 +160,7 @@ def _facts(env: gym.Env[Any, Any], config: Config) -> EnvFacts:
     )
 
 
-def _comes_from(env: gym.Env[Any, Any], package: str) -> bool:
+def _comes_from(env: Env, package: str) -> bool:
     ancestors = type(env.unwrapped).__mro__
     return any(each.__module__.partition(".")[0] == package for each in ancestors)
 
@@ -180,12 +180,12 @@ def _hint(env_id: str) -> str:
 
 
 def _version(spec: EnvSpec) -> tuple[bool, int]:
-    """Newer sorts later. Gymnasium's namespaces of JAX envs repeat plain names, and give way."""
+    """Newer sorts later. Gymnasium's JAX envs repeat the plain names, so they sort first."""
     return spec.namespace in (None, "ALE"), spec.version or 0
 
 
 def try_config(text: str, env_id: str, folder: Path | None) -> None:
-    """Records into a temporary dataset, past an episode's end if one comes soon."""
+    """Record into a temporary dataset, past an episode's end if one comes soon."""
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "starter.yaml")
         file.write_text(text, encoding="utf-8")
@@ -195,8 +195,8 @@ def try_config(text: str, env_id: str, folder: Path | None) -> None:
         try:
             with open_recording(config) as recording:
                 deadline, has_ended = None, False
-                for tally in islice(recording.progress, _MOST_STEPS):
-                    deadline = deadline or time.monotonic() + _MOST_SECONDS
+                for tally in islice(recording.progress, _MAX_STEPS):
+                    deadline = deadline or time.monotonic() + _MAX_SECONDS
                     if has_ended or time.monotonic() > deadline:
                         break
                     has_ended = tally.episodes > 0

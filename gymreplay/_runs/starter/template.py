@@ -1,6 +1,6 @@
 """A starter config's text: settings that suit an env, and alternatives as comments.
 
-An alternative only adds lines, so taking the `# ` off is all that it needs.
+An alternative only adds lines, so removing the `# ` is enough to use it.
 """
 
 import itertools
@@ -9,14 +9,15 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import yaml
 from gymnasium import spaces
 
 from gymreplay._config.scalars import read_scalar
+from gymreplay._config.source_locations import KeyPath
 from gymreplay._runs.starter.probe import EnvFacts
+from gymreplay._store.layout import Space
 
 _MEMORY = 4 * 10**9  # bytes that a full buffer's observations and actions may take
 _CAPACITIES = [digit * 10**power for power in range(7) for digit in (1, 2, 5)][:-2]  # to 1e6
@@ -27,7 +28,7 @@ _WHY_ADDED = {
     "pixels": "frames need EGL or OSMesa on the system",
 }
 
-_Leaf = tuple[tuple[Any, ...], spaces.Space[Any]]
+_Leaf = tuple[KeyPath, Space]
 
 
 def name_for(text: str) -> str:
@@ -37,7 +38,7 @@ def name_for(text: str) -> str:
 
 
 def starter_config(facts: EnvFacts, name: str) -> str:
-    """The YAML text. It records into runs/`name`, or beside that if it is taken."""
+    """The YAML text. It records into runs/`name`, with a number added if that exists."""
     capacity, capacity_note = _capacity(facts)
     lines = [
         *_header(facts),
@@ -91,7 +92,7 @@ def _wrappers(facts: EnvFacts) -> Iterator[str]:
     observations, actions = facts.observation_space, facts.action_space
     if _needs_rescaling(actions):
         rescale = "gymnasium.wrappers:RescaleAction: {min_action: -1.0, max_action: 1.0}"
-        yield _option(f"- {rescale}", "as tanh gives")
+        yield _option(f"- {rescale}", "the range of tanh")
     if facts.preset == "atari":
         return
     if facts.is_minigrid and isinstance(observations, spaces.Dict):
@@ -133,9 +134,9 @@ def _buffer(facts: EnvFacts) -> Iterator[str]:
     yield _option("device: auto", "batches arrive on a GPU, if there is one")
     yield _option("priority: true", "prioritised replay")
     if facts.preset == "atari":
-        yield _option("transforms: [scale, clip_reward]", "in batches only, as DQN has them")
+        yield _option("transforms: [scale, clip_reward]", "in batches only, as in DQN")
     elif _is_image(observations):
-        yield _option("transforms: [random_shift, scale]", "in batches only, as DrQ has them")
+        yield _option("transforms: [random_shift, scale]", "in batches only, as in DrQ")
     elif (keys := _image_keys(observations)) is not None:
         yield _option(f"transforms: [scale: {{{keys}}}]", "images in [0, 1], in batches only")
     yield "  # Batches are 1-step transitions. Or choose one of these:"
@@ -162,7 +163,7 @@ def _capacity(facts: EnvFacts) -> tuple[int, str]:
 
 
 def _steps(facts: EnvFacts, capacity: int) -> int:
-    """A short first run, which sees two episodes end where that is not far off."""
+    """A short first run, long enough for two episodes unless they are very long."""
     has_images = any(_is_image(leaf) for _, leaf in _leaves(facts.observation_space))
     if facts.preset == "dmc":
         return 1_000 if has_images else 10_000  # software rendering is slow
@@ -176,7 +177,7 @@ def _unused_output(name: str) -> str:
     return next(each for each in candidates if not os.path.lexists(each))
 
 
-def _leaves(space: spaces.Space[Any], path: tuple[Any, ...] = ()) -> Iterator[_Leaf]:
+def _leaves(space: Space, path: KeyPath = ()) -> Iterator[_Leaf]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(inner, (*path, key))
@@ -190,7 +191,7 @@ def _has_image_shape(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and min(shape) >= _SMALLEST_IMAGE
 
 
-def _is_image(space: spaces.Space[Any]) -> bool:
+def _is_image(space: Space) -> bool:
     is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
     return is_bytes and _has_image_shape(space.shape or ())
 
@@ -200,7 +201,7 @@ def _is_unit_image(space: spaces.Box) -> bool:
     return bool(is_unit) and _has_image_shape(space.shape)
 
 
-def _image_keys(space: spaces.Space[Any]) -> str | None:
+def _image_keys(space: Space) -> str | None:
     """The `keys` argument that chooses a Dict's images, if it has any."""
     paths = [path for path, leaf in _leaves(space) if _is_image(leaf)]
     if not paths or not all(path and isinstance(path[0], str) for path in paths):
@@ -208,16 +209,16 @@ def _image_keys(space: spaces.Space[Any]) -> str | None:
     return f"keys: [{', '.join(_text('/'.join(map(str, path))) for path in paths)}]"
 
 
-def _is_small_array(space: spaces.Space[Any]) -> bool:
+def _is_small_array(space: Space) -> bool:
     arrays = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
     return isinstance(space, arrays) and spaces.flatdim(space) <= 1000
 
 
-def _has_goals(space: spaces.Space[Any]) -> bool:
+def _has_goals(space: Space) -> bool:
     return isinstance(space, spaces.Dict) and {"achieved_goal", "desired_goal"} <= set(space)
 
 
-def _needs_rescaling(space: spaces.Space[Any]) -> bool:
+def _needs_rescaling(space: Space) -> bool:
     if not isinstance(space, spaces.Box) or space.low.dtype.kind != "f" or not space.shape:
         return False
     low, high = space.low, space.high
@@ -225,7 +226,7 @@ def _needs_rescaling(space: spaces.Space[Any]) -> bool:
     return bool(is_ranged and not (np.all(low == -1) and np.all(high == 1)))
 
 
-def _describe(space: spaces.Space[Any]) -> str:
+def _describe(space: Space) -> str:
     if isinstance(space, spaces.Dict):
         return f"{{{', '.join(f'{key}: {_describe(inner)}' for key, inner in space.items())}}}"
     if isinstance(space, spaces.Tuple):
@@ -266,7 +267,7 @@ def _wrapped(text: str) -> list[str]:
     )
 
 
-def _value(value: Any) -> str:
+def _value(value: object) -> str:
     """YAML on one line that reads back as this value."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'{_value(key)}: {_value(inner)}' for key, inner in value.items())}}}"

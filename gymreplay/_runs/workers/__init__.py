@@ -1,1 +1,1 @@
-"""A run with several workers. Each records a share into a part of its own; an engine runs them."""
+"""A run with several workers. Each records a share into its own part of the dataset."""

@@ -1,4 +1,4 @@
-"""The process that holds a shared dataset: it shares the run out, and hears how the workers do."""
+"""The main process of a run with workers: owns the dataset, splits the run, and monitors it."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import GymReplayError, InvalidInput
 from gymreplay._runs.build import blame_output, make_buffer
 from gymreplay._runs.loop import Tally
-from gymreplay._runs.recording import Recording, check_run, in_use, tidy_output
+from gymreplay._runs.recording import Recording, check_run, guard_output, output_exists_error
 from gymreplay._runs.resuming import recorded_in_part
 from gymreplay._runs.workers.protocol import Engine, Failure, Finished, Message, Ready, Share
 from gymreplay._schema import Schema
@@ -33,40 +33,40 @@ StartEngine = Callable[[Sequence[Share]], Engine]
 
 @contextmanager
 def open_shared_recording(
-    config: Config, stop: threading.Event, tell: Callable[[str], None], *, resume: bool = False
+    config: Config, stop: threading.Event, log: Callable[[str], None], *, resume: bool = False
 ) -> Iterator[Recording]:
-    """As `open_recording`, but `progress` ends by itself after `stop`, with what the dataset has.
+    """Like `open_recording`, but `progress` ends by itself after `stop`, with the final count.
 
-    `tell` gets lines about failed workers. The buffer stays empty until `fill_for_a_batch`.
+    `log` gets lines about failed workers. The buffer stays empty until `fill_for_a_batch`.
     """
     check_run(config, resume)
     output = config.output
     if output is None:
-        complaint = "is needed, since workers record into a dataset; add output=PATH"
-        raise config.places.error(("output",), complaint)
+        problem = "is needed, since workers record into a dataset; add output=PATH"
+        raise config.places.error(("output",), problem)
     start = _engine_of(config)
     buffer = make_buffer(config, in_memory=True)
 
-    with tidy_output(output, config, resume), ExitStack() as stack:
+    with guard_output(output, config, resume), ExitStack() as stack:
         with blame_output(config):
             dataset = SharedDataset(as_location(output), 0)
         stack.callback(dataset.close)
         held = {part: recorded_in_part(part) for part in dataset.parts}
         earlier = sum(held.values(), Tally())
         if earlier.steps and not resume:
-            raise in_use(config)
-        if count := len(amounts(config, earlier)):
+            raise output_exists_error(config)
+        if count := len(_amounts(config, earlier)):
             with blame_output(config), writing(dataset.folder):
                 dataset.ensure_parts(count)
         held = {part: held.get(part, Tally()) for part in dataset.parts}
-        shares = share_out(config, held, dataset.manifest)
-        progress = _Coordinator(config, dataset, buffer, shares, tell).run(start, stop, earlier)
+        shares = _make_shares(config, held, dataset.manifest)
+        progress = _Coordinator(config, dataset, buffer, shares, log).run(start, stop, earlier)
         stack.callback(progress.close)
         yield Recording(buffer, earlier, progress)
 
 
 def fill_for_a_batch(buffer: ReplayBuffer, config: Config) -> None:
-    """Reads the output only until the buffer's view has an item."""
+    """Read the output only until the buffer's view has an item."""
     assert config.output is not None
     with suppress(InvalidInput):  # the view does not suit these steps, as sampling will say
         for rows in Dataset(config.output).read():
@@ -93,18 +93,18 @@ class _Coordinator:
         dataset: SharedDataset,
         buffer: ReplayBuffer,
         shares: Sequence[Share],
-        tell: Callable[[str], None],
+        log: Callable[[str], None],
     ) -> None:
         self._config, self._dataset, self._buffer = config, dataset, buffer
-        self._shares, self._tell = shares, tell
+        self._shares, self._log = shares, log
         self._done = [Tally()] * len(shares)
         self._finished: set[int] = set()
         self._failures: Counter[int] = Counter()
         self._tracebacks: set[str] = set()
-        self._clock = 0.0  # seconds spent listening
-        self._last_heard: dict[int, float] = {}  # of each worker that has started and not ended
-        self._is_described = False
-        self._mistake: GymReplayError | None = None
+        self._clock = 0.0  # Seconds spent polling.
+        self._last_message: dict[int, float] = {}  # of each worker that has started and not ended
+        self._has_schema = False
+        self._error: GymReplayError | None = None
 
     def run(
         self, start: StartEngine, stop: threading.Event, earlier: Tally
@@ -118,8 +118,8 @@ class _Coordinator:
                 for worker, message in engine.receive(_POLL_SECONDS):
                     if stop.is_set() and isinstance(message, Failure):
                         message = dataclasses.replace(message, is_last=True)
-                    self._hear(engine, worker, message)
-                    if stop.is_set() or self._mistake:
+                    self._handle(engine, worker, message)
+                    if stop.is_set() or self._error:
                         engine.stop()
                 if stop.is_set():
                     engine.stop()
@@ -130,11 +130,11 @@ class _Coordinator:
             if not stop.is_set():
                 raise
         except ConnectionError as error:
-            self._tell(f"error: {error}")
+            self._log(f"error: {error}")
         finally:
             engine.close()
-        if self._mistake:
-            raise self._mistake
+        if self._error:
+            raise self._error
         for share in self._shares:
             if share.worker not in self._finished:  # it may have reported more than it wrote
                 self._done[share.worker] = recorded_in_part(share.part) - share.held
@@ -144,47 +144,47 @@ class _Coordinator:
         timeout = self._config.settings.run.timeout_seconds
         if timeout is None:
             return
-        for worker, heard in list(self._last_heard.items()):
-            if self._clock - heard > timeout:
-                del self._last_heard[worker]
+        for worker, last in list(self._last_message.items()):
+            if self._clock - last > timeout:
+                del self._last_message[worker]
                 engine.abort(worker, Failure(f"hung for {timeout:g} s (run.timeout_seconds)"))
 
-    def _hear(self, engine: Engine, worker: int, message: Message) -> None:
+    def _handle(self, engine: Engine, worker: int, message: Message) -> None:
         if isinstance(message, Ready | Tally):
-            self._last_heard[worker] = self._clock
+            self._last_message[worker] = self._clock
         else:
-            self._last_heard.pop(worker, None)
+            self._last_message.pop(worker, None)
         if isinstance(message, Tally):
             self._done[worker] = message
         elif isinstance(message, Finished):
             self._done[worker] = message.done
             self._finished.add(worker)
-        elif self._mistake:
+        elif self._error:
             return
         elif isinstance(message, Failure):
             self._report(worker, message)
         elif isinstance(message, Ready):
             try:
-                self._describe(worker, message.manifest)
+                self._accept(worker, message.manifest)
             except GymReplayError as error:
-                self._mistake = error
+                self._error = error
             else:
                 engine.admit(worker)
         else:
-            self._mistake = message.error
+            self._error = message.error
 
-    def _describe(self, worker: int, given: Manifest) -> None:
-        """The first worker that is ready says what the dataset holds. The others must agree."""
+    def _accept(self, worker: int, given: Manifest) -> None:
+        """The first worker that is ready sets the dataset's schema. The others must match it."""
         layout, found = given.schema.layout, given.schema.found
         assert layout is not None
         self._dataset.require_own()
         places, held, core = self._config.places, self._dataset.manifest, core_of(self._buffer)
-        if not self._is_described:
-            # This is when the buffer's view and transforms first meet the env's spaces.
+        if not self._has_schema:
+            # This checks the buffer's view and transforms against the env's spaces.
             with places.blame("buffer"):
                 core.adopt(layout, found)
             self._dataset.describe(dataclasses.replace(given, settings=core.settings))
-            self._is_described = True
+            self._has_schema = True
             return
         try:
             held.schema.with_layout(layout, found)
@@ -199,28 +199,28 @@ class _Coordinator:
         if failure.traceback not in self._tracebacks:
             self._tracebacks.add(failure.traceback)
             for line in failure.traceback.splitlines():
-                self._tell(line)
+                self._log(line)
         self._failures[worker] += 1
         count, retries = self._failures[worker], self._config.settings.run.retries
         if count <= retries and not failure.is_last:
-            self._tell(f"Worker {worker} {failure.what}; replacing it ({count} of {retries}).")
+            self._log(f"Worker {worker} {failure.what}; replacing it ({count} of {retries}).")
         else:
             advice = "Once the cause is fixed, carry on with --resume"
-            self._tell(f"Worker {worker} {failure.what}; giving up on it. {advice}.")
+            self._log(f"Worker {worker} {failure.what}; giving up on it. {advice}.")
 
 
-def amounts(config: Config, earlier: Tally) -> list[int]:
+def _amounts(config: Config, earlier: Tally) -> list[int]:
     """What is left of the run, split evenly. Workers that would get nothing are left out."""
     run = config.settings.run
     left = max(run.goal - earlier.of(run.unit), 0)
-    each, spare = divmod(left, run.workers)
-    return [each + (worker < spare) for worker in range(min(run.workers, left))]
+    each, extra = divmod(left, run.workers)
+    return [each + (worker < extra) for worker in range(min(run.workers, left))]
 
 
-def share_out(config: Config, held: Mapping[Location, Tally], manifest: Manifest) -> list[Share]:
-    """Workers take the last parts, so that a lone one writes where a plain run would."""
+def _make_shares(config: Config, held: Mapping[Location, Tally], manifest: Manifest) -> list[Share]:
+    """Workers take the last parts, so that a single worker writes where a plain run would."""
     earlier = sum(held.values(), Tally())
-    split = amounts(config, earlier)
+    split = _amounts(config, earlier)
     parts = list(held)[len(held) - len(split) :]
     return [
         Share(worker, amount, part, held[part], config, earlier, manifest)

@@ -19,7 +19,7 @@ from multiprocessing.process import BaseProcess
 
 from gymreplay._runs.loop import Tally
 from gymreplay._runs.workers import watchdog
-from gymreplay._runs.workers.protocol import Ending, Failure, Finished, Message, Ready, Share
+from gymreplay._runs.workers.protocol import Failure, Finished, Message, Ready, Result, Share
 from gymreplay._runs.workers.worker import work
 
 _GO, _STOP = "go", "stop"
@@ -36,30 +36,30 @@ _THREAD_COUNTS = (
 class _Worker:
     process: BaseProcess
     pipe: Connection
-    ending: Ending | None = None
+    result: Result | None = None
     aborted_as: Failure | None = None
     kill_at: float = math.inf
 
-    def tell(self, word: str) -> None:
+    def send(self, command: str) -> None:
         with suppress(OSError):  # its death will be noticed
-            self.pipe.send(word)
+            self.pipe.send(command)
 
     def messages(self) -> Iterator[Message]:
-        """All but the ending, which is kept until the process is gone."""
+        """Pending messages, except the result, which is kept until the process is gone."""
         with suppress(EOFError, OSError):
             while self.pipe.poll():
                 message = self.pipe.recv()
                 if isinstance(message, Ready | Tally):
                     yield message
                 else:
-                    self.ending = message
+                    self.result = message
 
     def interrupt(self) -> None:
         if sys.platform != "win32" and self.process.pid and self.process.is_alive():
             os.kill(self.process.pid, signal.SIGINT)
 
-    def bury(self) -> None:
-        """Ends the process, and any that its envs have left."""
+    def kill(self) -> None:
+        """Kill the process, and any that its envs started."""
         if sys.platform != "win32" and self.process.pid:
             with suppress(OSError):
                 os.killpg(self.process.pid, signal.SIGKILL)
@@ -90,7 +90,7 @@ class Processes:
     def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
         workers = self._workers.values()
         # A pipe that has been closed is always ready.
-        pipes = [worker.pipe for worker in workers if worker.ending is None]
+        pipes = [worker.pipe for worker in workers if worker.result is None]
         wait([*pipes, *(worker.process.sentinel for worker in workers)], seconds)
         for number, worker in list(self._workers.items()):
             if time.monotonic() > worker.kill_at:
@@ -99,27 +99,27 @@ class Processes:
             for message in worker.messages():
                 yield number, message
             if is_gone:
-                worker.bury()
+                worker.kill()
                 del self._workers[number]
-                ending = self._ending_of(worker, self._shares[number])
-                yield number, ending
-                if isinstance(ending, Failure):
+                result = self._result_of(worker, self._shares[number])
+                yield number, result
+                if isinstance(result, Failure):
                     self._replace(self._shares[number])
 
     def admit(self, worker: int) -> None:
-        self._workers[worker].tell(_GO)
+        self._workers[worker].send(_GO)
 
     def abort(self, worker: int, failure: Failure) -> None:
         stuck = self._workers[worker]
         stuck.aborted_as, stuck.kill_at = failure, time.monotonic() + _INTERRUPTED_SECONDS
-        stuck.tell(_STOP)
+        stuck.send(_STOP)
         stuck.interrupt()
 
     def stop(self) -> None:
         if not self._is_stopping:
             self._is_stopping = True
             for worker in self._workers.values():
-                worker.tell(_STOP)
+                worker.send(_STOP)
 
     def close(self) -> None:
         try:
@@ -131,14 +131,14 @@ class Processes:
                 wait([worker.process.sentinel], max(deadline - time.monotonic(), 0))
         finally:
             while self._workers:
-                self._workers.popitem()[1].bury()
+                self._workers.popitem()[1].kill()
 
     def _start(self, share: Share) -> None:
         context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         # Not a daemon, since those may not start an async env's processes.
         process = context.Process(target=_serve, args=(share, theirs), name="gymreplay-worker")
-        with _one_thread_each(), _ctrl_c_held_back(), theirs:
+        with _one_thread_each(), _sigint_blocked(), theirs:
             process.start()
             self._workers[share.worker] = _Worker(process, ours)
 
@@ -150,22 +150,22 @@ class Processes:
         ):
             self._start(share)
 
-    def _ending_of(self, worker: _Worker, share: Share) -> Ending:
-        ending, code = worker.ending, worker.process.exitcode or 0
-        is_short = isinstance(ending, Finished) and not share.is_met_by(ending.done)
-        if worker.aborted_as and (ending is None or is_short):
+    def _result_of(self, worker: _Worker, share: Share) -> Result:
+        result, code = worker.result, worker.process.exitcode or 0
+        is_short = isinstance(result, Finished) and not share.is_met_by(result.done)
+        if worker.aborted_as and (result is None or is_short):
             return worker.aborted_as
-        if ending is None and code >= 0:
+        if result is None and code >= 0:
             return Failure(f"exited with status {code}")
-        if ending is None:
+        if result is None:
             names = {each.value: each.name for each in signal.Signals}
             return Failure(f"was killed by {names.get(-code, f'signal {-code}')}")
-        return Failure("was stopped by a signal") if is_short and not self._is_stopping else ending
+        return Failure("was stopped by a signal") if is_short and not self._is_stopping else result
 
 
 @contextmanager
 def _one_thread_each() -> Iterator[None]:
-    """As on Ray. A count that followed the machine's cores could also change a policy's sums."""
+    """As on Ray. A thread count that varied by machine could also change a policy's rounding."""
     is_chosen = "OMP_NUM_THREADS" in os.environ
     unset = [] if is_chosen else [name for name in _THREAD_COUNTS if name not in os.environ]
     os.environ.update(dict.fromkeys(unset, "1"))
@@ -177,7 +177,7 @@ def _one_thread_each() -> Iterator[None]:
 
 
 @contextmanager
-def _ctrl_c_held_back() -> Iterator[None]:
+def _sigint_blocked() -> Iterator[None]:
     """A child inherits this, so that Ctrl-C does not interrupt its imports."""
     if sys.platform == "win32":
         yield
@@ -190,22 +190,22 @@ def _ctrl_c_held_back() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-class _PipeLine:
-    """A `Line`. The parent's death reads as a request to stop."""
+class _PipeChannel:
+    """A `Channel`. The parent's death counts as a request to stop."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._is_stopped = False
         self._is_closing = False  # It is writing its last steps, which must not be interrupted.
 
-    def admitted(self, ready: Ready) -> bool:
+    def wait_for_start(self, ready: Ready) -> bool:
         self.send(ready)
         try:
             return not self._is_stopped and self._pipe.recv() == _GO
         except (EOFError, OSError):
             return False
 
-    def carry_on(self, done: Tally) -> bool:
+    def report(self, done: Tally) -> bool:
         self.send(done)
         self._is_closing = self._is_stopped or self._pipe.poll()
         return not self._is_closing
@@ -217,7 +217,7 @@ class _PipeLine:
             self._is_stopped = True
 
     def on_signal(self, number: int, frame: object) -> None:
-        """SIGINT after an unheeded request to stop means that the worker is stuck."""
+        """SIGINT after an unanswered request to stop means that the worker is stuck."""
         if number == signal.SIGINT and self._pipe.poll() and not self._is_closing:
             self._is_closing = True
             raise KeyboardInterrupt
@@ -225,17 +225,17 @@ class _PipeLine:
 
 
 def _serve(share: Share, pipe: Connection) -> None:
-    line = _PipeLine(pipe)
+    channel = _PipeChannel(pipe)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform != "win32":
-        # Out of the terminal's reach, and in one group with the processes of its envs.
+        # Leave the terminal's process group, and lead one that includes the envs' processes.
         os.setsid()
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGINT})
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, line.on_signal)
+            signal.signal(number, channel.on_signal)
     _end_with_parent()
     with suppress(KeyboardInterrupt):
-        line.send(work(share, line))
+        channel.send(work(share, channel))
 
 
 def _end_with_parent() -> None:

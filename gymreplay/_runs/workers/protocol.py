@@ -1,6 +1,5 @@
 """The protocol between the coordinator and its workers: their jobs, messages and engines."""
 
-import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,12 +14,12 @@ from gymreplay._runs.resuming import derived_seed, rest_of, with_run
 
 @dataclass(frozen=True)
 class Share:
-    """One worker's job. A replacement gets the same, and learns from the part what is left."""
+    """One worker's job. A replacement gets the same job, and counts what the part already has."""
 
     worker: int
-    amount: int  # steps or episodes, as the config counts
+    amount: int  # steps or episodes, whichever the config counts
     part: Location
-    held: Tally  # by the part, before this run
+    held: Tally  # in the part, before this run
     config: Config
     earlier: Tally  # in the whole dataset, before this run
     manifest: Manifest  # of the dataset, before this run
@@ -39,13 +38,10 @@ class Share:
     def is_met_by(self, done: Tally) -> bool:
         return done.of(self.config.settings.run.unit) >= self.amount
 
-    def with_config(self, config: Config) -> "Share":
-        return dataclasses.replace(self, config=config)
-
 
 @dataclass(frozen=True)
 class Ready:
-    """The env and the policy are made, and this is what they record."""
+    """The worker has made its env and policy. The manifest describes what it will record."""
 
     manifest: Manifest
 
@@ -58,37 +54,37 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class Mistake:
-    """The user's, so another try would not help."""
+class UserError:
+    """A mistake in the config or the user's code, so a retry would not help."""
 
     error: GymReplayError
 
 
 @dataclass(frozen=True)
 class Failure:
-    """`what` completes a sentence that starts with the worker."""
+    """A crash, an exception or a hang. `what` completes "Worker 3 ..."."""
 
     what: str
     traceback: str = ""
-    is_last: bool = False  # whatever retries are left
+    is_last: bool = False  # Do not retry, even if retries are left.
 
 
-Ending = Finished | Mistake | Failure
-Message = Ready | Tally | Ending  # a Tally is how much of the share is recorded so far
+Result = Finished | UserError | Failure
+Message = Ready | Tally | Result  # a Tally is how much of the share is recorded so far
 
 
-class Line(Protocol):
-    """A worker's end."""
+class Channel(Protocol):
+    """A worker's connection to the coordinator."""
 
-    def admitted(self, ready: Ready) -> bool:
-        """Waits until the dataset has spaces. False if the run is stopped first."""
+    def wait_for_start(self, ready: Ready) -> bool:
+        """Wait until the coordinator accepts the worker's spaces. False if the run stops first."""
 
-    def carry_on(self, done: Tally) -> bool:
-        """Reports progress. False once the run is stopped."""
+    def report(self, done: Tally) -> bool:
+        """Report progress. False once the run is stopped."""
 
 
 class Engine(Protocol):
-    """The owner's end. It runs a worker for each share, and again after a Failure."""
+    """Runs a worker for each share, and replaces it after a Failure."""
 
     @property
     def is_running(self) -> bool: ...
@@ -97,13 +93,13 @@ class Engine(Protocol):
         """Workers' messages, after a wait of at most `seconds`."""
 
     def admit(self, worker: int) -> None:
-        """Answers that worker's Ready."""
+        """Answer that worker's Ready, so that it starts to record."""
 
     def abort(self, worker: int, failure: Failure) -> None:
-        """Ends a stuck worker, without waiting. It is then reported and replaced as `failure`."""
+        """End a stuck worker, without waiting. It is then reported and replaced as `failure`."""
 
     def stop(self) -> None:
-        """Asks all workers to end after their step, and replaces none from now on."""
+        """Ask all workers to end after their current step, and replace none from now on."""
 
     def close(self) -> None:
-        """Ends the workers that are left, even stuck ones."""
+        """End the remaining workers, even stuck ones."""

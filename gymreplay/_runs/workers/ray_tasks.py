@@ -1,5 +1,6 @@
-"""The Ray engine: a task for each worker, which Ray places and retries, and an actor for mail."""
+"""The Ray engine: a task for each worker, which Ray retries, and an actor that relays messages."""
 
+import dataclasses
 import logging
 import os
 import re
@@ -21,9 +22,9 @@ from gymreplay.distributed._ray import on_this_node
 
 ray: Any = require("ray", "ray")
 
-_MOST_PATIENCE_SECONDS = 6.0
+_MAX_GRACE_SECONDS = 6.0
 _ADMISSION_SECONDS = 0.05
-_KNOCK_SECONDS = 10.0
+_CONNECT_SECONDS = 10.0
 _HOST_AND_PORT = re.compile(r"(?:ray://)?\[?(?P<host>[^/]+?)\]?:(?P<port>[0-9]{1,5})")
 _DIED = Failure("died, or its node did")
 _ENDED_FROM_OUTSIDE = (
@@ -44,12 +45,14 @@ class RayTasks:
         self._aborted_as: dict[int, Failure] = {}
         self._is_stopping = False
         # A stuck worker's timer still writes its steps.
-        self._patience = min(config.settings.buffer.flush_seconds + 1, _MOST_PATIENCE_SECONDS)
+        self._grace_seconds = min(config.settings.buffer.flush_seconds + 1, _MAX_GRACE_SECONDS)
         with ExitStack() as stack:
             self._folders, runtime_env = stack.enter_context(shipped(config))
             stack.callback(ray.shutdown)
             _connect(config, runtime_env)
-            self._mail = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(_Mail).remote()
+            self._mailbox = ray.remote(num_cpus=0, scheduling_strategy=on_this_node())(
+                _Mailbox
+            ).remote()
             self._task = ray.remote(**_task_options(config))(_record_share)
             for share in shares:
                 self._submit(share.worker)
@@ -62,7 +65,7 @@ class RayTasks:
     def receive(self, seconds: float) -> Iterator[tuple[int, Message]]:
         ended, _ = ray.wait(list(self._tasks.values()), timeout=seconds)
         try:
-            messages = ray.get(self._mail.collect.remote())
+            messages = ray.get(self._mailbox.collect.remote())
         except ray.exceptions.RayError as error:
             raise ConnectionError(f"Ray has gone away ({_first_line(error)})") from error
         self._failures.update(worker for worker, each in messages if isinstance(each, Failure))
@@ -71,8 +74,8 @@ class RayTasks:
             aborted_as = self._aborted_as.pop(worker, None)
             try:
                 ray.get(self._tasks.pop(worker))
-            except _TryAgain:
-                pass  # its Failure came by mail
+            except _Retry:
+                pass  # its Failure came through the mailbox
             except _ENDED_FROM_OUTSIDE:
                 yield worker, aborted_as or _DIED
                 if aborted_as:
@@ -81,7 +84,7 @@ class RayTasks:
                 yield worker, Failure("could not be run by Ray", str(error), is_last=True)
 
     def admit(self, worker: int) -> None:
-        self._mail.admit.remote(worker)
+        self._mailbox.admit.remote(worker)
 
     def abort(self, worker: int, failure: Failure) -> None:
         if worker in self._tasks:
@@ -93,8 +96,8 @@ class RayTasks:
             return
         self._is_stopping = True
         with suppress(ray.exceptions.RayError):
-            at_work = ray.get(self._mail.stop.remote())
-            for worker in self._tasks.keys() - at_work:  # it may wait for a node for ever
+            running = ray.get(self._mailbox.stop.remote())
+            for worker in self._tasks.keys() - running:  # it may wait for a node forever
                 del self._tasks[worker]
 
     def close(self) -> None:
@@ -102,24 +105,24 @@ class RayTasks:
         with self._connection, suppress(ray.exceptions.RayError):
             self.stop()
             if tasks := list(self._tasks.values()):
-                ray.wait(tasks, num_returns=len(tasks), timeout=self._patience)
+                ray.wait(tasks, num_returns=len(tasks), timeout=self._grace_seconds)
 
     def _submit(self, worker: int) -> None:
         task = self._task.options(max_retries=self._retries - self._failures[worker])
-        self._tasks[worker] = task.remote(self._shares[worker], self._folders, self._mail)
+        self._tasks[worker] = task.remote(self._shares[worker], self._folders, self._mailbox)
 
     def _replace(self, worker: int) -> None:
         """Ray does not retry a task that was cancelled."""
         self._failures[worker] += 1
         with suppress(ray.exceptions.RayError):  # The next `receive` says that Ray has gone.
-            ray.get(self._mail.forget.remote(worker))
+            ray.get(self._mailbox.forget.remote(worker))
             if not self._is_stopping and self._failures[worker] <= self._retries:
                 self._submit(worker)
 
 
-def _connect(config: Config, runtime_env: dict[str, Any]) -> None:
+def _connect(config: Config, runtime_env: dict[str, str]) -> None:
     run, places = config.settings.run, config.places
-    where: dict[str, Any] = {"address": run.address}
+    where: dict[str, object] = {"address": run.address}
     if run.address is None:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         where = {"address": "local", "include_dashboard": False}
@@ -127,24 +130,24 @@ def _connect(config: Config, runtime_env: dict[str, Any]) -> None:
     try:
         if named := _HOST_AND_PORT.fullmatch(run.address or ""):
             # Ray would keep trying for many minutes.
-            socket.create_connection((named["host"], int(named["port"])), _KNOCK_SECONDS).close()
+            socket.create_connection((named["host"], int(named["port"])), _CONNECT_SECONDS).close()
         ray.init(**where, runtime_env=runtime_env or None, logging_level=logging.ERROR)
     except (OSError, OverflowError, ValueError) as error:
         if run.address is None:
             raise
         fix = "give the address that `ray start --head` printed, or none for a local Ray"
-        complaint = f"leads to no Ray cluster ({_first_line(error)}); {fix}"
-        raise places.error(("run", "address"), complaint) from error
+        problem = f"leads to no Ray cluster ({_first_line(error)}); {fix}"
+        raise places.error(("run", "address"), problem) from error
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler exits at once
     if run.address is None:  # a cluster may yet grow
         for name, amount in run.resources.items():
             if amount > (has := ray.cluster_resources().get(name, 0)):
-                complaint = f"is {amount:g}, but this machine has {has:g}; ask for less"
-                raise places.error(("run", "resources", name), complaint)
+                problem = f"is {amount:g}, but this machine has {has:g}; ask for less"
+                raise places.error(("run", "resources", name), problem)
 
 
-def _task_options(config: Config) -> dict[str, Any]:
+def _task_options(config: Config) -> dict[str, object]:
     run = config.settings.run
     resources = dict(run.resources)
     return {
@@ -152,7 +155,7 @@ def _task_options(config: Config) -> dict[str, Any]:
         "num_gpus": resources.pop("GPU", 0),
         "memory": resources.pop("memory", None),
         "resources": resources,
-        "retry_exceptions": [_TryAgain],
+        "retry_exceptions": [_Retry],
         "max_calls": 1,  # a fresh process each time, as on the local engine
         "scheduling_strategy": "SPREAD",
     }
@@ -162,25 +165,25 @@ def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-class _TryAgain(Exception):
-    """Has Ray retry the task."""
+class _Retry(Exception):
+    """Makes Ray retry the task."""
 
 
-class _Mail:
-    """The actor. It keeps workers' messages for the owner, and the owner's answers for them."""
+class _Mailbox:
+    """The actor. It holds workers' messages for the coordinator, and its answers for them."""
 
     def __init__(self) -> None:
         self._messages: list[tuple[int, Message]] = []
-        self._at_work: set[int] = set()
+        self._running: set[int] = set()
         self._admitted: set[int] = set()
         self._is_stopped = False
 
     def begin(self, worker: int) -> bool:
-        """Ray retries in silence, so a death shows only as a second beginning with no ending."""
-        if worker in self._at_work:
+        """Ray retries silently, so a crash shows only as a second start with no result between."""
+        if worker in self._running:
             self.post(worker, _DIED)
         if not self._is_stopped:
-            self._at_work.add(worker)
+            self._running.add(worker)
         return not self._is_stopped
 
     def post(self, worker: int, message: Message) -> bool:
@@ -190,7 +193,7 @@ class _Mail:
         return not self._is_stopped
 
     def forget(self, worker: int) -> None:
-        self._at_work.discard(worker)
+        self._running.discard(worker)
         self._admitted.discard(worker)
 
     def admission(self, worker: int) -> bool | None:
@@ -206,32 +209,32 @@ class _Mail:
 
     def stop(self) -> set[int]:
         self._is_stopped = True
-        return self._at_work
+        return self._running
 
 
-class _MailLine:
-    """A `Line`."""
+class _MailboxChannel:
+    """A `Channel`."""
 
-    def __init__(self, mail: Any, worker: int) -> None:
-        self._mail, self._worker = mail, worker
+    def __init__(self, mailbox: Any, worker: int) -> None:
+        self._mailbox, self._worker = mailbox, worker
 
-    def admitted(self, ready: Ready) -> bool:
+    def wait_for_start(self, ready: Ready) -> bool:
         self.send(ready)
-        while (answer := ray.get(self._mail.admission.remote(self._worker))) is None:
+        while (answer := ray.get(self._mailbox.admission.remote(self._worker))) is None:
             time.sleep(_ADMISSION_SECONDS)
         return bool(answer)
 
-    def carry_on(self, done: Tally) -> bool:
+    def report(self, done: Tally) -> bool:
         return self.send(done)
 
     def send(self, message: Message) -> bool:
-        return bool(ray.get(self._mail.post.remote(self._worker, message)))
+        return bool(ray.get(self._mailbox.post.remote(self._worker, message)))
 
 
-def _record_share(share: Share, folders: Folders, mail: Any) -> None:
-    if not ray.get(mail.begin.remote(share.worker)):
+def _record_share(share: Share, folders: Folders, mailbox: Any) -> None:
+    if not ray.get(mailbox.begin.remote(share.worker)):
         return
-    line = _MailLine(mail, share.worker)
-    ending = work(share.with_config(folders.enter(share.config)), line)
-    if line.send(ending) and isinstance(ending, Failure):
-        raise _TryAgain(ending.what)
+    channel = _MailboxChannel(mailbox, share.worker)
+    result = work(dataclasses.replace(share, config=folders.enter(share.config)), channel)
+    if channel.send(result) and isinstance(result, Failure):
+        raise _Retry(result.what)

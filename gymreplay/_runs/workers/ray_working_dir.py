@@ -1,4 +1,4 @@
-"""Getting the user's own code to Ray nodes that share no disk with this one."""
+"""Uploads the user's code, as Ray's working_dir, to nodes that share no disk with this one."""
 
 import dataclasses
 import json
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from gymreplay._config.config import Config
 
@@ -22,14 +21,14 @@ class Folders:
     config: Path | None
 
     def enter(self, config: Config) -> Config:
-        """Moves this process there, and gives the config that looks there for files."""
+        """Change to the working folder, and return a config that looks for its files here."""
         places = dataclasses.replace(config.places, folder=self.config and self.config.resolve())
         os.chdir(self.working)
         return dataclasses.replace(config, places=places)
 
 
 @contextmanager
-def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, Any]]]:
+def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, str]]]:
     """The tasks' folders, and the runtime_env that puts the files there."""
     working, beside = Path.cwd(), config.places.folder and config.places.folder.resolve()
     if config.settings.run.address is None:
@@ -37,23 +36,23 @@ def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, Any]]]:
         return
     if _job_has_working_dir():  # then that is our working folder, and the tasks' too
         if isinstance(config.output, Path) and config.output.resolve().is_relative_to(working):
-            complaint = (
+            problem = (
                 "is inside the job's working_dir, a temporary copy that each node has for itself; "
                 "give a URI, or the absolute path of a folder that all nodes share"
             )
-            raise config.places.error(("output",), complaint)
+            raise config.places.error(("output",), problem)
         is_inside = beside is not None and beside.is_relative_to(working)
         yield Folders(Path(), beside.relative_to(working) if beside and is_inside else beside), {}
         return
 
-    # Below the top, which Ray puts first on the path: there, a user's file would hide a module.
-    homes = {working: Path("working")}
+    # In subfolders, since Ray puts the root first on sys.path, where a file could hide a module.
+    targets = {working: Path("working")}
     if beside is not None:
-        homes.setdefault(beside, Path("config"))
+        targets.setdefault(beside, Path("config"))
     names = list(_names_in(config))
     files = {
-        home / file.relative_to(folder): file
-        for folder, home in homes.items()
+        subfolder / file.relative_to(folder): file
+        for folder, subfolder in targets.items()
         for file in _needed_files(folder, names)
     }
     if not files:
@@ -63,8 +62,8 @@ def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, Any]]]:
         for target, file in files.items():
             (staging / target).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, staging / target)
-        start = homes[working] if (staging / homes[working]).exists() else Path()
-        yield Folders(start, beside and homes[beside]), {"working_dir": staging}
+        start = targets[working] if (staging / targets[working]).exists() else Path()
+        yield Folders(start, beside and targets[beside]), {"working_dir": staging}
 
 
 def _job_has_working_dir() -> bool:
@@ -79,7 +78,7 @@ def _names_in(config: Config) -> Iterator[str]:
         yield from _texts(settings[section])
 
 
-def _texts(data: Any) -> Iterator[str]:
+def _texts(data: object) -> Iterator[str]:
     if isinstance(data, str):
         yield data.strip()
     elif isinstance(data, Mapping):
@@ -90,7 +89,7 @@ def _texts(data: Any) -> Iterator[str]:
 
 
 def _needed_files(folder: Path, names: list[str]) -> set[Path]:
-    """The files that the config names below `folder`, and with any code, the code around it."""
+    """The files below `folder` that the config names, and the modules beside its Python files."""
     files: set[Path] = set()
     for name in names:
         source = name.rpartition(":")[0]

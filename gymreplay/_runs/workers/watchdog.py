@@ -1,6 +1,6 @@
 """A tiny process beside each local worker, which ends the worker if the command is killed.
 
-A thread could not do this: an env that is stuck in C code may hold the GIL for ever. This file is
+A thread could not do this: an env that is stuck in C code may hold the GIL forever. This file is
 run as a script, in the worker's process group, and imports only the standard library.
 """
 

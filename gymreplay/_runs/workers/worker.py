@@ -1,4 +1,4 @@
-"""What a worker does, on any engine: record what its part lacks of its share."""
+"""A worker, on any engine: records the rest of its share into its part of the dataset."""
 
 import dataclasses
 import time
@@ -20,34 +20,42 @@ from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
 from gymreplay._runs.recording import run_recorder
 from gymreplay._runs.resuming import recorded_in_part
-from gymreplay._runs.workers.protocol import Ending, Failure, Finished, Line, Mistake, Ready, Share
+from gymreplay._runs.workers.protocol import (
+    Channel,
+    Failure,
+    Finished,
+    Ready,
+    Result,
+    Share,
+    UserError,
+)
 from gymreplay._store.layout import Layout
 
 _REPORT_SECONDS = 0.1
-_CAPACITY = 256  # nobody samples a worker's buffer: steps only pass through
+_CAPACITY = 256  # A worker's buffer is never sampled: it only streams steps to disk.
 
 
-def work(share: Share, line: Line) -> Ending:
+def work(share: Share, channel: Channel) -> Result:
     """However this ends, the steps that were recorded are written, if they can be."""
     try:
-        return Finished(_record(share, line))
+        return Finished(_record(share, channel))
     except WriteFailed as error:
         return Failure(f"could not write {share.part} ({error.__cause__})")
-    except (Busy, Unreachable) as error:  # these may pass
+    except (Busy, Unreachable) as error:  # These may be temporary.
         return Failure(f"found that {error}")
     except GymReplayError as error:
-        return Mistake(error)
+        return UserError(error)
     except Exception as error:
         summary = f"failed with {traceback.format_exception_only(error)[-1].strip()}"
         return Failure(summary, traceback.format_exc())
 
 
-def _record(share: Share, line: Line) -> Tally:
+def _record(share: Share, channel: Channel) -> Tally:
     with ExitStack() as outer, ExitStack() as inner:
         lock = claim_part(share.part)
         outer.callback(lock.release)
         done = before = recorded_in_part(share.part) - share.held
-        if share.is_met_by(done) or not line.carry_on(done):
+        if share.is_met_by(done) or not channel.report(done):
             return done
 
         rest = share.rest(done)
@@ -60,23 +68,23 @@ def _record(share: Share, line: Line) -> Tally:
         recorder = run_recorder(share.config, env, buffer, share.earlier, share.run_seed)
         inner.pop_all()  # the recorder closes the env from here on
         inner.callback(recorder.close)
-        if not line.admitted(Ready(_portable(core.manifest("stream")))):
+        if not channel.wait_for_start(Ready(_portable(core.manifest("stream")))):
             return done
 
         stream_to_part(core, share.part, lock, share.config.settings.buffer.flush_seconds)
-        inner.callback(buffer.flush)  # so that the cuts are implied, as in a plain run
+        inner.callback(buffer.flush)  # As in open_recording: cuts are not stored as ends.
         due = 0.0
         for tally in play(recorder, policy, rest.settings.run):
             done = before + tally
             if time.monotonic() >= due:
-                if not line.carry_on(done):
+                if not channel.report(done):
                     break
                 due = time.monotonic() + _REPORT_SECONDS
     return done
 
 
 def _portable(manifest: Manifest) -> Manifest:
-    """With the spaces as the dataset keeps them. An env's own may not pickle, or need its code."""
+    """Use the spaces as the dataset stores them. An env's own may not pickle, or need its code."""
     layout = manifest.schema.layout
     assert layout is not None
     obs, action = (
