@@ -21,6 +21,7 @@ from gymreplay._errors import ConfigError
 
 if TYPE_CHECKING:
     from gymreplay._datasets.filesystem.locations import Location
+    from gymreplay._datasets.json_codec import JSON
 
 Source = str | os.PathLike[str] | Mapping[str, object]
 
@@ -77,12 +78,12 @@ class Config:
         sequence = np.random.SeedSequence(self.settings.run.seed, spawn_key=(1,))
         return int(sequence.generate_state(1)[0])
 
-    def resolved(self) -> dict[str, Any]:
+    def resolved(self) -> "dict[str, JSON]":
         """JSON data with every default filled in. It is itself a config."""
-        data: dict[str, Any] = _plain(self.settings.model_dump(), as_json=True)
+        data: dict[str, JSON] = _plain(self.settings.model_dump(), as_json=True)
         return data
 
-    def for_provenance(self) -> dict[str, Any]:
+    def for_provenance(self) -> "dict[str, JSON]":
         """Like `resolved`, without any credentials in the output's URI."""
         if self.settings.output is None:
             return self.resolved()

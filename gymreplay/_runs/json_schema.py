@@ -22,13 +22,12 @@ from gymreplay._config.settings import (
     Section,
     Settings,
 )
+from gymreplay._datasets.json_codec import JSONObject
 from gymreplay._runs.build import TRANSFORMS
 from gymreplay._runs.callables import parameters_of, type_hints_of
 from gymreplay._runs.envs import PRESETS, WRAPPERS
 
-Schema = dict[str, Any]
-
-NOTHING: Schema = {"type": ["null", "string"], "pattern": "^None$"}
+NOTHING: JSONObject = {"type": ["null", "string"], "pattern": "^None$"}
 
 _NUMBER_TEXT = rf"^\s*(?:{NUMBER.pattern}|{GROUPED.pattern})\s*[{''.join(SUFFIXES)}]?\s*$"
 _FLOAT_TEXT = rf"{_NUMBER_TEXT}|^{INFINITY.pattern}$"
@@ -95,8 +94,8 @@ def schema_text() -> str:
     return json.dumps(config_schema(), indent=2) + "\n"
 
 
-def config_schema() -> Schema:
-    definitions: dict[str, Schema] = {}
+def config_schema() -> JSONObject:
+    definitions: dict[str, JSONObject] = {}
     shapes = {name: _section(section) for name, section in SECTIONS.items() if name != "buffer"}
     shapes["env"]["allOf"] = [_preset(name, make) for name, make in PRESETS.items() if name]
     shapes["policy"]["properties"]["function"]["examples"] = ["random"]
@@ -112,7 +111,7 @@ def config_schema() -> Schema:
     }
 
 
-def _mapping(properties: Mapping[str, Schema], required: list[str]) -> Schema:
+def _mapping(properties: Mapping[str, JSONObject], required: list[str]) -> JSONObject:
     schema = {"type": "object", "properties": dict(properties), "additionalProperties": False}
     return {**schema, "required": required} if required else schema
 
@@ -121,7 +120,9 @@ def _required(section: type[Section]) -> list[str]:
     return [name for name, field in section.model_fields.items() if field.is_required()]
 
 
-def _fields(fields: Mapping[str, FieldInfo], shapes: Mapping[str, Schema]) -> dict[str, Schema]:
+def _fields(
+    fields: Mapping[str, FieldInfo], shapes: Mapping[str, JSONObject]
+) -> dict[str, JSONObject]:
     """Each field's schema. `shapes` has those that the type alone does not determine."""
     return {
         name: _described(shapes.get(name) or _field(field), field.description, field.default)
@@ -129,7 +130,7 @@ def _fields(fields: Mapping[str, FieldInfo], shapes: Mapping[str, Schema]) -> di
     }
 
 
-def _field(field: FieldInfo) -> Schema:
+def _field(field: FieldInfo) -> JSONObject:
     annotation: object = field.annotation
     if field.metadata:
         annotation = Annotated[(annotation, *field.metadata)]
@@ -139,14 +140,14 @@ def _field(field: FieldInfo) -> Schema:
     return {"anyOf": [schema, NOTHING]} if field.default_factory is dict else schema
 
 
-def _described(schema: Schema, description: str | None, default: object = None) -> Schema:
-    notes: Schema = {"description": description} if description else {}
+def _described(schema: JSONObject, description: str | None, default: object = None) -> JSONObject:
+    notes: JSONObject = {"description": description} if description else {}
     if isinstance(default, str | int | float | tuple):
         notes["default"] = list(default) if isinstance(default, tuple) else default
     return {**notes, **schema}
 
 
-def _section(section: type[Section]) -> Schema:
+def _section(section: type[Section]) -> JSONObject:
     """A mapping, or its shorthand, or nothing if it needs nothing."""
     required = _required(section)
     schema = _mapping(_fields(section.model_fields, {}), required)
@@ -154,10 +155,10 @@ def _section(section: type[Section]) -> Schema:
     if section.shorthand is None:
         schema["pattern"] = "^None$"
         schema["patternErrorMessage"] = "Expected a mapping of key: value."
-    return {**schema, **typing.cast(Schema, section.model_config.get("json_schema_extra", {}))}
+    return {**schema, **typing.cast(JSONObject, section.model_config.get("json_schema_extra", {}))}
 
 
-def _buffer(definitions: dict[str, Schema]) -> Schema:
+def _buffer(definitions: dict[str, JSONObject]) -> JSONObject:
     """Which keys a buffer takes depends on its kind."""
     summaries = {kind: _summary(view) for kind, view in VIEWS.items()}
     priority = _mapping(*_arguments(Prioritized))
@@ -172,7 +173,7 @@ def _buffer(definitions: dict[str, Schema]) -> Schema:
     }
     branches = []
     for kind, model in BUFFER_MODELS.items():
-        chosen: Schema = {"properties": {"kind": {"pattern": any_case(kind)}}}
+        chosen: JSONObject = {"properties": {"kind": {"pattern": any_case(kind)}}}
         if kind != BufferSettings.model_fields["kind"].default:
             chosen["required"] = ["kind"]
         keys = _mapping(shared | _arguments(VIEWS[kind])[0], _required(model))
@@ -183,7 +184,7 @@ def _buffer(definitions: dict[str, Schema]) -> Schema:
     return {"if": {"type": "object"}, "then": mapping, "else": short}
 
 
-def _preset(name: str, make: Callable[..., object]) -> Schema:
+def _preset(name: str, make: Callable[..., object]) -> JSONObject:
     """Other keys than a preset's own go on to gymnasium.make, so none is unknown."""
     arguments, _ = _arguments(make, skip=1, without=_VECTOR_ARGUMENTS)
     chosen = {"preset": {"type": "string", "pattern": any_case(name)}}
@@ -196,13 +197,13 @@ def _preset(name: str, make: Callable[..., object]) -> Schema:
 def _calls(
     noun: str,
     ours: Mapping[str, Callable[..., object]],
-    definitions: dict[str, Schema],
+    definitions: dict[str, JSONObject],
     skip: int = 0,
     others: str | None = None,
-) -> Schema:
+) -> JSONObject:
     """A list of `name`, `name: {arguments}` and `name: first argument`, or one of them alone."""
-    named: dict[str, Schema] = {}
-    by_pattern: dict[str, Schema] = {}
+    named: dict[str, JSONObject] = {}
+    by_pattern: dict[str, JSONObject] = {}
     for name, target in ours.items():
         arguments, required = _arguments(target, skip)
         # Without a description, so that hovering over the name shows the name's own.
@@ -213,7 +214,7 @@ def _calls(
         named[name] = by_pattern[_respelled(name)] = _define(f"{noun}.{name}", call, definitions)
     if others:
         by_pattern[others] = {"description": f"Any other {noun}, with its arguments."}
-    lone_names: list[Schema] = [
+    lone_names: list[JSONObject] = [
         {"enum": list(ours), "enumDescriptions": [_summary(each) for each in ours.values()]},
         {"type": "string", "pattern": "|".join(by_pattern)},
     ]
@@ -232,7 +233,7 @@ def _respelled(name: str) -> str:
 
 def _arguments(
     target: Callable[..., object], skip: int = 0, without: tuple[str, ...] = ()
-) -> tuple[dict[str, Schema], list[str]]:
+) -> tuple[dict[str, JSONObject], list[str]]:
     """The schema of each named parameter after the first `skip`, and which are required."""
     hints = type_hints_of(target)
     parameters = [
@@ -255,12 +256,12 @@ def _summary(target: Callable[..., object]) -> str:
     return " ".join((inspect.getdoc(target) or "").partition("\n\n")[0].split())
 
 
-def _define(name: str, schema: Schema, definitions: dict[str, Schema]) -> Schema:
+def _define(name: str, schema: JSONObject, definitions: dict[str, JSONObject]) -> JSONObject:
     definitions[name] = schema
     return {"$ref": f"#/definitions/{name}"}
 
 
-def value_schema(annotation: Any) -> Schema:
+def value_schema(annotation: Any) -> JSONObject:
     return _as_written(TypeAdapter(annotation).json_schema())
 
 
@@ -273,15 +274,15 @@ def any_case(*words: str) -> str:
     return rf"^\s*(?:{'|'.join(spelled)})\s*$"
 
 
-def one_of_words(words: Mapping[str, str]) -> Schema:
+def one_of_words(words: Mapping[str, str]) -> JSONObject:
     """A choice. An editor offers the words with their meanings, and accepts any letter case."""
-    offered: Schema = {"enum": list(words)}
+    offered: JSONObject = {"enum": list(words)}
     if any(words.values()):
         offered["enumDescriptions"] = list(words.values())
     return {"anyOf": [offered, _or_text([], any_case(*words), f"one of {', '.join(words)}")]}
 
 
-def _as_written(schema: Schema) -> Schema:
+def _as_written(schema: JSONObject) -> JSONObject:
     """Widen pydantic's schema to the spellings that `convert` accepts."""
     kind = schema.get("type")
     if "anyOf" in schema:
@@ -301,7 +302,7 @@ def _as_written(schema: Schema) -> Schema:
     return schema
 
 
-def _or_text(types: list[str], pattern: str, wanted: str) -> Schema:
+def _or_text(types: list[str], pattern: str, wanted: str) -> JSONObject:
     return {
         "type": [*types, "string"],
         "pattern": pattern,

@@ -55,7 +55,7 @@ class Finished:
 
 @dataclass(frozen=True)
 class UserError:
-    """A mistake in the config or the user's code, so a retry would not help."""
+    """A GymReplayError, such as a mistake in the config. A retry would not help."""
 
     error: GymReplayError
 
