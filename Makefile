@@ -10,8 +10,8 @@ INSTALL = $(PIP) install --quiet --no-compile $(if $(IS_OLD),torch==2.13.0,--con
 # tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-oldest test-oldest-extras test-newest dist lint opencv bench \
-	bench-cluster
+.PHONY: demo test test-slow test-cluster test-oldest test-oldest-extras test-newest dist lint \
+	opencv bench bench-cluster
 
 ## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
 demo: .venv/.installed-atari
@@ -23,7 +23,12 @@ demo: .venv/.installed-atari
 ## Run the tests. Choose some with, for example, make test ARGS="tests/runs -k policy".
 test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory opencv
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
+
+## Run the tests that kill, signal or hang real processes, measure memory or install the wheel.
+test-slow: .venv/.installed-dev
+	@$(MAKE) --no-print-directory opencv
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 ## Run the tests that start Ray or an S3 server, cut off from every network. Needs Linux.
 test-cluster: .venv/.installed-dev

@@ -1,13 +1,33 @@
-"""Tests marked `gl` skip where nothing can render, unless GYMREPLAY_REQUIRE_GL is set."""
+"""Settings and fixtures for all tests."""
 
+import gc
 import importlib.util
 import os
 import sys
 
 import pytest
 
+# Parallel test processes already fill the cores, and OpenMP's idle threads would spin on them.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """Keeps torch and the other imported packages out of later garbage collections."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell the difference. Tests of failed syncs patch `fsync` again."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # Still refuses a closed descriptor.
+        yield
+
 
 def pytest_runtest_setup(item):
+    """Tests marked `gl` skip where nothing can render, unless GYMREPLAY_REQUIRE_GL is set."""
     if item.get_closest_marker("gl") is None or os.environ.get("GYMREPLAY_REQUIRE_GL"):
         return
     if importlib.util.find_spec("dm_control") is None:

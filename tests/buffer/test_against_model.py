@@ -79,6 +79,12 @@ def looks(images):
     return stacked if images else stacked | st.builds(Look, absorbing=st.just(True), clip=clips)
 
 
+def rows_per_item(view):
+    if isinstance(view, gr.Sequences):
+        return view.burn_in + view.length
+    return view.unroll + 1 if isinstance(view, gr.Unrolls) else 1
+
+
 def machine_for(images, arguments):
     class Machine(RuleBasedStateMachine):
         @initialize(
@@ -151,7 +157,9 @@ def machine_for(images, arguments):
         def agree(self):
             # Not after every call: work that the buffer puts off must get a chance to pile up.
             self.calls += 1
-            if self.calls % self.patience == 0:
+            # The model builds every row of every item, so the largest cases are checked less often.
+            rows = len(self.twins.model.held()) * max(map(rows_per_item, self.watched))
+            if self.calls % (self.patience if rows < 2000 else 7) == 0:
                 self.twins.check(*self.watched)
                 self.twins.check_direct_reads()
 

@@ -151,6 +151,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_child_finishes_its_dataset_and_is_warned_of_its_parents_buffer(method, tmp_path):
     (tmp_path / "children.py").write_text(CHILDREN)

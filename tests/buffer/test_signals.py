@@ -93,11 +93,6 @@ def is_free_for_other_threads(buffer):
     return not thread.is_alive()
 
 
-@pytest.fixture(autouse=True)
-def _no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr(os, "fsync", lambda _: None)
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _loaded_kernels(tmp_path_factory):
     """So that the same calls are made at every place."""
@@ -252,6 +247,7 @@ for attempt in range(2):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a signal")
 @pytest.mark.parametrize("module", ["numba.core.lowering", "torch.nn", "pyarrow.ipc"])
 def test_ctrl_c_during_the_first_import_of_a_large_package(module, tmp_path):
@@ -260,6 +256,7 @@ def test_ctrl_c_during_the_first_import_of_a_large_package(module, tmp_path):
     assert done.stdout.split() == ["interrupted", "5.0"], done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_real_signals_at_random_moments():
     command = [sys.executable, "-m", "benchmarks.signals", "24", "--seed", "1"]

@@ -4,6 +4,7 @@ import gc
 import itertools
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
@@ -128,33 +129,52 @@ def test_a_large_batch_is_the_same_on_any_number_of_cores(compress):
     np.testing.assert_array_equal(np.floor((batches[1].obs + 0.5) * 32), levels)
 
 
-def test_ctrl_c_at_any_call_of_a_commit_loses_nothing():
-    """A profile function can raise exactly where a signal handler can: at a call."""
-    for place in itertools.count(1):
-        buffer = gr.ReplayBuffer(100, priority=gr.Prioritized(), seed=0)
-        env = Record(FrameStack(Stamped(0), 2), buffer, info_keys=["count"])
-        obs, _ = env.reset()
-        for step in range(260):
-            if step == 120:
-                buffer.sample(1)
-            obs, _, terminated, _, _ = env.step(int(obs[-1, 0, 0]))
-            obs = env.reset()[0] if terminated else obs
-        calls = itertools.count(1)
+def with_staged_steps():
+    """A buffer whose next commit has 140 steps, and must grow, evict and update priorities."""
+    buffer = gr.ReplayBuffer(100, priority=gr.Prioritized(), seed=0)
+    env = Record(FrameStack(Stamped(0), 2), buffer, info_keys=["count"])
+    obs, _ = env.reset()
+    for step in range(260):
+        if step == 120:
+            buffer.sample(1)
+        obs, _, terminated, _, _ = env.step(int(obs[-1, 0, 0]))
+        obs = env.reset()[0] if terminated else obs
+    return buffer, env
 
-        def interrupt(frame, event, _, calls=calls, place=place):
-            is_ours = "gymreplay" in frame.f_code.co_filename
-            if is_ours and event in ("call", "c_return") and next(calls) == place:
+
+def flush_until(buffer, target=None):
+    """Raises Ctrl-C at `target`, a call site and a visit's number. Returns each site's visits.
+
+    A profile function can raise exactly where a signal handler can: at a call.
+    """
+    visits = Counter()
+
+    def interrupt(frame, event, _):
+        if "gymreplay" in frame.f_code.co_filename and event in ("call", "c_return"):
+            site = frame.f_code, frame.f_lasti
+            visits[site] += 1
+            if (site, visits[site]) == target:
                 raise KeyboardInterrupt
 
-        sys.setprofile(interrupt)
-        try:
-            buffer.flush()
-            break
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.setprofile(None)
-        assert (len(buffer), buffer.stats.total_steps) == (100, 260)
-        assert_whole(next(buffer.batches(100)))
-        assert buffer.sample(5).probability.tolist() == pytest.approx([0.01] * 5)
-    assert place > 30
+    sys.setprofile(interrupt)
+    try:
+        buffer.flush()
+    finally:
+        sys.setprofile(None)
+    return visits
+
+
+def test_ctrl_c_at_any_call_of_a_commit_loses_nothing():
+    """In a loop over the staged steps, the first, second, middle and last turn stand for all."""
+    for _ in range(2):  # The first flush also loads kernels.
+        buffer, _env = with_staged_steps()
+        visits = flush_until(buffer)
+    assert len(visits) > 30
+    for site, count in visits.items():
+        for visit in range(1, count + 1) if count < 100 else (1, 2, count // 2, count):
+            buffer, _env = with_staged_steps()
+            with pytest.raises(KeyboardInterrupt):
+                flush_until(buffer, (site, visit))
+            assert (len(buffer), buffer.stats.total_steps) == (100, 260)
+            assert_whole(next(buffer.batches(100)))
+            assert buffer.sample(5).probability.tolist() == pytest.approx([0.01] * 5)

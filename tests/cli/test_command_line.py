@@ -94,9 +94,9 @@ def test_walker_gives_back_the_frames_that_the_agent_saw_before_the_noise(monkey
     assert not np.array_equal(sampled, seen)
 
 
-def test_the_same_seed_gives_the_same_data_in_workers_too():
+def test_the_same_seed_gives_the_same_data_in_workers_too(command):
     shared = ["record", "cartpole", "env.num_envs=2", "run.steps=301"]
-    gymreplay(*shared, "output=sync")
+    assert command(*shared, "output=sync")[0] == 0
     gymreplay(*shared, "output=async", "env.vectorization=async")
     first, second = in_order("sync"), in_order("async")
     assert len(first.obs) == 301

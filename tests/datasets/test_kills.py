@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_every_survivor_matches_the_reference_run():
     command = [sys.executable, "-m", "benchmarks.kills", "12", "--seed", "1"]

@@ -270,6 +270,7 @@ print(json.dumps({"size": size, "saving": saving, "loading": loading - size, "ex
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 def test_a_large_column_needs_a_small_fixed_amount_of_memory(tmp_path):
     """GYMREPLAY_TEST_SAVE_GB=4.6 passes the 2**32 bytes at which offsets overflow."""

@@ -335,6 +335,7 @@ print("torch" in sys.modules, "pandas" in sys.modules)
     assert shown(gr.load(tmp_path)) == counted(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delay", [0.0, 0.07, 0.23])
 def test_a_killed_recording_is_an_exact_prefix(tmp_path, delay):
     code = """

@@ -9,6 +9,7 @@ import urllib.request
 import zipfile
 
 import pyarrow.parquet as pq
+import pytest
 from support.wheel_install import Install, copy_project, environment, run
 
 OWN_WRAPPERS = """
@@ -32,7 +33,8 @@ def check_contents(source, sdist, wheel):
     package -= files_in(source, "gymreplay/wrappers/**/*", "gymreplay/configs/**/*")
     beside = ("benchmarks", "configs", "docs", "examples", "tests", "wrappers")
     needed = files_in(source, *(f"{folder}/**/*" for folder in beside))
-    needed |= {"LICENSE", "Makefile", "README.md", "constraints.txt", "pyproject.toml"}
+    needed |= {"CONTRIBUTING.md", "LICENSE", "Makefile", "README.md"}
+    needed |= {"constraints.txt", "pyproject.toml"}
     assert (package | needed) - in_sdist == set()
     assert {name for name in in_sdist if name.startswith("gymreplay/")} == package
 
@@ -89,6 +91,7 @@ def check_tests_of(sdist, install, folder):
 
 
 # One test, because each process of pytest-xdist would build a fixture again.
+@pytest.mark.slow
 def test_the_wheel_works_in_a_project_with_its_own_wrappers_and_configs(tmp_path):
     source, dist, project = tmp_path / "source", tmp_path / "dist", tmp_path / "project"
     copy_project(source)

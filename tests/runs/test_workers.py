@@ -74,6 +74,7 @@ def free_the_late_worker(path):
         Path("notes/go").touch()
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_reported_and_replaced():
     with kit.killing_a_held_worker(at=50):
         output = record("policy.kwargs.hold_at=50")
@@ -81,6 +82,7 @@ def test_a_killed_worker_is_reported_and_replaced():
     kit.assert_one_was_replaced_after(50)
 
 
+@pytest.mark.slow
 def test_a_worker_that_keeps_raising_is_given_up_and_the_run_can_be_resumed():
     output = record("policy.kwargs.breaks_at=20", "run.retries=1", exits=1)
     failed = "failed with RuntimeError: the pilot fainted; "
@@ -107,6 +109,7 @@ def test_a_worker_that_keeps_raising_is_given_up_and_the_run_can_be_resumed():
     assert Path("out/dataset.json").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_episodes_that_a_failure_cut_do_not_count():
     """No pole falls in 5 steps. Each try has a whole episode in both envs, and cuts the next."""
     env = "env.num_envs=2", "env.kwargs.max_episode_steps=5", "wrappers=[{'pilot.py:Fragile': 8}]"
@@ -134,6 +137,7 @@ def test_a_mistake_is_refused_and_leaves_nothing(override, complaint):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_every_step_and_leaves_no_process():
     with command(*ENDLESS, ASYNC) as process:
         wait_until(is_under_way)
@@ -148,6 +152,7 @@ def test_ctrl_c_keeps_every_step_and_leaves_no_process():
     kit.assert_whole(sum(counts()))
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_ends_stuck_workers_and_keeps_their_steps():
     with command("policy.kwargs.hold_at=30", "buffer.flush_seconds=1000", ASYNC) as process:
         wait_until(lambda: len(list(Path("notes").glob("*.held"))) == 2)
@@ -161,6 +166,7 @@ def test_a_second_ctrl_c_ends_stuck_workers_and_keeps_their_steps():
     assert f"Stopped early, with {sum(counts())} steps" in Path("log").read_text()
 
 
+@pytest.mark.slow
 def test_workers_end_by_themselves_when_the_command_is_killed():
     with command(*ENDLESS) as process:
         wait_until(is_under_way)
@@ -171,6 +177,7 @@ def test_workers_end_by_themselves_when_the_command_is_killed():
     kit.assert_whole(sum(counts()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_c", [False, True])
 def test_hung_workers_end_with_a_killed_command_and_do_not_block_a_resume(in_c):
     hanging = kit.hanging(times=2, in_c=in_c)
@@ -184,6 +191,7 @@ def test_hung_workers_end_with_a_killed_command_and_do_not_block_a_resume(in_c):
     kit.assert_whole(301)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "envs", "in_c", "kept"),
     [((), 2, True, 0), (("run.workers=1",), 1, False, 30), (("run.workers=1", ASYNC), 1, True, 25)],
@@ -204,6 +212,7 @@ def test_one_sigterm_ends_a_run_whose_envs_hang(monkeypatch, overrides, envs, in
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_c", [False, True])
 def test_a_hung_worker_is_replaced(monkeypatch, in_c):
     with kit.timing_out_once_hung(monkeypatch):

@@ -123,7 +123,7 @@ def counting(steps, **arguments):
 
 
 @pytest.mark.parametrize("storage", ["ram", "disk"])
-@pytest.mark.parametrize("start", ["fork", "spawn"])
+@pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_a_loaded_buffer_in_a_data_loader_with_workers(tmp_path, storage, start):
     counting(200).save(tmp_path / "saved")
     items = gr.load(tmp_path / "saved", storage=storage).dataset()

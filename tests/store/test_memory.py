@@ -100,6 +100,7 @@ print((resident() - before) / buffer.stats.nbytes)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("compress", ["auto", "off"])
 def test_nbytes_is_what_the_process_holds(compress):
@@ -134,6 +135,7 @@ except gr.InvalidInput as error:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("compress", ["auto", "off"])
 def test_many_envs_take_at_most_twice_their_frames(compress):
