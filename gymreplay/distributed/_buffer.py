@@ -239,8 +239,9 @@ class ShardedBuffer(Recordable):
         self._recorders.wait_until_sent()
         self._wait_for_rate_limit(count)
         try:
-            request = Request(count, view, is_own_view, replace, chain, self.device, self._beta)
-            return sample_shards(self._shards, request, self._seeds.generator(), self._timeout)
+            learner = self.device, self._beta, self._seeds.generator()
+            request = Request(count, view, is_own_view, replace, chain, *learner)
+            return sample_shards(self._shards, request, self._timeout)
         except BaseException:
             if self._is_rate_limited:
                 submit(self._registry.count, 0, -count)

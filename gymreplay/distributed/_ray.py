@@ -14,7 +14,7 @@ from gymreplay._optional import require
 
 RETRY_SECONDS = 0.1
 
-Arguments = ParamSpec("Arguments")
+P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
@@ -52,14 +52,10 @@ def on_this_node() -> object:
 
 @overload
 def submit(
-    method: Callable[Arguments, Awaitable[Result]],
-    *args: Arguments.args,
-    **kwargs: Arguments.kwargs,
+    method: Callable[P, Awaitable[Result]], *args: P.args, **kwargs: P.kwargs
 ) -> Awaitable[Result]: ...
 @overload
-def submit(
-    method: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
-) -> Awaitable[Result]: ...
+def submit(method: Callable[P, Result], *args: P.args, **kwargs: P.kwargs) -> Awaitable[Result]: ...
 def submit(method: Any, *args: object, **kwargs: object) -> Any:
     """Start a call to a method of an actor's handle, and return Ray's reference to its result."""
     return method.remote(*args, **kwargs)

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     import torch
 
 _TRIES = 3  # A shard's last items can be evicted between the two rounds.
+_Sizes = Mapping[int, ShardSize]  # By shard.
+_Draws = Mapping[int, ShardBatch]
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,10 @@ class Request:
     transforms: Transforms | None
     device: "torch.device"
     beta: float
+    random: np.random.Generator
 
 
-def sample_shards(
-    shards: Sequence[ShardHandle], request: Request, random: np.random.Generator, timeout: float
-) -> Batch:
+def sample_shards(shards: Sequence[ShardHandle], request: Request, timeout: float) -> Batch:
     # A copy of a view that holds functions would not equal the one that has priorities.
     view = None if request.is_own_view else request.view
     replace, transforms = request.replace, request.transforms
@@ -55,7 +56,7 @@ def sample_shards(
                 raise _too_few(request, items)
             time.sleep(RETRY_SECONDS)
             continue
-        counts = _split_count(sizes, request.count, replace, random)
+        counts = _split_count(request, sizes)
         samples = {
             at: submit(shards[at].sample, n, view, replace, transforms) for at, n in counts.items()
         }
@@ -67,24 +68,18 @@ def sample_shards(
             continue
         # If a shard was just lost, start again: topping up from the others would bias the batch.
         if len(draws) == len(counts):
-            return _joined(request, sizes, draws, len(shards), random)
+            return _joined(request, sizes, draws, len(shards))
     raise Stalled(
         f"the shards that have items have been unavailable for {timeout:g} s; see `ray status`"
     )
 
 
-def _joined(
-    request: Request,
-    sizes: Mapping[int, ShardSize],
-    draws: Mapping[int, ShardBatch],
-    shards: int,
-    random: np.random.Generator,
-) -> Batch:
+def _joined(request: Request, sizes: _Sizes, draws: _Draws, shards: int) -> Batch:
     shares, time_major = _shares(sizes), getattr(request.view, "time_major", False)
     if request.replace or all(size.is_uniform for size in sizes.values()):
-        order = random.permutation(request.count)  # So that any slice of the batch is unbiased.
+        order = request.random.permutation(request.count)  # So that any slice is unbiased.
     else:
-        order = _merge_distinct(shares, draws, request.count, random)
+        order = _merge_distinct(request, shares, draws)
     if len(order) < request.count:
         raise _too_few(request, len(order))
 
@@ -114,19 +109,17 @@ def _too_few(request: Request, items: int) -> NotEnoughData:
     return too_few(request.view, items, request.count, fix)
 
 
-def _shares(sizes: Mapping[int, ShardSize]) -> dict[int, float]:
+def _shares(sizes: _Sizes) -> dict[int, float]:
     masses = np.array([size.mass for size in sizes.values()])
     if not masses.any():  # Every priority is 0, and each shard then draws uniformly.
         masses = np.array([size.count for size in sizes.values()], np.float64)
     return dict(zip(sizes, (masses / masses.sum()).tolist(), strict=True))
 
 
-def _split_count(
-    sizes: Mapping[int, ShardSize], count: int, replace: bool, random: np.random.Generator
-) -> dict[int, int]:
+def _split_count(request: Request, sizes: _Sizes) -> dict[int, int]:
     """How many items to sample from each shard."""
-    held = [size.count for size in sizes.values()]
-    if replace:
+    held, count, random = [size.count for size in sizes.values()], request.count, request.random
+    if request.replace:
         counts = random.multinomial(count, list(_shares(sizes).values()))
     elif all(size.is_uniform for size in sizes.values()):
         counts = random.multivariate_hypergeometric(held, count)
@@ -135,12 +128,7 @@ def _split_count(
     return {shard: int(asked) for shard, asked in zip(sizes, counts, strict=True) if asked}
 
 
-def _merge_distinct(
-    shares: Mapping[int, float],
-    draws: Mapping[int, ShardBatch],
-    count: int,
-    random: np.random.Generator,
-) -> Ints:
+def _merge_distinct(request: Request, shares: Mapping[int, float], draws: _Draws) -> Ints:
     """Indices into the concatenated draws, for weighted sampling without replacement.
 
     Each item comes from a shard chosen in proportion to its remaining mass, which matches the
@@ -157,15 +145,15 @@ def _merge_distinct(
         offsets.append(total)
         total += len(draw.probabilities)
     taken, indices = [0] * len(draws), []
-    for _ in range(min(count, total)):
+    for _ in range(min(request.count, total)):
         left = np.array([own[at] for own, at in zip(remaining, taken, strict=True)])
-        chosen = random.choice(len(left), p=left / left.sum())
+        chosen = request.random.choice(len(left), p=left / left.sum())
         indices.append(offsets[chosen] + taken[chosen])
         taken[chosen] += 1
     return np.array(indices, np.int64)
 
 
-def _importance_weights(sizes: Mapping[int, ShardSize], probabilities: Array, beta: float) -> Array:
+def _importance_weights(sizes: _Sizes, probabilities: Array, beta: float) -> Array:
     """(N P)^-beta over its maximum in the batch, or in the buffer if the shards sent `least`."""
     total = sum(size.mass for size in sizes.values())
     least = min(size.least for size in sizes.values()) / total if total else math.inf

@@ -46,7 +46,8 @@ def unwrapped(table: Table, required: bool) -> Table | None:
 
 
 def _vectors(column: "Nested | None") -> LazyArray:
-    if column is None or isinstance(column, dict | tuple):
+    assert column is not None
+    if isinstance(column, dict | tuple) or len(column.shape) != 2 or column.shape[1] < 2:
         raise ValueError("states must be vectors")
     return column
 
@@ -74,8 +75,6 @@ def _absorbing_rows(table: Table, obs: LazyArray, next_obs: LazyArray) -> tuple[
 
 
 def _is_absorbing(column: LazyArray) -> Bools:
-    if len(column.shape) != 2 or column.shape[1] < 2:
-        raise ValueError("states must be vectors")
     found = [np.zeros(0, bool)]
     for states in _chunks(column):
         found.append(marked := states[:, -1] != 0)

@@ -17,14 +17,12 @@ from gymreplay.formats._arrays import (
     under,
 )
 from gymreplay.formats._episode_ends import take_terminals_and_timeouts
-from gymreplay.formats._exporter import Exporter, as_seen, export
+from gymreplay.formats._exporter import Exporter, as_seen, exporting
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._hdf5 import Contents, open_hdf5
-from gymreplay.formats._infos import Info, mask_name, read_infos, without_none
+from gymreplay.formats._infos import INFOS, Info, mask_name, read_infos, without_none
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._table import Table, import_table
-
-_INFOS = "infos/"
 
 
 def from_d4rl(source: Location, **buffer_arguments: Any) -> ReplayBuffer:
@@ -55,7 +53,7 @@ def _read_table(columns: Columns) -> Table:
             "this is d3rlpy's file, with no version, and is read as its version 1 does; before "
             "that, a row's reward was that of the step before"
         )
-    unused = {name if name.startswith(_INFOS) else name.partition("/")[0] for name in columns}
+    unused = {name if name.startswith(INFOS) else name.partition("/")[0] for name in columns}
     note_dropped(unused, "only infos/ with a row for each step become extras")
     return table
 
@@ -64,23 +62,20 @@ def _take_infos(columns: Columns, count: int) -> dict[str, Info]:
     named = {
         name: column
         for name, column in columns.items()
-        if name.startswith(_INFOS) and column.shape[:1] == (count,)
+        if name.startswith(INFOS) and column.shape[:1] == (count,)
     }
     infos, unusable = read_infos(named)
     for name in named.keys() - unusable:
         del columns[name]
-    return {EXTRAS + name.removeprefix(_INFOS): info for name, info in infos.items()}
+    return {EXTRAS + name.removeprefix(INFOS): info for name, info in infos.items()}
 
 
+@exporting
 def to_d4rl(buffer: ReplayBuffer, target: Location) -> None:
     """Write a D4RL file, with `next_observations`, and the steps' extras under `infos/`.
 
     D4RL's readers assume that rows are consecutive steps, so the row before a gap is a timeout.
     """
-    export(buffer, lambda: _write_file(buffer, target))
-
-
-def _write_file(buffer: ReplayBuffer, target: Location) -> None:
     with whole_target(as_path(target)) as draft, open_hdf5(draft, "w") as file:
         exporter = as_seen(buffer)
         obs, interrupted = exporter.layout.obs, exporter.ends_run & ~exporter.done
@@ -106,7 +101,7 @@ def _infos(exporter: Exporter) -> dict[str, Chunked]:
     exporter.note_lost([name for name in exporter.extras if name not in of_observations], "d4rl")
     for name in writable:
         if name.startswith(EXTRAS):
-            column, path = exporter.extras[name], _INFOS + name.removeprefix(EXTRAS)
+            column, path = exporter.extras[name], INFOS + name.removeprefix(EXTRAS)
             chunks = map(without_none, map(column.gather, exporter.in_chunks(exporter.next_rows)))
             arrays[path] = Chunked((len(exporter), *column.shape), column.dtype, chunks)
             if not (present := column.present(exporter.next_rows)).all():

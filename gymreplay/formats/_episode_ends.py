@@ -13,9 +13,9 @@ from gymreplay._errors import counted
 from gymreplay._store.rows import Array, Bools
 from gymreplay._store.values import NUMERIC_KINDS
 from gymreplay.formats._arrays import Columns, LazyArray, flags, numbers, take_flags
+from gymreplay.formats._infos import INFOS
 from gymreplay.formats._notes import note
 
-_INFOS = "infos/"
 _EPISODE = r"(episode|ep|eps|traj|trajectory|rollout|demo|path)"
 _TIMEOUTS = r"(is)?(timeouts?|(timelimit)?truncat(eds?|ions?))"
 _POSITION_NAMES = ("start", "starts", "end", "ends")  # If rows are vectors, these are positions.
@@ -47,7 +47,7 @@ def take_ends(
         has_next: Whether rows have their next observations, and so may be in any order.
     """
     count = len(terminated)
-    names = [name for name in columns if truncated is None or not name.startswith(_INFOS)]
+    names = [name for name in columns if truncated is None or not name.startswith(INFOS)]
     truncated = np.zeros(count, bool) if truncated is None else truncated.copy()
     if not count:
         return terminated, truncated
@@ -57,7 +57,7 @@ def take_ends(
         if (ends := _read(name, column, count)) is None:
             unknown.append(name)
             continue
-        if not name.startswith(_INFOS):
+        if not name.startswith(INFOS):
             del columns[name]
         added = ends & ~terminated & ~truncated
         if _reader(name) is _ids and not has_next and added.any():
@@ -176,12 +176,12 @@ def _reader(name: str) -> _Reader | None:
 
 def _read(name: str, column: LazyArray, count: int) -> Bools | None:
     """The rows that end an episode, or None if this array does not mark ends."""
-    if (read := _reader(name)) is None or name.startswith(f"{_INFOS}_"):  # `_NAME` is a mask.
+    if (read := _reader(name)) is None or name.startswith(f"{INFOS}_"):  # `_NAME` is a mask.
         return None
     try:
         return read(name, column, count)
     except ValueError:
-        if name.startswith(_INFOS):  # An env may use any name for anything.
+        if name.startswith(INFOS):  # An env may use any name for anything.
             return None
         raise
 
@@ -208,7 +208,7 @@ def _refuse_mixed_episodes(name: str, column: LazyArray, ends: Bools) -> None:
 def _refuse_if_it_may_mark_ends(name: str, column: LazyArray, ends: Bools) -> None:
     """Flags whose name suggests ends are accepted only on episodes' first or last rows."""
     is_candidate = _is_per_row(column, len(ends)) and _is_numeric(column)
-    if name.startswith(_INFOS) or not is_candidate or not _MAY_MARK_ENDS.search(_normalized(name)):
+    if name.startswith(INFOS) or not is_candidate or not _MAY_MARK_ENDS.search(_normalized(name)):
         return
     values = numbers(column)
     if ((values == 0) | (values == 1)).all():

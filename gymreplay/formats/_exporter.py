@@ -1,7 +1,8 @@
 """Reading all of a buffer's steps, lane by lane and oldest first. Every exporter starts here."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -19,26 +20,29 @@ from gymreplay.formats._arrays import Chunked
 from gymreplay.formats._infos import can_write
 from gymreplay.formats._notes import note, note_count, note_dropped
 
-Result = TypeVar("Result")
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 
-def export(buffer: ReplayBuffer, write: Callable[[], Result]) -> Result:
-    """Call `write` as one read of the store, so that no recorder evicts what it is reading."""
-    if not isinstance(buffer, ReplayBuffer):
-        raise InvalidInput(
-            f"give a ReplayBuffer, not a {type(buffer).__name__}; gr.load opens a dataset as one"
-        )
+def exporting(function: _Function) -> _Function:
+    """Run `function(buffer, ...)` as one read of the store, so that nothing is evicted under it."""
 
-    def checked() -> Result:
+    def checked(buffer: ReplayBuffer, *args: object, **kwargs: object) -> object:
         if not len(buffer):
             raise NotEnoughData("there are no steps to convert; record some first")
-        return write()
+        return function(buffer, *args, **kwargs)
 
-    return core_of(buffer).store.read(checked)
+    @functools.wraps(function)
+    def locked(buffer: object, *args: object, **kwargs: object) -> object:
+        if not isinstance(buffer, ReplayBuffer):
+            kind = type(buffer).__name__
+            raise InvalidInput(f"give a ReplayBuffer, not a {kind}; gr.load opens a dataset as one")
+        return core_of(buffer).store.read(lambda: checked(buffer, *args, **kwargs))
+
+    return cast(_Function, locked)
 
 
 class Exporter:
-    """A buffer's steps, with `chain` applied to observations. Use it only inside `export`.
+    """A buffer's steps, with `chain` applied to observations. Use it only under `@exporting`.
 
     Each array has an entry for each step. `rows` locates a step's observation in the store, and
     `next_rows` its action, extras and next observation.

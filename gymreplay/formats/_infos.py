@@ -11,6 +11,8 @@ from gymreplay._store.rows import Array, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS
 from gymreplay.formats._arrays import Columns, LazyArray
 
+INFOS = "infos/"
+
 
 class Info(NamedTuple):
     """The column of one extra, and its mask if it has one."""

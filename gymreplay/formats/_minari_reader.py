@@ -27,10 +27,9 @@ from gymreplay.formats._arrays import (
 )
 from gymreplay.formats._files import Location, reading
 from gymreplay.formats._importer import ORIGIN, Importer, importing
-from gymreplay.formats._infos import Info, as_text, read_infos
+from gymreplay.formats._infos import INFOS, Info, as_text, read_infos
 from gymreplay.formats._notes import listed, note, note_count
 
-_INFOS = "infos/"
 _PER_STEP = ("rewards", "terminations", "truncations")
 _SURVEYED = 3  # Episodes that vote on each info's format: enough to outvote a malformed one.
 _KEPT_METADATA = (
@@ -207,7 +206,7 @@ class _EpisodeReader:
                 "steps that all of them have"
             )
         for path in columns.keys() - extra_rows.keys():
-            if not path.startswith(_INFOS):
+            if not path.startswith(INFOS):
                 self._note(f"dropped {path}: it is neither in the spaces nor an info")
         return int(lengths[shortest])
 
@@ -303,7 +302,7 @@ def _extras(
     columns: Columns, layout: Layout, step_infos: Container[str]
 ) -> tuple[dict[str, _Extra], set[str]]:
     """The infos that have an entry for each step or each observation, and the others' names."""
-    named = {path[len(_INFOS) :]: columns[path] for path in columns if path.startswith(_INFOS)}
+    named = {path[len(INFOS) :]: columns[path] for path in columns if path.startswith(INFOS)}
     infos, unusable = read_infos(named)
     paths = ["rewards", *(_path("observations", leaf) for leaf in layout.obs.leaves[:1])]
     counts = [getattr(columns.get(path), "shape", ())[:1] for path in paths]

@@ -18,7 +18,7 @@ from gymreplay._optional import require
 from gymreplay._store.layout import Leaf, Tree
 from gymreplay._store.rows import EXTRAS, RESETS, Ints
 from gymreplay.formats import _minari_files as files
-from gymreplay.formats._exporter import Exporter, as_seen, export
+from gymreplay.formats._exporter import Exporter, as_seen, exporting
 from gymreplay.formats._files import Location, as_path, whole_target
 from gymreplay.formats._importer import ORIGIN
 from gymreplay.formats._infos import mask_name, without_none
@@ -28,22 +28,17 @@ _MADE_BY_GYMNASIUM = {"PassiveEnvChecker", "OrderEnforcing", "TimeLimit"}
 _MAX_ATTRIBUTE_BYTES = 32_000  # HDF5 keeps attributes in an object's header.
 
 
+@exporting
 def to_minari(buffer: ReplayBuffer, target: Location) -> Path:
     """Write a lossless Minari dataset, with extras as infos, and return its folder.
 
     A string such as "cartpole/random-v0" is an id, for `minari.load_dataset`, unless its namespace
     is a folder here. Anything else is a folder. Each run of consecutive steps is an episode.
     """
-    require("minari", "minari")
-    require("h5py", "minari")
-    folder = target_folder(target)
-    export(buffer, lambda: _write_dataset(buffer, folder))
-    return folder
-
-
-def _write_dataset(buffer: ReplayBuffer, folder: Path) -> None:
     minari = require("minari", "minari")
+    require("h5py", "minari")
     storages = require("minari.dataset.minari_storage", "minari")
+    folder = target_folder(target)
     with whole_target(folder) as draft:
         exporter = as_seen(buffer)
         spaces = [_checked_space(tree) for tree in (exporter.layout.obs, exporter.layout.action)]
@@ -66,6 +61,7 @@ def _write_dataset(buffer: ReplayBuffer, folder: Path) -> None:
             "marked {} as truncated, at gaps and unfinished ends: Minari holds whole episodes",
         )
         _create_namespaces(folder)
+    return folder
 
 
 def _create_namespaces(folder: Path) -> None:

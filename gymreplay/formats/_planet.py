@@ -24,7 +24,7 @@ from gymreplay.formats._arrays import (
     take_whole_number,
 )
 from gymreplay.formats._episode_ends import take_ends
-from gymreplay.formats._exporter import Exporter, export, note_unapplied
+from gymreplay.formats._exporter import Exporter, exporting, note_unapplied
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._notes import note, note_count, note_dropped
 from gymreplay.formats._npz import open_npz, write_npz
@@ -67,9 +67,8 @@ def from_planet(
         buffer_arguments: For `ReplayBuffer`.
     """
     path = as_path(source)
-    terminates = (
-        ends is None or check_choice("ends", ends, ("terminated", "truncated")) == "terminated"
-    )
+    if ends is not None:
+        check_choice("ends", ends, ("terminated", "truncated"))
     with reading(path, "planet"), open_npz(path) as columns:
         flag = "nonterminals" if "nonterminals" in columns else "nonterminal"
         require_arrays(columns, "observations", "actions", "rewards", flag, "idx", "full")
@@ -99,7 +98,7 @@ def from_planet(
         }
         done = ~flags(flag, nonterminal)
         terminated, truncated = take_ends(others, done, np.zeros_like(done), has_next=False)
-        terminated = terminated & ~truncated & terminates
+        terminated = terminated & ~truncated & (ends != "truncated")
         if ends is None and terminated.any() and not (done & truncated).any():
             note(
                 "planet does not tell timeouts from terminations, so its ends are read as "
@@ -128,15 +127,12 @@ def _take_bit_depth(columns: Columns) -> tuple[Dequantize, ...]:
     return (Dequantize(bits),)
 
 
+@exporting
 def to_planet(buffer: ReplayBuffer, target: Location) -> None:
     """Write (3, 64, 64) frames as a ring that is exactly full.
 
     `bit_depth` is that of `BitDepth` or `gr.Dequantize`, and otherwise 8.
     """
-    export(buffer, lambda: _write_ring(buffer, target))
-
-
-def _write_ring(buffer: ReplayBuffer, target: Location) -> None:
     core = core_of(buffer)
     found, own = core.schema.found, core.transforms
     with whole_target(as_path(target)) as draft:

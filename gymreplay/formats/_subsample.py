@@ -1,6 +1,6 @@
 """Expert subsampling, as in Discriminator-Actor-Critic."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from gymreplay._checks import check_int
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import EXTRAS, GAP, RESETS, Array, Bools, Ints, Sparse
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Scale, Stack, Transform
-from gymreplay.formats._exporter import Exporter, export
+from gymreplay.formats._exporter import Exporter, exporting
 from gymreplay.formats._importer import ORIGIN, importing
 from gymreplay.formats._notes import note
 
 
+@exporting
 def subsample(
     buffer: ReplayBuffer, every: int, *, seed: int | None = None, **buffer_arguments: Any
 ) -> ReplayBuffer:
@@ -34,16 +35,6 @@ def subsample(
     """
     every = check_int("every", every)
     generator = np.random.default_rng(None if seed is None else check_int("seed", seed, 0, 2**128))
-    return export(buffer, lambda: _subsample(buffer, every, seed, generator, buffer_arguments))
-
-
-def _subsample(
-    buffer: ReplayBuffer,
-    every: int,
-    seed: int | None,
-    generator: np.random.Generator,
-    buffer_arguments: Mapping[str, object],
-) -> ReplayBuffer:
     core = core_of(buffer)
     found, own = core.schema.found, core.transforms
     applied = _needed_for_stacks((*found, *own)) if every > 1 else []

@@ -32,7 +32,7 @@ from gymreplay.formats._arrays import (
     take_whole_number,
 )
 from gymreplay.formats._episode_ends import take_terminals_and_timeouts
-from gymreplay.formats._exporter import as_seen, export
+from gymreplay.formats._exporter import as_seen, exporting
 from gymreplay.formats._files import Location, as_path, reading, whole_target
 from gymreplay.formats._importer import ORIGIN
 from gymreplay.formats._infos import Info
@@ -189,16 +189,13 @@ def _as_text(value: Any) -> Array:
 def to_transitions(buffer: ReplayBuffer, target: None = None) -> dict[str, Any]: ...
 @overload
 def to_transitions(buffer: ReplayBuffer, target: Location) -> None: ...
+@exporting
 def to_transitions(buffer: ReplayBuffer, target: Location | None = None) -> dict[str, Any] | None:
     """Write an .npz or a .pt file, or with no target return a dict of NumPy arrays.
 
     With `AbsorbingState` or `gr.Absorbing`, the rows are those of `gr.Transitions`: a terminated
     episode leads to the absorbing state, and one more row stays there.
     """
-    return export(buffer, lambda: _write(buffer, target))
-
-
-def _write(buffer: ReplayBuffer, target: Location | None) -> dict[str, ArrayLike] | None:
     if target is None:
         return _in_memory(_arrays(buffer))
     path = as_path(target)
