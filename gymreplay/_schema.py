@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from gymreplay._errors import InvalidInput
+from gymreplay._errors import InvalidInput, one_line
 from gymreplay._store.layout import Layout, Space
 from gymreplay._transforms.chain import Transforms, transformed_space
 
@@ -46,6 +46,25 @@ class Schema:
         if self.layout is None:
             return None
         return transformed_space(self.layout.obs.space, (*self.found, *transforms))
+
+    def difference(
+        self, other: "Schema", name: str = "the buffer", other_name: str = "this dataset"
+    ) -> str | None:
+        """Why the two cannot share a buffer, or None. A schema without spaces matches any other."""
+        if self.layout is None or other.layout is None:
+            return None
+        if self.layout.difference(other.layout):
+            ours, theirs = (
+                f"observations {one_line(each.obs.space)} and actions {one_line(each.action.space)}"
+                for each in (self.layout, other.layout)
+            )
+            return f"the spaces differ: {name} has {ours}, but {other_name} has {theirs}"
+        if self.found != other.found:
+            return (
+                f"the wrappers differ: {name} replays {list(self.found) or 'none'}, "
+                f"but {other_name} replays {list(other.found) or 'none'}"
+            )
+        return None
 
     def with_provenance(self, entries: Provenance) -> "Schema":
         return replace(self, provenance={**self.provenance, **entries})

@@ -2,7 +2,7 @@
 
 
 def __getattr__(name: str) -> type:
-    """`Dataset`, on first use: it needs pyarrow, and parsing a dataset's path must not."""
+    """Import `Dataset` lazily: it needs pyarrow, and recorders import this package without it."""
     if name != "Dataset":
         raise AttributeError(name)
     from gymreplay._datasets.reader import Dataset

@@ -1,4 +1,4 @@
-"""Taking a folder to write in, without harming anything that is there."""
+"""Locking and cleaning up a dataset's folder, without touching the user's other files."""
 
 from __future__ import annotations
 
@@ -18,17 +18,18 @@ from gymreplay._datasets.part_index import INDEX_FILE, SEGMENT_NAME, read_index
 from gymreplay._datasets.save_state import STATE_FILE
 from gymreplay._errors import DatasetError
 
-# What a writer leaves if it dies before its dataset.json is there.
-_TRACES = {LOCK_FILE, f".{MANIFEST_FILE}{UNFINISHED}"}
+_PART_FILES = (INDEX_FILE, STATE_FILE, LOCK_FILE)
+# What a writer leaves behind if it dies before writing dataset.json.
+_LEFTOVERS = {LOCK_FILE, f".{MANIFEST_FILE}{UNFINISHED}"}
 
 
 def claim(folder: Location) -> Lock:
-    """Locks a folder that is new, empty or a dataset of ours."""
+    """Lock a folder that is new, empty or a gymreplay dataset."""
     if folder.exists() and not holds_dataset(folder):
         if not folder.is_dir():
             raise DatasetError(f"{folder} is a file, and a dataset is a folder; give another path")
-        others = {path.name for path in folder.iterdir()} - _TRACES
-        # Asked again, since another writer may have begun here just now.
+        others = {path.name for path in folder.iterdir()} - _LEFTOVERS
+        # Check again, since another writer may have just started here.
         if others and not holds_dataset(folder):
             raise DatasetError(
                 f"{folder} is not a gymreplay dataset, and has other files ({min(others)}); "
@@ -39,7 +40,7 @@ def claim(folder: Location) -> Lock:
 
 
 def discard_if_empty(folder: Location) -> None:
-    """Deletes the files of a dataset that has no rows, unless another writer has it."""
+    """Delete the files of a dataset that has no rows, unless another writer has locked it."""
     with contextlib.suppress(OSError, DatasetError):
         lock = Lock(folder)
         try:
@@ -52,17 +53,13 @@ def discard_if_empty(folder: Location) -> None:
 
 
 def remove_unlisted_parts(folder: Location, manifest: Manifest) -> None:
-    """Deletes our files in them. Any that a user put there stay, and so does their folder."""
+    """Delete the parts that `manifest` omits. A user's own files stay, with their folder."""
     for part in folder.iterdir():
         is_part = PART_NAME.fullmatch(part.name) and part.is_dir() and not part.is_symlink()
         if not is_part or part.name in manifest.parts:
             continue
         for file in part.iterdir():
-            is_ours = SEGMENT_NAME.fullmatch(file.name) or file.name in (
-                INDEX_FILE,
-                STATE_FILE,
-                LOCK_FILE,
-            )
+            is_ours = SEGMENT_NAME.fullmatch(file.name) or file.name in _PART_FILES
             if is_ours or file.name.endswith(UNFINISHED):
                 remove(file)
         with contextlib.suppress(OSError):

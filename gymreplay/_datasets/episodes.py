@@ -1,5 +1,4 @@
-"""The table of episodes, worked out from the rows' headers. No file keeps it, so none can disagree
-with the rows."""
+"""The episode table. It is computed from row headers and never stored, so it cannot go stale."""
 
 from __future__ import annotations
 
@@ -15,26 +14,24 @@ EPISODE = np.dtype(
         ("lane", "i8"),
         ("first_row", "i8"),
         ("last_row", "i8"),
-        ("length", "i8"),  # steps that the dataset has
+        ("length", "i8"),  # stored steps
         ("score", "f8"),
-        ("flags", "u1"),  # those of all its rows together
+        ("flags", "u1"),  # the OR of all its rows' flags
     ]
 )
 
 
 def episode_table(groups: Iterable[Array], start: int = 0, earlier: Array | None = None) -> Array:
-    """One `EPISODE` for each, by lane and then by age. Rows are numbered over all of `groups`.
+    """One `EPISODE` per episode, sorted by lane, then age. Rows are numbered across `groups`.
 
-    To extend a table, give it as `earlier`, and the number of the next row as `start`.
+    To extend a table, pass it as `earlier`, and the number of the next row as `start`.
     """
     pieces = [np.zeros(0, EPISODE) if earlier is None else earlier]
     for headers in groups:
         steps = is_step(headers)
         rows = np.zeros(len(headers), EPISODE)
         rows["lane"], rows["flags"], rows["length"] = headers["lane"], headers["flags"], steps
-        rows["first_row"] = rows["last_row"] = np.arange(
-            start, start + len(headers), dtype=np.int64
-        )
+        rows["first_row"] = rows["last_row"] = start + np.arange(len(headers), dtype=np.int64)
         rows["score"] = np.where(steps, headers["reward"], 0.0)
         pieces.append(_joined(rows))
         start += len(headers)
@@ -42,7 +39,7 @@ def episode_table(groups: Iterable[Array], start: int = 0, earlier: Array | None
 
 
 def is_step(headers: Array) -> Bools:
-    """Which rows a step that the dataset has led to."""
+    """Which rows hold a step, rather than only an observation."""
     steps: Bools = (headers["flags"] & (START | SPENT)) == 0
     return steps
 
@@ -55,9 +52,9 @@ def finished(table: Array, *, cut_at_end: bool) -> Array:
 
 
 def finishing_order(table: Array) -> Ints:
-    """How episodes are numbered everywhere. Unfinished and partly evicted ones come last."""
+    """The order in which episodes are numbered. Unfinished and partly evicted ones come last."""
     is_over, flags = finished(table, cut_at_end=False), table["flags"]
-    # An episode that was cut finishes when its lane's next one opens.
+    # An episode that was cut finishes when its lane's next one starts.
     ends = np.where(flags & DONE, table["last_row"], np.roll(table["first_row"], -1))
     return np.lexsort((np.where(is_over, ends, 0), ~is_over, flags & SPENT))
 
@@ -71,7 +68,7 @@ class CompleteStats(TypedDict):
 
 
 def complete_stats(table: Array) -> CompleteStats:
-    """Of the episodes that have their first step, and a last one that terminates or truncates."""
+    """Statistics of the episodes that are stored from their first step to a done flag."""
     complete = table[((table["flags"] & DONE) != 0) & ((table["flags"] & SPENT) == 0)]
     with np.errstate(all="ignore"):
         return {
@@ -82,14 +79,14 @@ def complete_stats(table: Array) -> CompleteStats:
 
 
 def _joined(pieces: Array) -> Array:
-    """Joins each piece that does not open an episode to the one before it in its lane."""
+    """Merge each piece that does not start an episode into the previous one in its lane."""
     if len(pieces) == 0:
         return pieces
     pieces = pieces[np.argsort(pieces["lane"], kind="stable")]
-    opens = (pieces["flags"] & FIRST) != 0
-    opens[0] = True
-    opens[1:] |= pieces["lane"][1:] != pieces["lane"][:-1]
-    starts = np.flatnonzero(opens)
+    is_first = (pieces["flags"] & FIRST) != 0
+    is_first[0] = True
+    is_first[1:] |= pieces["lane"][1:] != pieces["lane"][:-1]
+    starts = np.flatnonzero(is_first)
     joined: Array = pieces[starts]
     joined["last_row"] = np.maximum.reduceat(pieces["last_row"], starts)
     joined["length"] = np.add.reduceat(pieces["length"], starts)

@@ -1,4 +1,4 @@
-"""Checking every file of a dataset, and going on past those that are damaged."""
+"""Checking every file of a dataset, and continuing past damaged ones."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from gymreplay._datasets.episodes import is_step
 from gymreplay._datasets.filesystem.files import (
     Damaged,
     Missing,
@@ -30,12 +29,11 @@ from gymreplay._datasets.save_state import read_state
 from gymreplay._errors import DatasetError
 from gymreplay._store.addressing import MOST_LANES
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import SPENT, START
 
 
 @dataclass(frozen=True)
-class Stretch:
-    """Sound segments of one part that follow on from each other."""
+class SegmentRun:
+    """Consecutive intact segments of one part."""
 
     part: Location
     segments: tuple[Segment, ...]
@@ -43,31 +41,33 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Survey:
+class IntegrityReport:
     manifest: Manifest | None  # None if dataset.json is itself damaged
-    runs: tuple[Stretch, ...]
+    runs: tuple[SegmentRun, ...]
     damage: tuple[str, ...]  # a sentence for each file
-    steps: int  # in the sound segments
+    steps: int  # in the intact segments
 
 
-def check_integrity(folder: Location, on_steps: Callable[[int], None] = lambda _: None) -> Survey:
-    """Reads and decodes all that the dataset lists. `on_steps` hears the count so far."""
+def check_integrity(
+    folder: Location, on_steps: Callable[[int], None] = lambda _: None
+) -> IntegrityReport:
+    """Read and decode every listed file. `on_steps` is called with the running step count."""
     while True:
-        surveyor = _Surveyor(folder, on_steps)
-        found = surveyor.run()
-        if not found.damage or not surveyor.was_saved_over():
-            return found
+        checker = _Checker(folder, on_steps)
+        report = checker.run()
+        if not report.damage or not checker.was_saved_over():
+            return report
 
 
-class _Surveyor:
+class _Checker:
     def __init__(self, folder: Location, on_steps: Callable[[int], None]) -> None:
         self._folder, self._on_steps = folder, on_steps
         self._manifest: Manifest | None = None
-        self._stretches: list[Stretch] = []
+        self._runs: list[SegmentRun] = []
         self._damage: list[str] = []
         self._steps = 0
 
-    def run(self) -> Survey:
+    def run(self) -> IntegrityReport:
         names = self._read_manifest()
         for name in names:
             self._check_part(self._folder / name)
@@ -78,17 +78,17 @@ class _Surveyor:
                     raise Damaged(f"{self._folder} is a save that never finished")
                 read_state(self._folder / names[0], manifest.state)
             except Damaged as error:
-                self._note(error)
-        return Survey(manifest, tuple(self._stretches), tuple(self._damage), self._steps)
+                self._add_damage(error)
+        return IntegrityReport(manifest, tuple(self._runs), tuple(self._damage), self._steps)
 
     def was_saved_over(self) -> bool:
-        """A new save deletes the old one's files, which is no damage."""
+        """A new save deletes the old one's files, which is not damage."""
         if self._manifest is None or self._manifest.kind != "save":
             return False
         return read_manifest(self._folder).parts != self._manifest.parts
 
     def _read_manifest(self) -> Sequence[str]:
-        """The parts' names: without a description, those of the folders that are there."""
+        """Return the parts' names. Without a readable manifest, use the folders that exist."""
         present = parts_present(self._folder)
         file = self._folder / MANIFEST_FILE
         if present and not file.exists():
@@ -97,53 +97,52 @@ class _Surveyor:
         try:
             self._manifest = read_manifest(self._folder)
         except Damaged as error:
-            self._note(error)
+            self._add_damage(error)
             return present
         return self._manifest.parts
 
     def _check_part(self, part: Location) -> None:
         try:
-            segments, knows_end = read_index(part), True
+            segments, has_index = read_index(part), True
         except Damaged as error:
-            self._note(error)
-            segments, knows_end = _vouched_for(part), False
+            self._add_damage(error)
+            segments, has_index = _salvage_index(part), False
         before = self._steps, len(self._damage)
-        sound: list[Segment] = []
+        runs: list[list[Segment]] = []
+        damaged: set[Segment] = set()
         order = LaneOrder()
         for segment in segments:
-            if segment.start != (sound[-1].stop if sound else 0):
+            follows = segment.start == (runs[-1][-1].stop if runs else 0)
+            if not follows:
                 order = LaneOrder(after_hole=True)
-            if self._is_sound(part, segment, order):
-                sound.append(segment)
-        if knows_end and len(sound) < len(segments):
-            listed = set(read_index(part))
-            if any(each not in listed for each in set(segments) - set(sound)):
-                # A live writer has merged them into another file.
-                self._steps, self._damage = before[0], self._damage[: before[1]]
-                self._check_part(part)
-                return
-        runs: list[list[Segment]] = []
-        for segment in sound:
-            if not runs or runs[-1][-1].stop != segment.start:
-                runs.append([])
-            runs[-1].append(segment)
+            if not self._is_intact(part, segment, order):
+                damaged.add(segment)
+            elif runs and follows:
+                runs[-1].append(segment)
+            else:
+                runs.append([segment])
+        if has_index and damaged and not damaged.issubset(read_index(part)):
+            # A live writer has merged them into another file.
+            self._steps, self._damage = before[0], self._damage[: before[1]]
+            self._check_part(part)
+            return
         for run in runs:
-            is_complete = knows_end and run[-1] == segments[-1]
-            self._stretches.append(Stretch(part, tuple(run), ends_in_hole=not is_complete))
+            is_complete = has_index and run[-1] == segments[-1]
+            self._runs.append(SegmentRun(part, tuple(run), ends_in_hole=not is_complete))
 
-    def _is_sound(self, part: Location, segment: Segment, order: LaneOrder) -> bool:
+    def _is_intact(self, part: Location, segment: Segment, order: LaneOrder) -> bool:
         try:
             if self._manifest is None:
                 read_checked(part, segment)
             else:
                 self._steps += _count_steps(part, segment, self._manifest.schema.layout, order)
         except Damaged as error:
-            self._note(error, f"; it held {segment.rows:,} rows")
+            self._add_damage(error, f"; it held {segment.rows:,} rows")
             return False
         self._on_steps(self._steps)
         return True
 
-    def _note(self, error: DatasetError, detail: str = "") -> None:
+    def _add_damage(self, error: DatasetError, detail: str = "") -> None:
         self._damage.append(str(error).partition("; restore it from")[0] + detail)
 
 
@@ -153,12 +152,12 @@ def _count_steps(part: Location, segment: Segment, layout: Layout | None, order:
     steps = 0
     for rows in read_groups(part, segment, layout):
         order.check(rows.records, part / segment.file)
-        steps += int(np.sum(rows.records["flags"] & (START | SPENT) == 0))
+        steps += int(is_step(rows.records).sum())
     return steps
 
 
-def _vouched_for(part: Location) -> tuple[Segment, ...]:
-    """The files whose checksum can still be found in a damaged index: they are as written."""
+def _salvage_index(part: Location) -> tuple[Segment, ...]:
+    """The segments whose checksum still appears in a damaged index, and so are intact."""
     segments = []
     with contextlib.suppress(Damaged), reading(part / INDEX_FILE):
         index = get_document(part / INDEX_FILE)

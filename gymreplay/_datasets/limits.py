@@ -1,5 +1,7 @@
-"""The most that a dataset may declare. Readers check before they allocate, and writers check the
-same before they put. docs/limits.md lists them."""
+"""Limits on the sizes that a dataset may declare. docs/limits.md lists them.
+
+Readers check them before allocating, and writers before writing.
+"""
 
 import math
 from collections.abc import Iterable
@@ -23,7 +25,7 @@ NULL_BYTES = 256 << 30
 
 
 class PastLimit(ValueError):
-    """Whoever catches this says which file it is about."""
+    """A size exceeds its limit. The code that catches this adds the file's name."""
 
 
 def at_most(count: int, most: int, what: str) -> None:
@@ -32,12 +34,12 @@ def at_most(count: int, most: int, what: str) -> None:
 
 
 def check_unpacked(unpacked: int, stored: int, what: str) -> None:
-    """What is large on disk may be larger still in memory; what is small there may not be huge."""
+    """Refuse a decompression bomb: data that is small on disk but huge in memory."""
     at_most(unpacked, max(UNPACKED_BYTES, BEST_RATIO * stored), f"bytes in {what} once unpacked")
 
 
 def extent(shape: Iterable[int]) -> int:
-    """An array's elements, but an empty axis does not hide how long the others are."""
+    """The number of elements, counting an empty axis as 1 so that it cannot hide the others."""
     return math.prod(max(length, 1) for length in shape)
 
 

@@ -1,6 +1,6 @@
 """dataset.json: what a dataset holds, and which parts it is made of.
 
-Replacing this one file is what makes a new save, or a new part, count.
+Replacing this one file is the atomic step that commits a new save or a new part.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from functools import cache
 from importlib import metadata
+from types import NoneType
 from typing import Any, Literal
 
 from gymreplay._datasets import json_codec, limits
@@ -30,6 +31,7 @@ from gymreplay._datasets.filesystem.files import (
 from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
 from gymreplay._datasets.filesystem.remote import RemotePath, Unreachable
 from gymreplay._datasets.filesystem.retry import retried
+from gymreplay._datasets.json_codec import JSON, JSONObject
 from gymreplay._datasets.part_index import INDEX_FILE
 from gymreplay._datasets.settings import (
     check_chain,
@@ -44,55 +46,26 @@ from gymreplay._schema import Provenance, Schema
 from gymreplay._store.layout import Layout
 from gymreplay._transforms.chain import transformed_space
 
-_NOTHING = type(None)
-_ENV = {
-    "env_id": (str, _NOTHING),
-    "wrappers": [{"name": str, "kwargs": (dict, _NOTHING)}],
+_SOURCE_TYPES = {
+    "env_id": (str, NoneType),
+    "wrappers": [{"name": str, "kwargs": (dict, NoneType)}],
 }
-# A dict gives the types of the keys that are there, and a list that of each entry.
-_SHAPE = {
-    "sources": [_ENV],
+# A dict gives the types of optional keys, and a list gives the type of its entries.
+_PROVENANCE_TYPES = {
+    "sources": [_SOURCE_TYPES],
     "versions": dict,
     "resumes": list,
     "converted_from": {"metadata": dict, "num_trajectories": int},
 }
 
 
-def check_provenance(provenance: Any) -> None:
-    """Raises ValueError unless it is plain JSON, with the right types where it is read."""
-    _require_json(provenance)
-    _require("provenance", provenance, _SHAPE)
-
-
-def _require_json(value: Any) -> None:
-    pending = [value]
-    for each in pending:
-        if isinstance(each, dict) and all(isinstance(key, str) for key in each):
-            pending += each.values()
-        elif isinstance(each, list):
-            pending += each
-        elif type(each) not in (str, int, float, bool, _NOTHING):
-            raise ValueError(f"provenance has a {type(each).__name__} that is not JSON")
-
-
-def _require(name: str, value: Any, shape: Any) -> None:
-    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
-        raise ValueError(f"{name} cannot be {value!r:.40}")
-    if isinstance(shape, dict):
-        for key in shape.keys() & set(value):
-            _require(f"{name}.{key}", value[key], shape[key])
-    elif isinstance(shape, list):
-        for place, entry in enumerate(value):
-            _require(f"{name}.{place}", entry, shape[0])
-
-
 FORMAT_VERSION = 1
 MANIFEST_FILE = "dataset.json"
 TOTALS = ("total_steps", "total_episodes")
 PART_NAME = re.compile(r"part-([0-9]{4,18})")
-_ENDS_IN_SEAL = re.compile(rb'\n "sha256": "[0-9a-f]{64}"\n}\n\Z')
+_ENDS_IN_CHECKSUM = re.compile(rb'\n "sha256": "[0-9a-f]{64}"\n}\n\Z')
 
-# Packages that decide what an env does, by the module that shows that they are in use.
+# Packages that decide what an env does, by the module whose import shows they are in use.
 _ENV_PACKAGES = {
     "ale_py": "ale-py",
     "cv2": "opencv-python",
@@ -105,7 +78,7 @@ _ENV_PACKAGES = {
 
 @dataclass(frozen=True)
 class Manifest:
-    """All that a dataset says, but for its rows."""
+    """The contents of dataset.json."""
 
     kind: Literal["stream", "save"]
     parts: tuple[str, ...] = ()
@@ -116,15 +89,15 @@ class Manifest:
 
 
 def holds_dataset(path: LocationLike) -> bool:
-    """Whether this folder has a dataset of ours, sound or not."""
+    """Whether this folder has a gymreplay dataset, even a damaged one."""
     folder = as_location(path)
     file = folder / MANIFEST_FILE
     try:
-        # A writer would take a dataset that cannot be read just now for an empty folder.
+        # Raise on a temporary failure, or a writer would mistake it for an empty folder.
         with reaching(file):
             if not retried(file.is_file):
                 return False
-            marked = re.search(rb'"format":\s*"gymreplay"', retried(_beginning, file))
+            marked = re.search(rb'"format":\s*"gymreplay"', retried(_first_bytes, file))
         return marked is not None or bool(parts_present(folder))
     except Unreachable:
         raise
@@ -147,7 +120,7 @@ def parts_present(folder: Location) -> list[str]:
 
 def write_manifest(folder: Location, manifest: Manifest, writer: str = "") -> None:
     layout = manifest.schema.layout
-    spaces: dict[str, Any] | None = None
+    spaces: JSON = None
     if layout is not None:
         spaces = {
             "declared": layout.declared,
@@ -180,9 +153,9 @@ def read_manifest(folder: Location) -> Manifest:
     with reading(file):
         data = get_document(file)
         document = json.loads(data)
-        # Before anything else, since a later version may change everything else.
+        # Check the version first, since a later one may change everything else.
         if json_codec.counted(document["version"]) > FORMAT_VERSION:
-            if _ENDS_IN_SEAL.search(data):  # The version may itself be the damaged byte.
+            if _ENDS_IN_CHECKSUM.search(data):  # The version may itself be the damaged byte.
                 check_document(data)
             raise DatasetError(
                 f"{file} has format version {document['version']}, and this gymreplay reads up "
@@ -193,28 +166,28 @@ def read_manifest(folder: Location) -> Manifest:
 
 
 def next_part(folder: Location) -> str:
-    """A name for a new part, after those of all that are in the folder."""
+    """The name for a new part, numbered after all those in the folder."""
     matches = [PART_NAME.fullmatch(path.name) for path in folder.iterdir()]
     number = max((int(match[1]) for match in matches if match), default=-1) + 1
     return f"part-{number:04d}"
 
 
-def stamped(provenance: Provenance) -> dict[str, Any]:
-    """A copy of `provenance` that says when, and with which packages, it was first written."""
-    copy: dict[str, Any] = json.loads(json.dumps(dict(provenance), default=repr, skipkeys=True))
+def stamped(provenance: Provenance) -> JSONObject:
+    """A copy of `provenance` with the time and package versions of its first write."""
+    copy: JSONObject = json.loads(json.dumps(dict(provenance), default=repr, skipkeys=True))
     copy.setdefault("created", datetime.now(timezone.utc).isoformat(timespec="seconds"))
     in_use = [name for module, name in _ENV_PACKAGES.items() if module in sys.modules]
-    versions = {name: _version(name) for name in ("gymreplay", "gymnasium", "numpy", "pyarrow")}
-    versions |= {name: _version(name) for name in in_use}
+    packages = ("gymreplay", "gymnasium", "numpy", "pyarrow", *in_use)
+    versions = {name: _version(name) for name in packages}
     versions["python"] = platform.python_version()
     known = {name: version for name, version in versions.items() if version}
     copy["versions"] = known | copy.get("versions", {})
     return copy
 
 
-def _beginning(file: Location) -> bytes:
+def _first_bytes(file: Location) -> bytes:
     if isinstance(file, RemotePath):
-        return get(file, limits.DOCUMENT_BYTES)[:256]  # Unlike `open`, this copes with a writer.
+        return get(file, limits.DOCUMENT_BYTES)[:256]  # Unlike `open`, this allows for a writer.
     with file.open("rb") as opened:
         return opened.read(256)
 
@@ -227,7 +200,7 @@ def _version(package: str) -> str | None:
         return None
 
 
-def _parse(document: dict[str, Any]) -> Manifest:
+def _parse(document: JSONObject) -> Manifest:
     kind, parts, spaces = document["kind"], document["parts"], document["spaces"]
     if kind not in ("stream", "save"):
         raise ValueError(f"{kind!r} is not a kind of dataset")
@@ -235,14 +208,14 @@ def _parse(document: dict[str, Any]) -> Manifest:
     if not all(PART_NAME.fullmatch(part) for part in parts) or len(set(parts)) < len(parts):
         raise ValueError(f"{parts!r} are not the names of parts")
     provenance = document["provenance"]
-    check_provenance(provenance)
+    _check_provenance(provenance)
 
     found, settings = found_from_data(document["found"]), settings_from_data(document["settings"])
     layout = None
     if spaces is not None:
-        described = spaces["observation"], spaces["action"]
-        check_sizes(described)
-        observation, action = map(space_from_data, described)
+        space_data = spaces["observation"], spaces["action"]
+        check_sizes(space_data)
+        observation, action = map(space_from_data, space_data)
         layout = Layout(observation, action, declared=bool(spaces["declared"]))
         check_chain(observation, (*found, *settings.get("transforms", ())))
         transformed_space(observation, found)
@@ -266,3 +239,31 @@ def _why_no_dataset(folder: Location) -> str:
     if not folder.is_dir():
         return f"{folder} is a file, and a dataset is a folder; {fix}"
     return f"{folder} is not a gymreplay dataset: it has no {MANIFEST_FILE} of ours; {fix}"
+
+
+def _check_provenance(provenance: object) -> None:
+    """Raises ValueError unless it is plain JSON, with the right types for the keys we read."""
+    _require_json(provenance)
+    _require_types("provenance", provenance, _PROVENANCE_TYPES)
+
+
+def _require_json(value: object) -> None:
+    pending = [value]
+    for each in pending:
+        if isinstance(each, dict) and all(isinstance(key, str) for key in each):
+            pending += each.values()
+        elif isinstance(each, list):
+            pending += each
+        elif type(each) not in (str, int, float, bool, NoneType):
+            raise ValueError(f"provenance has a {type(each).__name__} that is not JSON")
+
+
+def _require_types(name: str, value: Any, shape: Any) -> None:
+    if not isinstance(value, type(shape) if isinstance(shape, dict | list) else shape):
+        raise ValueError(f"{name} cannot be {value!r:.40}")
+    if isinstance(shape, dict):
+        for key in shape.keys() & set(value):
+            _require_types(f"{name}.{key}", value[key], shape[key])
+    elif isinstance(shape, list):
+        for place, entry in enumerate(value):
+            _require_types(f"{name}.{place}", entry, shape[0])

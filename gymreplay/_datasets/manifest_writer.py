@@ -1,19 +1,41 @@
-"""Keeps dataset.json in step with the one buffer that writes a dataset."""
+"""Writing dataset.json, and keeping it in sync with the buffer that streams to the dataset."""
 
 import dataclasses
+import secrets
 
 from gymreplay._datasets.directory import remove_unlisted_parts
-from gymreplay._datasets.filesystem.files import remove, writing
+from gymreplay._datasets.filesystem.files import get_document_if_present, remove, writing
 from gymreplay._datasets.filesystem.locations import Location
-from gymreplay._datasets.manifest import Manifest, next_part
-from gymreplay._datasets.ownership import ManifestFile
+from gymreplay._datasets.filesystem.lock import require_lock, taken_over
+from gymreplay._datasets.manifest import MANIFEST_FILE, Manifest, next_part, write_manifest
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.save_state import STATE_FILE
 from gymreplay._store.layout import Layout
 
 
+class ManifestFile:
+    """Writes dataset.json, unless another writer has replaced or deleted it."""
+
+    def __init__(self, folder: Location) -> None:
+        self._file = folder / MANIFEST_FILE
+        self._id = secrets.token_hex(16)
+        self._initial = [get_document_if_present(self._file)]  # Empty after the first write.
+        require_lock(self._file)
+
+    def require_own(self) -> None:
+        # Compare ids, not the bytes last written: Ctrl-C just after a write leaves those stale.
+        data = get_document_if_present(self._file)
+        if data not in self._initial and self._id.encode() not in (data or b""):
+            raise taken_over(self._file)
+
+    def write(self, manifest: Manifest) -> None:
+        self.require_own()
+        write_manifest(self._file.parent, manifest, self._id)
+        self._initial = []
+
+
 class ManifestWriter:
-    """Opens a locked folder's last part as `writer`, or makes its first."""
+    """Opens a locked folder's last part as `writer`, or creates its first part."""
 
     def __init__(self, folder: Location, manifest: Manifest) -> None:
         self._folder = folder
@@ -31,21 +53,21 @@ class ManifestWriter:
                 self.writer = PartWriter.create(folder / part)
                 self._manifest = dataclasses.replace(manifest, parts=(part,))
         # A save, or a stream with rows, stays as it is until a step is added to it.
-        self._untouched = (
+        self._defer_writes = (
             manifest.kind == "save" or len(manifest.parts) > 1 or not self.writer.is_empty
         )
         self.describe(self._manifest)
 
     def describe(self, given: Manifest) -> None:
-        """Takes on the spaces, transforms, settings and provenance of `given`."""
+        """Adopt the schema and settings of `given`."""
         self._manifest = dataclasses.replace(
             self._manifest, schema=given.schema, settings=given.settings
         )
-        if not self._untouched:
+        if not self._defer_writes:
             self._write()
 
     def before_rows(self, layout: Layout) -> None:
-        """Rows may land only under a description that has their spaces, and is not a save's."""
+        """Before rows are written, the manifest must have their spaces and describe a stream."""
         if self._written is self._manifest and self._manifest.schema.layout is layout:
             return
         schema = dataclasses.replace(self._manifest.schema, layout=layout)
@@ -53,7 +75,7 @@ class ManifestWriter:
             self._manifest, kind="stream", state=None, totals={}, schema=schema
         )
         self._write()
-        self._untouched = False
+        self._defer_writes = False
         with writing(self._folder):
             self._file.require_own()
         remove(self._folder / self._manifest.parts[-1] / STATE_FILE)

@@ -1,5 +1,8 @@
-"""A dataset with several writers. Its owner holds the folder and writes dataset.json; each writer
-holds one part, and touches nothing else."""
+"""A dataset with several writers.
+
+Its owner locks the folder and writes dataset.json. Each writer locks one part, and touches
+nothing else.
+"""
 
 import dataclasses
 
@@ -13,7 +16,7 @@ from gymreplay._datasets.manifest import (
     next_part,
     read_manifest,
 )
-from gymreplay._datasets.ownership import ManifestFile
+from gymreplay._datasets.manifest_writer import ManifestFile
 from gymreplay._datasets.part_index import INDEX_FILE
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.streaming import claim_for_stream
@@ -21,7 +24,7 @@ from gymreplay._errors import DatasetError
 
 
 class SharedDataset:
-    """Takes a folder that is new or holds a stream, and sees that it has at least `count` parts."""
+    """Locks a folder that is new or holds a stream, and gives it at least `count` parts."""
 
     manifest: Manifest
 
@@ -41,14 +44,14 @@ class SharedDataset:
         return [self.folder / name for name in self.manifest.parts]
 
     def describe(self, given: Manifest) -> None:
-        """Takes on all of `given` but its parts. No writer may start before it has spaces."""
+        """Adopt all of `given` but its parts. No writer may start before the spaces are known."""
         manifest = dataclasses.replace(given, parts=self.manifest.parts)
         with writing(self.folder):
             self._file.write(manifest)
         self.manifest = manifest
 
     def require_own(self) -> None:
-        """Raises if the folder has been deleted, or holds another dataset by now."""
+        """Raise if the folder has been deleted, or now holds another dataset."""
         with writing(self.folder):
             self._file.require_own()
 
@@ -76,7 +79,7 @@ class SharedDataset:
 
 
 def claim_part(part: Location) -> Lock:
-    """The right to write one part of a shared dataset."""
+    """Lock one part of a shared dataset."""
     with writing(part):
         if not (part / INDEX_FILE).is_file():
             raise DatasetError(

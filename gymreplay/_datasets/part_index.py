@@ -1,4 +1,4 @@
-"""A part's index.json: the segments that count, in order. Files that it omits are ignored."""
+"""A part's index.json: its segments, in order. Unlisted files are ignored."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from gymreplay._datasets.filesystem.files import check_document, get_document, put_document, reading
 from gymreplay._datasets.filesystem.locations import Location
-from gymreplay._datasets.json_codec import counted
+from gymreplay._datasets.json_codec import JSONObject, counted
 from gymreplay._datasets.limits import FILE_BYTES, at_most
 from gymreplay._store.addressing import MOST_LANES
 
@@ -42,7 +41,7 @@ class Segment:
 
 
 def lanes_in(segments: Sequence[Segment]) -> int:
-    """How many lane numbers a part takes up."""
+    """How many lane numbers a part uses."""
     return max((segment.lanes for segment in segments), default=0)
 
 
@@ -56,8 +55,8 @@ def write_index(part: Location, segments: Sequence[Segment], part_id: str) -> by
     return put_document(part / INDEX_FILE, {"id": part_id, "segments": entries})
 
 
-def part_id_in(index: dict[str, Any]) -> str:
-    """What tells a part from another that was later made under its name. Older parts have none."""
+def part_id_in(index: JSONObject) -> str:
+    """The id that distinguishes a part from a later one of the same name. Old parts have none."""
     return str(index.get("id", ""))
 
 

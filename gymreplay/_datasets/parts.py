@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import itertools
 import json
+import secrets
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from gymreplay._datasets.filesystem.files import (
     UNFINISHED,
     Damaged,
     Missing,
     get_document,
+    get_document_if_present,
     reading,
     remove,
 )
 from gymreplay._datasets.filesystem.locations import Location
+from gymreplay._datasets.filesystem.lock import require_lock, taken_over
 from gymreplay._datasets.filesystem.remote import RemotePath
-from gymreplay._datasets.ownership import contents, new_id, require_lock, taken_over
 from gymreplay._datasets.parquet.columns import Column
 from gymreplay._datasets.parquet.segments import (
     EVERY_ROW,
@@ -42,20 +45,26 @@ from gymreplay._store.rows import Rows
 
 SEGMENT_BYTES = 16 << 20
 
-# Takes a part, a segment and the keyword `span`.
-Read = Callable[..., Iterator[Rows]]
-
 _MERGE_COUNT = 8
 _MERGE_RAW_BYTES = 1 << 30
 
 
+class SegmentReader(Protocol):
+    """Reads the rows of a segment whose numbers are in `span`."""
+
+    def __call__(self, part: Location, segment: Segment, *, span: range) -> Iterator[Rows]: ...
+
+
 class PartWriter:
-    """Adds segments to a part. A file is written before the index lists it, and is deleted only
-    after the index has dropped it, so the part is sound at every moment."""
+    """Appends segments to a part.
+
+    A file is written before the index lists it, and deleted only after the index has dropped it,
+    so the part is valid at every moment.
+    """
 
     def __init__(self, part: Location) -> None:
         self._part = part
-        # The bytes first: if another writer comes between the two, it is then noticed.
+        # SegmentReader the bytes first, so that a write between the two reads is detected later.
         with reading(part / INDEX_FILE):
             self._index = get_document(part / INDEX_FILE)
             self._segments = read_index(part)
@@ -64,16 +73,16 @@ class PartWriter:
         self._draft: Draft | None = None
         self._sparse: tuple[Column, ...] | None = None
         self._merging: Iterator[None] | None = None
-        # Without a lock, an unlisted file may be a live writer's, which is about to list it.
-        # That writer can list nothing more once this one has put the index.
-        self._has_remains = True
+        # Without a lock, an unlisted file may belong to a live writer that is about to list it.
+        # So at a URI, clean up only after our first write of the index, which stops that writer.
+        self._needs_cleanup = True
         if not isinstance(part, RemotePath):
-            self._remove_remains()
+            self._remove_unlisted()
 
     @classmethod
     def create(cls, part: Location) -> PartWriter:
         part.mkdir()
-        write_index(part, [], new_id())
+        write_index(part, [], secrets.token_hex(16))
         return cls(part)
 
     @property
@@ -81,7 +90,7 @@ class PartWriter:
         return not self._segments
 
     def write(self, layout: Layout, group: Rows) -> None:
-        """Adds one group. It is on disk after `seal`, or sooner."""
+        """Add one row group. It is on disk after `seal` at the latest."""
         if len(group.records) == 0:
             return
         # Columns are only ever added or widened, so extras that come and go cost no new files.
@@ -96,13 +105,13 @@ class PartWriter:
             self.seal()
 
     def seal(self) -> None:
-        """Puts all that was written on disk."""
+        """Finish the current segment and write it to disk."""
         if self._draft is not None:
-            self._list([*self._segments, self._put(self._draft)])
+            self._write_index([*self._segments, self._put(self._draft)])
             self._draft = None
 
     def compact(self, layout: Layout) -> bool:
-        """Does one group's worth of merging small segments. False when there is none to do."""
+        """Merge small segments by one row group. Return False if there is nothing to merge."""
         if self._merging is None:
             small = mergeable(self._segments)
             if not small:
@@ -126,7 +135,7 @@ class PartWriter:
                 yield
         merged = self._put(draft)
         at = self._segments.index(small[0])
-        self._list([*self._segments[:at], merged, *self._segments[at + len(small) :]])
+        self._write_index([*self._segments[:at], merged, *self._segments[at + len(small) :]])
         for segment in small:
             remove(self._part / segment.file)
 
@@ -142,24 +151,24 @@ class PartWriter:
         self._require_own_index()
         return draft.put(self._part)
 
-    def _list(self, segments: Sequence[Segment]) -> None:
+    def _write_index(self, segments: Sequence[Segment]) -> None:
         self._require_own_index()
         self._index = write_index(self._part, segments, self._id)
         self._segments = tuple(segments)
-        if self._has_remains:
-            self._remove_remains()
+        if self._needs_cleanup:
+            self._remove_unlisted()
 
-    def _remove_remains(self) -> None:
-        self._has_remains = False
+    def _remove_unlisted(self) -> None:
+        self._needs_cleanup = False
         listed = {segment.file for segment in self._segments}
         for file in self._part.iterdir():
-            ours = SEGMENT_NAME.fullmatch(file.name) or file.name.endswith(UNFINISHED)
-            if ours and file.name not in listed:
+            is_ours = SEGMENT_NAME.fullmatch(file.name) or file.name.endswith(UNFINISHED)
+            if is_ours and file.name not in listed:
                 remove(file)
 
     def _require_own_index(self) -> None:
-        """A lock file can be deleted, and some file systems have no locks."""
-        if contents(self._part / INDEX_FILE) != self._index:
+        """The lock is not enough: its file can be deleted, and some file systems have none."""
+        if get_document_if_present(self._part / INDEX_FILE) != self._index:
             raise taken_over(self._part / INDEX_FILE)
 
 
@@ -182,9 +191,9 @@ def mergeable(segments: Sequence[Segment]) -> Sequence[Segment]:
 
 
 def read_part(
-    part: Location, segments: Sequence[Segment], read: Read, span: range = EVERY_ROW
+    part: Location, segments: Sequence[Segment], read: SegmentReader, span: range = EVERY_ROW
 ) -> Iterator[Rows]:
-    """The rows that `segments` listed, even if a live writer has merged those files since."""
+    """Read the listed rows, even if a live writer has merged those files since."""
     done, stop = span.start, min(span.stop, rows_in(segments))
     while done < stop:
         segment = segments[bisect_right(segments, done, key=lambda each: each.stop)]
@@ -196,7 +205,7 @@ def read_part(
             segments = read_index(part)
             if not segments or segments[0].part_id != segment.part_id:
                 raise DatasetError(
-                    f"{part.parent} was deleted and written anew while it was being read; "
+                    f"{part.parent} was deleted and written again while it was being read; "
                     "open it again"
                 ) from error
             if not isinstance(error, Missing) or segment in segments or rows_in(segments) < stop:

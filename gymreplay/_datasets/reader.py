@@ -1,4 +1,4 @@
-"""A dataset that is open for reading."""
+"""Reading a dataset."""
 
 from __future__ import annotations
 
@@ -6,25 +6,25 @@ import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gymreplay._datasets.episodes import episode_table, finished
 from gymreplay._datasets.filesystem.files import Damaged, Missing
 from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_location
+from gymreplay._datasets.json_codec import JSONObject
 from gymreplay._datasets.manifest import FORMAT_VERSION, MANIFEST_FILE, read_manifest
 from gymreplay._datasets.parquet.columns import Column
 from gymreplay._datasets.parquet.segments import read_groups, read_headers, read_sparse_columns
 from gymreplay._datasets.part_index import INDEX_FILE, Segment, lanes_in, read_index, rows_in
 from gymreplay._datasets.partial_load import Retention, partial_reader
-from gymreplay._datasets.parts import Read, read_part
+from gymreplay._datasets.parts import SegmentReader, read_part
 from gymreplay._datasets.row_checks import LaneOrder
 from gymreplay._datasets.save_state import STATE_FILE, read_state
 from gymreplay._errors import DatasetError
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.rows import RESETS, SPENT, START, Array, Rows
-from gymreplay._transforms.chain import transformed_space
 
 
 class Extent(NamedTuple):
@@ -35,7 +35,7 @@ class Extent(NamedTuple):
 
 
 class Dataset:
-    """A dataset as it was when it was opened. Its writer may go on meanwhile."""
+    """A snapshot of a dataset as of when it was opened. Its writer may keep appending."""
 
     format_version = FORMAT_VERSION
 
@@ -46,11 +46,9 @@ class Dataset:
         except Damaged:
             # A writer may have replaced dataset.json between our reading it and the indexes.
             self._open()
-        self.kind = self.manifest.kind
-        self.layout = self.manifest.schema.layout
-        self.found = self.manifest.schema.found
-        self.settings = self.manifest.settings
-        self.provenance = self.manifest.schema.provenance
+        self.kind, self.settings = self.manifest.kind, self.manifest.settings
+        self.schema = schema = self.manifest.schema
+        self.layout, self.found, self.provenance = schema.layout, schema.found, schema.provenance
         self.extents: dict[Location, Extent] = {}
         self.lanes = self.rows = 0
         for part, segments in self.parts.items():
@@ -68,7 +66,7 @@ class Dataset:
 
     @property
     def size_on_disk(self) -> int:
-        """The bytes of all the files that count."""
+        """The total size of the listed files, in bytes."""
         size = sum(segment.size for segment in self._segments())
         others = [part / name for part in self.parts for name in (INDEX_FILE, STATE_FILE)]
         for file in (self.path / MANIFEST_FILE, *others):
@@ -79,31 +77,32 @@ class Dataset:
     @property
     def seen_space(self) -> Space | None:
         """The space of the observations that the agent saw."""
-        return None if self.layout is None else transformed_space(self.layout.obs.space, self.found)
+        return self.schema.observation_space()
 
     def read(self) -> Iterator[Rows]:
         """Every row, in bounded groups: part by part, and in arrival order within a part."""
         for groups in self.read_parts():
             yield from groups
 
-    def read_for_buffer(self, room: Retention | None = None) -> Iterator[Rows]:
-        """As `read`, in lanes that a buffer of any capacity can take.
+    def read_for_buffer(self, retention: Retention | None = None) -> Iterator[Rows]:
+        """Like `read`, with lanes remapped so that a buffer of any capacity accepts them.
 
-        Given the buffer's `room`, rows that it would only evict again may come as bare headers.
+        Given the buffer's `retention`, rows that it would evict may come as headers only.
         """
         if self.layout is not None:
-            read = partial_reader(self.parts, self.layout, room)
+            read = partial_reader(self.parts, self.layout, retention)
             yield from in_fresh_lanes(self._read(read), self.lanes)
 
     def read_parts(self) -> Iterator[Iterator[Rows]]:
         """The groups of each part. No lane is in two parts."""
         if self.layout is not None:
-            yield from self._read_parts(partial(read_groups, layout=self.layout))
+            for part in self.parts:
+                yield self._read_part(part, partial(read_groups, layout=self.layout))
 
     def read_columns(
         self, leaves: Sequence[Leaf] = (), sparse: Collection[str] = ()
     ) -> Iterator[Rows]:
-        """As `read`, with only lane, step, reward, flags, these leaves and these loose columns."""
+        """Like `read`, with only the header fields, these leaves and these sparse columns."""
         return self._read(partial(read_headers, sparse=sparse, leaves=leaves))
 
     def sparse_columns(self, part: Location) -> tuple[Column, ...]:
@@ -116,7 +115,7 @@ class Dataset:
             return read_sparse_columns(part, read_index(part)[-1], self.layout)
 
     def state(self) -> dict[str, Array]:
-        """What a saved buffer knew beside its rows."""
+        """A saved buffer's state other than its rows."""
         assert self.manifest.state is not None
         return read_state(next(iter(self.parts)), self.manifest.state)
 
@@ -147,7 +146,7 @@ class Dataset:
             "nbytes": sum(segment.raw_size for segment in self._segments()),
         } | self.manifest.totals
 
-    def resets(self) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+    def resets(self) -> Iterator[tuple[int, list[JSONObject]]]:
         """The lane and the `reset` calls of each episode that had a seed, options or several."""
         for rows in self.read_columns(sparse=[RESETS]):
             if RESETS in rows.sparse:
@@ -157,15 +156,11 @@ class Dataset:
     def _segments(self) -> list[Segment]:
         return [segment for segments in self.parts.values() for segment in segments]
 
-    def _read(self, read: Read) -> Iterator[Rows]:
-        for groups in self._read_parts(read):
-            yield from groups
+    def _read(self, read: SegmentReader) -> Iterator[Rows]:
+        for part in self.parts:
+            yield from self._read_part(part, read)
 
-    def _read_parts(self, read: Read) -> Iterator[Iterator[Rows]]:
-        for part, extent in self.extents.items():
-            yield self._read_part(part, extent.lanes.start, read)
-
-    def _read_part(self, part: Location, first_lane: int, read: Read) -> Iterator[Rows]:
+    def _read_part(self, part: Location, read: SegmentReader) -> Iterator[Rows]:
         order = LaneOrder()
 
         def in_order(part: Location, segment: Segment, span: range) -> Iterator[Rows]:
@@ -175,7 +170,7 @@ class Dataset:
 
         try:
             for rows in read_part(part, self.parts[part], in_order):
-                rows.records["lane"] += first_lane
+                rows.records["lane"] += self.extents[part].lanes.start
                 yield rows
         except Missing as error:
             if part.name in read_manifest(self.path).parts:
@@ -186,19 +181,23 @@ class Dataset:
 
 
 def in_fresh_lanes(groups: Iterable[Rows], lanes: int) -> Iterator[Rows]:
-    """The same rows, but such episodes and what follows them get lanes from `lanes` on."""
+    """Move each partly evicted episode that reuses a lane to a new one, numbered from `lanes`.
+
+    `extend` copies such an episode, SPENT rows first, to an empty lane. A larger buffer that loads
+    the stream may still hold that lane's earlier steps, so the rest of the lane must move.
+    """
     fresh = itertools.count(lanes)
     moved: dict[int, int] = {}
     used: set[int] = set()
     for rows in groups:
-        given, flags = rows.records["lane"].copy(), rows.records["flags"]
-        numbers, firsts = np.unique(given, return_index=True)
+        original, flags = rows.records["lane"].copy(), rows.records["flags"]
+        numbers, firsts = np.unique(original, return_index=True)
         for lane in moved.keys() & numbers.tolist():
-            rows.records["lane"][given == lane] = moved[lane]
+            rows.records["lane"][original == lane] = moved[lane]
         for at in np.flatnonzero((flags[:-1] & START != 0) & (flags[1:] & SPENT != 0)).tolist():
-            lane = int(given[at])
+            lane = int(original[at])
             if lane in used or firsts[numbers.searchsorted(lane)] < at:
                 moved[lane] = next(fresh)
-                rows.records["lane"][at:][given[at:] == lane] = moved[lane]
+                rows.records["lane"][at:][original[at:] == lane] = moved[lane]
         used.update(numbers.tolist())
         yield rows

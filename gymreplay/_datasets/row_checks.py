@@ -1,4 +1,4 @@
-"""Whether each row follows from the one before it in its lane, across groups and segments."""
+"""Validating rows read from disk: their values, and their order within each lane."""
 
 from __future__ import annotations
 
@@ -26,9 +26,9 @@ from gymreplay._store.values import leaf_array
 
 
 def check_group(rows: Rows, layout: Layout) -> None:
-    """Raises ValueError for a group that no writer of ours makes."""
+    """Raise ValueError for a row group that gymreplay could not have written."""
     if rows.records["flags"][-1] & START:
-        raise ValueError("it has an episode that opens without a step")
+        raise ValueError("it has an episode that starts without a step")
     texts = {leaf.name for leaf in layout.leaves if not leaf.fixed}
     for name in rows.sparse:
         if name not in texts and name != RESETS and not name.startswith((EXTRAS, OBS_EXTRAS)):
@@ -37,16 +37,16 @@ def check_group(rows: Rows, layout: Layout) -> None:
 
 
 def check_values(rows: Rows, leaves: Iterable[Leaf]) -> None:
-    """As `check_group`, for rows that were read with only these leaves."""
+    """Like `check_group`, for rows that were read with only these leaves."""
     if rows.records["step"].min() < 0:
         raise ValueError("it has a negative step")
-    opens = (rows.records["flags"] & START) != 0
+    is_start = (rows.records["flags"] & START) != 0
     for name, leaf in {leaf.name: leaf for leaf in leaves if not leaf.fixed}.items():
-        # No action led to an opening row.
-        covered = opens.copy() if name.startswith("action") else np.zeros(len(rows), bool)
+        # No action led to a start row.
+        covered = is_start.copy() if name.startswith("action") else np.zeros(len(rows), bool)
         if name in rows.sparse:
             index, values = rows.sparse[name]
-            # Also gives graphs their class back, which plain data lacks.
+            # This also restores the class of graphs, which plain data lacks.
             rows.sparse[name] = Sparse(index, leaf_array(leaf, values, len(values)))
             covered[index] = True
         if not covered.all():
@@ -57,21 +57,26 @@ def check_values(rows: Rows, leaves: Iterable[Leaf]) -> None:
                 raise ValueError(f"column {RESETS!r} has a row that is no list of calls")
 
 
-_LANE = np.dtype([("seen", bool), ("running", bool), ("may_spend", bool), ("step", "i8")])
+_LANE = np.dtype([("seen", bool), ("running", bool), ("allows_spent", bool), ("step", "i8")])
 
 
 class LaneOrder:
-    """Takes a part's groups in order. After a hole, a lane's first row may be anything."""
+    """Checks that each row follows from the previous one in its lane, across a part's groups.
+
+    After a hole, a lane's first row may be anything. `check_order` in `_store/export.py` is the
+    store's counterpart. This one also checks step numbers, and uses only NumPy, so that `info` and
+    `view` do not load numba.
+    """
 
     def __init__(self, *, after_hole: bool = False) -> None:
         self._lanes = np.zeros(0, _LANE)
         self._after_hole = after_hole
 
     def check(self, records: Array, file: Location) -> None:
-        """Raises `Damaged` for rows that no buffer could have held."""
+        """Raise `Damaged` for rows that no buffer could have held."""
         order = np.argsort(records["lane"], kind="stable")
         lanes, flags, steps = (records[name][order] for name in ("lane", "flags", "step"))
-        opens, spent, done = (flags & each != 0 for each in (START, SPENT, DONE))
+        is_start, spent, done = (flags & each != 0 for each in (START, SPENT, DONE))
         is_last = np.append(lanes[1:] != lanes[:-1], True)
         is_first = np.roll(is_last, 1)
         if lanes[-1] >= len(self._lanes):
@@ -83,23 +88,23 @@ class LaneOrder:
             shifted[is_first] = earlier[name]
             return shifted
 
-        # Spent rows come straight after the row that opens their episode.
-        may_spend = (flags & FIRST != 0) | spent
+        # SPENT rows directly follow their episode's first row.
+        allows_spent = (flags & FIRST != 0) | spent
 
-        follows = opens | (steps == before(steps.astype(np.int64), "step") + 1)
+        follows = is_start | (steps == before(steps.astype(np.int64), "step") + 1)
         follows = (flags & FIRST != 0) | (before(~done, "running") & follows)
-        is_placed = ~spent | before(may_spend, "may_spend")
+        is_spent_valid = ~spent | before(allows_spent, "allows_spent")
         if self._after_hole:
-            is_placed[is_first] |= ~earlier["seen"]
+            is_spent_valid[is_first] |= ~earlier["seen"]
             follows[is_first] |= ~earlier["seen"]
-        # An opening row stands just before its step.
-        has_its_step = ~is_last & (np.roll(order, -1) == order + 1) & ~np.roll(opens, -1)
-        is_sound = follows & np.where(opens, has_its_step & ~done & ~spent, is_placed)
-        if not is_sound.all():
-            lane = lanes[np.argmin(is_sound)]
+        # A start row comes just before its first step.
+        has_its_step = ~is_last & (np.roll(order, -1) == order + 1) & ~np.roll(is_start, -1)
+        is_valid = follows & np.where(is_start, has_its_step & ~done & ~spent, is_spent_valid)
+        if not is_valid.all():
+            lane = lanes[np.argmin(is_valid)]
             with reading(file):
                 raise ValueError(f"a row does not follow from the row before it in lane {lane}")
 
         ends, own = self._lanes, lanes[is_last]
         ends["seen"][own], ends["running"][own] = True, ~done[is_last]
-        ends["may_spend"][own], ends["step"][own] = may_spend[is_last], steps[is_last]
+        ends["allows_spent"][own], ends["step"][own] = allows_spent[is_last], steps[is_last]

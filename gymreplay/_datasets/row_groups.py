@@ -1,11 +1,10 @@
-"""Rows gathered into groups of bounded size: the unit that is compressed, written and read."""
+"""Row groups of bounded size: the unit that is compressed, written and read."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +15,10 @@ GROUP_ROWS = 1 << 16
 
 
 class GroupBuilder:
-    """Rows on their way to a group.
+    """Accumulates rows into one row group.
 
-    Adding copies them to the end of a few byte strings. A thread that joined thousands of small
-    arrays later would queue for the interpreter once for each of them.
+    `add` appends their bytes to a few bytearrays. If the writer thread joined thousands of small
+    arrays instead, it would wait for the GIL once for each of them.
     """
 
     def __init__(self) -> None:
@@ -44,11 +43,11 @@ class GroupBuilder:
         self._record = rows.records.dtype
         self._records += _raw(rows.records)
         self.nbytes += size_of(rows)
-        # Last, so that an add that Ctrl-C interrupts counts for nothing.
+        # Last, so that an add that Ctrl-C interrupts has no effect.
         self.count += len(rows.records)
 
     def rows(self) -> Rows:
-        """All that was added. Nothing may be added afterwards."""
+        """The rows added so far. Nothing may be added afterwards."""
         sparse = {}
         for name, runs in self._sparse.items():
             if runs:
@@ -59,13 +58,13 @@ class GroupBuilder:
 
 @dataclass
 class _Run:
-    """Consecutive values of one loose column that share a dtype."""
+    """Consecutive values of one sparse column that share a dtype."""
 
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     shape: tuple[int, ...]
     index: bytearray = field(default_factory=bytearray)
     numbers: bytearray = field(default_factory=bytearray)
-    objects: list[Any] = field(default_factory=list)
+    objects: list[object] = field(default_factory=list)
 
     def add(self, index: Array, values: Array) -> None:
         if self.dtype == object:
@@ -82,20 +81,20 @@ class _Run:
 
 
 def grouped(chunks: Iterable[Rows]) -> Iterator[Rows]:
-    """The same rows, in groups."""
-    pile = GroupBuilder()
+    """Regroup `chunks` into row groups of bounded size."""
+    builder = GroupBuilder()
     for chunk in chunks:
         for piece in _pieces(chunk):
-            pile.add(piece)
-            if pile.full:
-                yield pile.rows()
-                pile = GroupBuilder()
-    if pile.count:
-        yield pile.rows()
+            builder.add(piece)
+            if builder.full:
+                yield builder.rows()
+                builder = GroupBuilder()
+    if builder.count:
+        yield builder.rows()
 
 
 def _pieces(rows: Rows) -> Iterator[Rows]:
-    """`rows` in slices that are small beside a group."""
+    """Split `rows` into slices of about a quarter of a group."""
     count = len(rows.records)
     row_bytes = rows.records.itemsize
     for sparse in rows.sparse.values():
@@ -105,7 +104,7 @@ def _pieces(rows: Rows) -> Iterator[Rows]:
     while start < count:
         stop = min(start + length, count)
         if rows.records["flags"][stop - 1] & START:
-            stop += 1  # an opening row stays with its first step
+            stop += 1  # A start row stays with its first step.
         yield sliced(rows, start, stop)
         start = stop
 
@@ -130,7 +129,7 @@ def size_of(rows: Rows) -> int:
 
 
 def without_cuts(rows: Rows) -> Rows:
-    """Drops CUT markers, setting TRUNCATED on the steps that they end.
+    """Drop CUT markers, setting TRUNCATED on the steps that they end.
 
     Where that step is in an earlier group, the lane's next FIRST row, or the end of the dataset,
     implies the cut.

@@ -1,4 +1,4 @@
-"""A save's state.npz: what a buffer knows beside its rows."""
+"""A save's state.npz: a buffer's state other than its rows."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import io
 import tokenize
 import zipfile
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 from numpy.lib import format as npy
@@ -19,7 +19,7 @@ from gymreplay._store.rows import Array
 _LONGEST_HEADER = 10_000  # NumPy's own limit, which it applies only after reading the header.
 
 
-def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def read_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[np.generic]]:
     """The shape, whether the order is Fortran's, and the dtype. Leaves `file` at the data."""
     is_first_version = npy.read_magic(file) == (1, 0)
     prefix = file.read(2 if is_first_version else 4)
@@ -42,7 +42,7 @@ _DTYPES = dict.fromkeys(_INTEGERS, np.int64) | dict.fromkeys(_FLOATS, np.float64
 
 
 def write_state(part: Location, state: Mapping[str, Array]) -> str:
-    """Writes the file, and returns its checksum."""
+    """Write the file and return its checksum."""
     output = io.BytesIO()
     with zipfile.ZipFile(output, "w") as archive:
         for name, array in state.items():
@@ -64,7 +64,7 @@ def read_state(part: Location, sha256: str) -> dict[str, Array]:
 
 
 def _read_array(archive: zipfile.ZipFile, name: str) -> Array:
-    """No larger than the file, whatever the zip and the array's header declare."""
+    """Never allocates more than the file's size, whatever its headers declare."""
     entry = archive.getinfo(f"{name}.npy")
     if entry.compress_type != zipfile.ZIP_STORED:
         raise ValueError(f"{name} is compressed")

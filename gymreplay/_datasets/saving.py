@@ -1,4 +1,4 @@
-"""Writing a save, so that the folder holds the old one or the new one at every moment."""
+"""Writing a save atomically: the folder holds the old one or the new one at every moment."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gymreplay._datasets.manifest import (
     next_part,
     read_manifest,
 )
-from gymreplay._datasets.ownership import ManifestFile
+from gymreplay._datasets.manifest_writer import ManifestFile
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.row_groups import grouped
 from gymreplay._datasets.save_state import write_state
@@ -28,13 +28,13 @@ def write_save(
     folder: Location, manifest: Manifest, chunks: Iterable[Rows], state: Mapping[str, Array]
 ) -> None:
     with writing(folder):
-        _refuse_stream(folder)  # Its lock may be taken, but this is the more useful thing to say.
+        _refuse_stream(folder)  # Before locking, since this error is more useful than `Busy`.
         lock = claim(folder)
         try:
             _refuse_stream(folder)
             file = ManifestFile(folder)
             if not holds_dataset(folder):
-                # Marks the folder as ours, so that a save that dies here can be tried again.
+                # Marks the folder as ours, so that an interrupted save can be retried.
                 file.write(Manifest("save"))
             remove_unlisted_parts(folder, read_manifest(folder))
             _replace(folder, file, manifest, chunks, state)
@@ -49,7 +49,7 @@ def _replace(
     chunks: Iterable[Rows],
     state: Mapping[str, Array],
 ) -> None:
-    part, is_settled = folder / next_part(folder), True
+    part, can_clean_up = folder / next_part(folder), True
     try:
         writer = PartWriter.create(part)
         for group in grouped(chunks):
@@ -57,14 +57,14 @@ def _replace(
             writer.write(manifest.schema.layout, group)
         writer.seal()
         file.require_own()
-        whole = dataclasses.replace(manifest, parts=(part.name,), state=write_state(part, state))
-        file.write(whole)
+        finished = dataclasses.replace(manifest, parts=(part.name,), state=write_state(part, state))
+        file.write(finished)
     except Unreachable:
-        is_settled = False  # A put that got no answer may yet land, and needs its part then.
+        can_clean_up = False  # An unanswered put may still succeed, and then needs its part.
         raise
     finally:
-        # Whichever part lost is deleted. Only the disk knows which, if the last put was broken off.
-        if is_settled:
+        # Delete the unlisted part. If the last put was interrupted, only the disk knows which.
+        if can_clean_up:
             with contextlib.suppress(OSError, DatasetError):
                 file.require_own()
                 remove_unlisted_parts(folder, read_manifest(folder))

@@ -1,4 +1,4 @@
-"""Views and transforms as plain data, by a fixed table of names."""
+"""Views and transforms as JSON. Only the classes listed here can be read back."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium import spaces
 
 from gymreplay._datasets import limits
-from gymreplay._datasets.json_codec import counted
+from gymreplay._datasets.json_codec import JSON, JSONObject, counted
 from gymreplay._errors import InvalidInput
 from gymreplay._sampling import Episodes, Prioritized, Sequences, Transitions, Unrolls
-from gymreplay._sampling.view import storable_view
+from gymreplay._sampling.view import View, storable_view
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._transforms import (
     Absorbing,
@@ -26,7 +26,7 @@ from gymreplay._transforms import (
     Scale,
     Stack,
 )
-from gymreplay._transforms.chain import bind, transformed_space
+from gymreplay._transforms.chain import Transform, Transforms, bind, transformed_space
 
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
 _FOUND = (Absorbing, Dequantize, Levels, Stack)
@@ -35,36 +35,36 @@ _KNOWN = (*_VIEWS, *_TRANSFORMS, Prioritized)
 
 # Where a buffer lives (device, storage, compress, path) belongs to the machine, not the dataset.
 _NUMBERS = ("capacity", "max_episodes")
-_KEPT = ("view", "transforms", "dtype", "priority", *_NUMBERS)
+_STORED = ("view", "transforms", "dtype", "priority", *_NUMBERS)
 
 
-def settings_to_data(settings: Mapping[str, Any]) -> dict[str, Any]:
+def settings_to_data(settings: Mapping[str, Any]) -> dict[str, JSON]:
     """The constructor arguments that a dataset keeps."""
-    data = {key: settings[key] for key in _KEPT if key in settings}
+    data = {key: settings[key] for key in _STORED if key in settings}
     if "view" in data:
-        data["view"] = _kept_as("view", data["view"], storable_view(data["view"]))
+        data["view"] = _setting_to_data("view", data["view"])
     if data.get("priority") is not None:
-        data["priority"] = _kept_as("priority", data["priority"], data["priority"])
+        data["priority"] = _setting_to_data("priority", data["priority"])
     if "transforms" in data:
-        data["transforms"] = [_kept_as("transforms", each, each) for each in data["transforms"]]
+        data["transforms"] = [_setting_to_data("transforms", each) for each in data["transforms"]]
     return data
 
 
-def _kept_as(argument: str, given: Any, kept: Any) -> dict[str, Any]:
-    """The data of `kept`, with a warning if loading it will not give back the class of `given`."""
-    data = _to_data(kept)
-    if type(given) not in _KNOWN:
+def _setting_to_data(argument: str, value: object) -> JSON:
+    """Warns if loading the result will not restore the class of `value`."""
+    data = _to_data(storable_view(value) if isinstance(value, View) else value)
+    if type(value) not in _KNOWN:
         warnings.warn(
-            f"a dataset holds no code, so it notes {type(given).__name__} as the built-in "
+            f"a dataset holds no code, so it stores {type(value).__name__} as the built-in "
             f"{data['type']}; pass {argument}= to gr.load again",
             stacklevel=1,
         )
     return data
 
 
-def settings_from_data(data: dict[str, Any]) -> dict[str, Any]:
+def settings_from_data(data: JSONObject) -> dict[str, Any]:
     """The inverse of `settings_to_data`."""
-    settings = {key: data[key] for key in _KEPT if key in data}
+    settings = {key: data[key] for key in _STORED if key in data}
     for key in _NUMBERS:
         if settings.get(key) is not None:
             counted(settings[key])
@@ -79,16 +79,16 @@ def settings_from_data(data: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def transforms_to_data(transforms: Any) -> list[dict[str, Any]]:
+def transforms_to_data(transforms: Transforms) -> JSON:
     return [_to_data(transform) for transform in transforms]
 
 
-def found_from_data(data: Any) -> tuple[Any, ...]:
+def found_from_data(data: list[JSONObject]) -> Transforms:
     return tuple(_from_data(each, _FOUND) for each in data)
 
 
-def check_chain(space: Space, chain: Sequence[Any]) -> None:
-    """Refuses transforms that do not suit `space`, or that make too much of it.
+def check_chain(space: Space, chain: Sequence[Transform]) -> None:
+    """Refuse transforms that do not apply to `space`, or whose output is too large.
 
     A space's bounds are as large as its values, so the chain is tried on one element of each leaf.
     """
@@ -118,33 +118,33 @@ def _one_element(leaf: Leaf) -> Space:
     return spaces.MultiBinary(shape) if isinstance(leaf.space, spaces.MultiBinary) else leaf.space
 
 
-def _to_data(value: Any) -> dict[str, Any]:
+def _to_data(value: object) -> JSONObject:
     kind = next((kind for kind in type(value).__mro__ if kind in _KNOWN), None)
     if kind is None:
         raise InvalidInput(
-            f"a dataset cannot name {value!r}; leave it out of the buffer's constructor, "
+            f"a dataset cannot store {value!r}; leave it out of the buffer's constructor, "
             "and give it to sample() instead"
         )
-    data: dict[str, Any] = {"type": kind.__name__}
+    data: JSONObject = {"type": kind.__name__}
     for field in dataclasses.fields(kind):
         if field.init:
-            data[field.name] = _simple(getattr(value, field.name))
+            data[field.name] = _to_plain(getattr(value, field.name))
     return data
 
 
-def _simple(value: Any) -> Any:
+def _to_plain(value: object) -> object:
     if isinstance(value, tuple):
-        return [_simple(item) for item in value]
+        return [_to_plain(item) for item in value]
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _from_data(data: dict[str, Any], kinds: tuple[type, ...]) -> Any:
-    arguments = {key: _frozen(value) for key, value in data.items() if key != "type"}
+def _from_data(data: JSONObject, kinds: tuple[type, ...]) -> Any:
+    arguments = {key: _lists_to_tuples(value) for key, value in data.items() if key != "type"}
     for kind in kinds:
         if kind.__name__ == data["type"]:
             return kind(**arguments)
     raise ValueError(f"{data['type']!r} is not a setting that this gymreplay knows")
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(_frozen(item) for item in value) if isinstance(value, list) else value
+def _lists_to_tuples(value: object) -> object:
+    return tuple(_lists_to_tuples(item) for item in value) if isinstance(value, list) else value

@@ -1,4 +1,4 @@
-"""Gymnasium spaces as plain data. Reading one builds only the classes that are named here."""
+"""Gymnasium spaces as JSON. Reading one builds only the classes that are named here."""
 
 from __future__ import annotations
 
@@ -11,17 +11,19 @@ import numpy as np
 from gymnasium import spaces
 
 from gymreplay._datasets import limits
-from gymreplay._datasets.json_codec import counted, numeric_dtype
+from gymreplay._datasets.json_codec import JSONObject, counted, numeric_dtype
+from gymreplay._store.layout import Space
+from gymreplay._store.rows import Array
 
 
 class AnyText(spaces.Space[str]):
-    """Stands for an env's own space of strings, whose class a dataset never imports."""
+    """A placeholder for an env's own space of strings, whose class a dataset never imports."""
 
     def __init__(self, name: str) -> None:
         super().__init__(dtype=str)
         self.name = name
 
-    def contains(self, x: Any) -> bool:
+    def contains(self, x: object) -> bool:
         return isinstance(x, str)
 
     def __eq__(self, other: object) -> bool:
@@ -31,15 +33,14 @@ class AnyText(spaces.Space[str]):
         return f"AnyText({self.name!r})"
 
 
-def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
-    """Describes a space that a buffer can store."""
+def space_to_data(space: Space) -> JSONObject:
+    """The JSON form of a space that a buffer can store."""
     if isinstance(space, spaces.Dict):
         pairs = [[key, space_to_data(child)] for key, child in space.spaces.items()]
         return {"type": "Dict", "spaces": pairs}
-    if isinstance(space, spaces.Tuple):
-        return {"type": "Tuple", "spaces": [space_to_data(child) for child in space.spaces]}
-    if isinstance(space, spaces.OneOf):
-        return {"type": "OneOf", "spaces": [space_to_data(child) for child in space.spaces]}
+    if isinstance(space, spaces.Tuple | spaces.OneOf):
+        kind = "Tuple" if isinstance(space, spaces.Tuple) else "OneOf"
+        return {"type": kind, "spaces": [space_to_data(child) for child in space.spaces]}
     if isinstance(space, spaces.Sequence):
         feature = space_to_data(space.feature_space)
         return {"type": "Sequence", "space": feature, "stack": bool(space.stack)}
@@ -62,22 +63,27 @@ def space_to_data(space: spaces.Space[Any]) -> dict[str, Any]:
 
     array = {"dtype": dtype.name, "shape": [int(length) for length in space.shape or ()]}
     if isinstance(space, spaces.Box):
-        return {"type": "Box", **array, "low": _brief(space.low), "high": _brief(space.high)}
+        return {
+            "type": "Box",
+            **array,
+            "low": _compact_bounds(space.low),
+            "high": _compact_bounds(space.high),
+        }
     if isinstance(space, spaces.MultiDiscrete):
-        ranges = {"nvec": _brief(space.nvec), "start": _brief(space.start)}
+        ranges = {"nvec": _compact_bounds(space.nvec), "start": _compact_bounds(space.start)}
         return {"type": "MultiDiscrete", **array, **ranges}
     raise TypeError(f"a {type(space).__name__} space cannot be described")
 
 
-def check_sizes(described: Iterable[dict[str, Any]]) -> None:
-    """Refuses spaces that are too large together, before their bounds are filled in."""
-    every = (size for data in described for size in _sizes(data))
+def check_sizes(space_data: Iterable[JSONObject]) -> None:
+    """Refuse spaces that are too large in total, before their bounds are allocated."""
+    every = (size for data in space_data for size in _sizes(data))
     sizes = list(itertools.islice(every, limits.LEAVES + 1))
     limits.at_most(len(sizes), limits.LEAVES, "spaces or more")
     limits.at_most(sum(sizes), limits.ROW_BYTES, "bytes in an observation and an action")
 
 
-def _sizes(data: dict[str, Any]) -> Iterator[int]:
+def _sizes(data: JSONObject) -> Iterator[int]:
     """The bytes of one value of each space in this one, itself included."""
     kind, inner, size = data["type"], [], 0
     if kind == "Dict":
@@ -97,8 +103,8 @@ def _sizes(data: dict[str, Any]) -> Iterator[int]:
         yield from _sizes(child)
 
 
-def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
-    """The inverse of `space_to_data`, for what has passed `check_sizes`."""
+def space_from_data(data: JSONObject) -> Space:
+    """The inverse of `space_to_data`, for data that has passed `check_sizes`."""
     match data["type"]:
         case "Dict":
             # From pairs, since Gymnasium sorts the keys of a dict.
@@ -113,7 +119,7 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
             edges = None if data["edges"] is None else space_from_data(data["edges"])
             return spaces.Graph(space_from_data(data["nodes"]), edges)
         case "Text":
-            # Any integer: one beyond all sizes is how an env says that there is no bound.
+            # Allow any integer: envs use a huge max_length to mean no limit.
             longest, shortest = operator.index(data["max_length"]), counted(data["min_length"])
             return spaces.Text(longest, min_length=shortest, charset=data["charset"])
         case "AnyText":
@@ -123,26 +129,22 @@ def space_from_data(data: dict[str, Any]) -> spaces.Space[Any]:
         case "Discrete":
             return _discrete(data)
         case "Box":
-            low, high = _filled(data, "low"), _filled(data, "high")
-            return _box(low, high)
+            low, high = _expand_bounds(data, "low"), _expand_bounds(data, "high")
+            return spaces.Box(low, high, low.shape, low.dtype.type)
         case "MultiDiscrete":
-            nvec, start = _filled(data, "nvec"), _filled(data, "start")
+            nvec, start = _expand_bounds(data, "nvec"), _expand_bounds(data, "start")
             return spaces.MultiDiscrete(nvec, dtype=nvec.dtype.type, start=start)
     raise ValueError(f"{data['type']!r} is not a kind of space")
 
 
-def _discrete(data: dict[str, Any]) -> spaces.Space[Any]:
+def _discrete(data: JSONObject) -> Space:
     dtype = numeric_dtype(data["dtype"])
     # Older releases of Gymnasium have no dtype argument.
     arguments: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}
     return spaces.Discrete(counted(data["n"]), start=data["start"], **arguments)
 
 
-def _box(low: np.ndarray[Any, Any], high: np.ndarray[Any, Any]) -> spaces.Space[Any]:
-    return spaces.Box(low, high, low.shape, low.dtype.type)
-
-
-def _brief(array: np.ndarray[Any, Any]) -> Any:
+def _compact_bounds(array: Array) -> object:
     """One number where all are the same, as an image's bounds are; else a flat list."""
     flat = np.ravel(array)
     if flat.size and (flat == flat[0]).all():
@@ -150,13 +152,13 @@ def _brief(array: np.ndarray[Any, Any]) -> Any:
     return flat.tolist()
 
 
-def _filled(data: dict[str, Any], key: str) -> np.ndarray[Any, Any]:
+def _expand_bounds(data: JSONObject, key: str) -> Array:
     shape, dtype = _shape(data["shape"]), numeric_dtype(data["dtype"])
     values = np.array(data[key], dtype)
     return values.reshape(shape) if values.ndim else np.full(shape, values, dtype)
 
 
-def _shape(lengths: Any) -> tuple[int, ...]:
+def _shape(lengths: Iterable[object]) -> tuple[int, ...]:
     shape = tuple(counted(length) for length in lengths)
     limits.check_shape(shape)
     return shape

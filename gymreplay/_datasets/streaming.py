@@ -1,4 +1,4 @@
-"""Keeps a dataset in step with a store: the lock, the timer, and what exit and fork need."""
+"""Streaming a store's rows to a dataset: locking, timed flushes, and handling exit and fork."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ from gymreplay._store.layout import Layout
 from gymreplay._store.rows import CUT, Rows
 from gymreplay._store.store import Store
 
-_open: list[DatasetStream] = []
+_open_streams: list[DatasetStream] = []
 
 
 def claim_for_stream(folder: Location) -> Lock:
-    """Locks the folder, even if a buffer that the program has let go of was writing there."""
+    """Lock the folder, first closing any unreferenced buffer that was still writing there."""
     with writing(folder):
         try:
             return claim(folder)
@@ -41,17 +41,17 @@ def claim_for_stream(folder: Location) -> Lock:
 
 
 def close_abandoned() -> None:
-    """Finishes now the datasets of buffers that were dropped without a `close`."""
-    for stream in list(_open):
+    """Close the datasets of buffers that were garbage-collected without a `close`."""
+    for stream in list(_open_streams):
         if stream.abandoned:
             stream.close_or_report()
 
 
 class DatasetStream:
-    """Appends all that a store commits to one part of a dataset.
+    """Appends every row that a store commits to one part of a dataset.
 
-    The store's lock guards this object too. `owner` is held weakly: when it is gone, the dataset
-    is finished. Without a `describer`, another process writes dataset.json.
+    The store's lock guards this object too. `owner` is held weakly: once it is collected, the
+    stream closes. Without a `manifest_writer`, another process writes dataset.json.
     """
 
     def __init__(
@@ -69,14 +69,17 @@ class DatasetStream:
         self._store = store
         self._owner = weakref.ref(owner)
         self._manifest_writer = manifest_writer
-        self.closed = self._failure_told = False
+        self.closed = self._failure_reported = False
         self._writer = BackgroundWriter(folder, writer, self._on_failure)
         self._stops = queue.SimpleQueue[None]()
         self._timer = threading.Thread(
-            target=self._tick, args=(flush_seconds,), name="gymreplay-timer", daemon=True
+            target=self._flush_periodically,
+            args=(flush_seconds,),
+            name="gymreplay-timer",
+            daemon=True,
         )
         store.sink = self._accept
-        _open.append(self)
+        _open_streams.append(self)
         if multiprocessing.parent_process() is not None:
             # Such a child skips `atexit`, and a Pool kills its workers once they have returned.
             multiprocessing.util.Finalize(owner, self._close_in_child, exitpriority=0)
@@ -87,22 +90,22 @@ class DatasetStream:
         return self._owner() is None
 
     def describe(self, manifest: Manifest) -> None:
-        """Passes on the buffer's new schema and settings."""
+        """Update the manifest with the buffer's new schema and settings."""
         if self._manifest_writer is not None and not self.closed:
             self._manifest_writer.describe(manifest)
 
     def flush(self) -> None:
-        """Returns when all that the store has committed is on disk."""
+        """Block until every committed row is on disk."""
         if self.closed:
             return
         try:
             self._writer.flush()
         except WriteFailed:
-            self._failure_told = True
+            self._failure_reported = True
             raise
 
     def close(self) -> None:
-        """Flushes and lets go of the folder. Raises a failure that nobody has been told of.
+        """Flush and unlock the folder. Raises a write failure that has not been reported yet.
 
         Call it through the store's `persist`. After Ctrl-C it can be called again.
         """
@@ -112,13 +115,13 @@ class DatasetStream:
             self._writer.flush()
         except WriteFailed:
             self._finish()
-            if not self._failure_told:
+            if not self._failure_reported:
                 raise
         else:
             self._finish()
 
     def close_or_report(self) -> None:
-        """Closes where there is no caller to raise to."""
+        """Close, and print any error. For contexts with no caller to raise to."""
         try:
             if not self.closed:
                 self._store.persist(self.close)
@@ -126,7 +129,7 @@ class DatasetStream:
             print(f"gymreplay: {error}", file=sys.stderr)
 
     def _close_in_child(self) -> None:
-        # The garbage collector may drop the buffer on the very thread that a close waits for.
+        # The garbage collector may run this on the writer thread, which `close` waits for.
         if threading.current_thread() is threading.main_thread():
             self.close_or_report()
 
@@ -137,7 +140,7 @@ class DatasetStream:
         self._store.is_sink_broken = False
         self._lock.release()
         self.closed = True
-        _open.remove(self)
+        _open_streams.remove(self)
 
     def _accept(self, rows: Rows) -> None:
         layout = self._store.layout
@@ -148,7 +151,7 @@ class DatasetStream:
             self._prepare_for_rows(layout)
             self._writer.add(layout, rows)
         except WriteFailed:
-            self._failure_told = True
+            self._failure_reported = True
             raise
 
     def _prepare_for_rows(self, layout: Layout) -> None:
@@ -163,17 +166,17 @@ class DatasetStream:
     def _on_failure(self) -> None:
         self._store.is_sink_broken = True
 
-    def _tick(self, seconds: float) -> None:
-        spent = 0.0
-        while not self._is_stopped(within=seconds - spent):
+    def _flush_periodically(self, seconds: float) -> None:
+        elapsed = 0.0
+        while not self._is_stopped(within=seconds - elapsed):
             began = time.monotonic()
             if self.abandoned:
                 self.close_or_report()
             elif not self._writer.failed:
-                # The recording loop meets it again, where it can be caught.
+                # The error is raised again in the recording loop, where it can be caught.
                 with contextlib.suppress(WriteFailed):
-                    self._flush_on_time(patience=seconds / 10)
-            spent = min(time.monotonic() - began, seconds / 2)
+                    self._timed_flush(lock_timeout=seconds / 10)
+            elapsed = min(time.monotonic() - began, seconds / 2)
 
     def _is_stopped(self, within: float) -> bool:
         try:
@@ -182,9 +185,9 @@ class DatasetStream:
             return False
         return True
 
-    def _flush_on_time(self, patience: float) -> None:
-        while not self._store.lock.acquire(timeout=patience):
-            # A long save has the store. The steps before it must not wait for its end.
+    def _timed_flush(self, lock_timeout: float) -> None:
+        while not self._store.lock.acquire(timeout=lock_timeout):
+            # A long save holds the lock. Flush the earlier steps without waiting for it.
             self._writer.flush()
         try:
             self._store.commit_in_background()
@@ -192,8 +195,8 @@ class DatasetStream:
             self._store.lock.release()
         self._writer.flush()
 
-    def leave_to_parent(self) -> None:
-        """In a forked child, which has none of the threads."""
+    def detach_after_fork(self) -> None:
+        """Stop writing in a forked child, which has none of the threads."""
         self.closed = True
         self._store.sink = self._refuse
 
@@ -211,16 +214,16 @@ def _only_cuts(rows: Rows) -> bool:
 
 @atexit.register
 def _close_all() -> None:
-    # A stack runs every callback, whatever an earlier one raised.
+    # An ExitStack runs every callback, whatever an earlier one raised.
     with contextlib.ExitStack() as stack:
-        for stream in list(_open):
+        for stream in list(_open_streams):
             stack.callback(stream.close_or_report)
 
 
-def _leave_to_parent() -> None:
-    while _open:
-        _open.pop().leave_to_parent()
+def _detach_all_after_fork() -> None:
+    while _open_streams:
+        _open_streams.pop().detach_after_fork()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(after_in_child=_detach_all_after_fork)

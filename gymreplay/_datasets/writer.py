@@ -21,16 +21,16 @@ from gymreplay._store.rows import Rows
 from gymreplay._threads import Task
 
 # With this many groups waiting, recording waits for the disk. That is what bounds memory.
-_BACKLOG = 2
+_MAX_BACKLOG = 2
 
 
 class BackgroundWriter:
-    """Takes rows in order, and gets them to disk in that order.
+    """Writes rows to disk in the order in which they are added.
 
-    Its thread takes no lock but the outbox's own, so callers may wait for it while they hold
-    theirs. After a failure nothing more is written: the part stays an exact prefix.
+    Its thread takes only this object's lock, so callers may wait for it while they hold
+    their own. After a failure nothing more is written: the part stays an exact prefix.
 
-    Only that thread takes groups off the list. So `flush` changes nothing on the caller's thread,
+    Only that thread dequeues groups. So `flush` changes nothing on the caller's thread,
     and a signal handler may call it in the middle of another `flush`.
     """
 
@@ -44,10 +44,9 @@ class BackgroundWriter:
         self._failure: BaseException | None = None
         self._lock = threading.RLock()
         self._groups: list[GroupBuilder | Rows] = []  # The last may still be filling.
-        self._offer: tuple[Rows, GroupBuilder, int] | None = (
-            None  # With the pile's count before them.
-        )
-        self._taken: Rows | None = None
+        # The last rows added, their builder, and its row count before them.
+        self._last_add: tuple[Rows, GroupBuilder, int] | None = None
+        self._last_large: Rows | None = None
         self._tasks = queue.SimpleQueue[Task[None] | None]()
         self._is_stopped, self._may_compact = False, True
         threading.Thread(target=self._run, name="gymreplay-writer", daemon=True).start()
@@ -60,33 +59,33 @@ class BackgroundWriter:
         self.check()
         self._layout = layout
         with self._lock:
-            self._take(rows)
+            self._enqueue(rows)
             groups = len(self._groups)
             has_filled = groups and not _has_room(self._groups[-1])
         if has_filled:
-            task = self._ask(self._write_full)
-            if groups >= _BACKLOG:
+            task = self._submit(self._write_full)
+            if groups >= _MAX_BACKLOG:
                 task.wait()
 
     def flush(self) -> None:
-        """Returns when all that was added is on disk."""
+        """Block until every added row is on disk."""
         self.check()
-        self._ask(self._write_all).wait()
+        self._submit(self._write_all).wait()
         self.check()
 
     def stop(self) -> None:
-        """Ends the thread, once it has done what it was asked."""
-        self._ask(self._stop).wait()
+        """End the thread, once it has finished its pending tasks."""
+        self._submit(self._stop).wait()
         self._is_stopped = True
         self._tasks.put(None)
 
     def fail(self, error: BaseException) -> None:
-        """Takes no more rows from now on."""
+        """Record a failure, and refuse all further rows."""
         self._failure = error
         self._on_failure()
 
     def check(self) -> None:
-        """Raises if a write has failed."""
+        """Raise if a write has failed."""
         if self._failure is not None:
             raise WriteFailed(
                 f"could not write the dataset {self._folder} ({self._failure}). It is sound up to "
@@ -94,24 +93,24 @@ class BackgroundWriter:
                 "without the dataset, and save() it elsewhere"
             ) from self._failure
 
-    def _take(self, rows: Rows) -> None:
-        """After a Ctrl-C in here the store offers the same rows again. They are taken once."""
+    def _enqueue(self, rows: Rows) -> None:
+        """Idempotent: after a Ctrl-C in here, the store passes the same rows again."""
         last = self._groups[-1] if self._groups else None
-        if self._offer is not None and self._offer[0] is rows:
-            _, pile, count_before = self._offer
-            if pile.count > count_before:
+        if self._last_add is not None and self._last_add[0] is rows:
+            _, builder, count_before = self._last_add
+            if builder.count > count_before:
                 return
-            last = None  # Nothing may follow a half-made addition.
+            last = None  # Never append to a builder after an interrupted add.
         if rows.records.nbytes >= GROUP_BYTES or len(rows) >= GROUP_ROWS:
-            if rows is not self._taken:
-                self._taken, self._groups = rows, [*self._groups, rows]
+            if rows is not self._last_large:
+                self._last_large, self._groups = rows, [*self._groups, rows]
             return
         if not isinstance(last, GroupBuilder) or last.full:
             self._groups.append(last := GroupBuilder())
-        self._offer = rows, last, last.count
+        self._last_add = rows, last, last.count
         last.add(rows)
 
-    def _ask(self, work: Callable[[], None]) -> Task[None]:
+    def _submit(self, work: Callable[[], None]) -> Task[None]:
         task = Task(lambda: self._attempt(work))
         self._tasks.put(task)
         if self._is_stopped:  # Everything was written before the stop.
@@ -135,7 +134,7 @@ class BackgroundWriter:
                 self._groups = []
 
     def _compact(self) -> None:
-        """At least one group's worth, so that merging keeps up however often there is a flush."""
+        """Merge at least one row group, so that compaction keeps up with frequent flushes."""
         while self._may_compact and self._layout and self._writer.compact(self._layout):
             if not self._tasks.empty():
                 return
@@ -156,11 +155,11 @@ class BackgroundWriter:
     def _write(self, count: int) -> None:
         for _ in range(count):
             with self._lock:
-                taken = self._groups.pop(0)
+                queued = self._groups.pop(0)
             assert self._layout is not None
-            if isinstance(taken, GroupBuilder) and not taken.count:
+            if isinstance(queued, GroupBuilder) and not queued.count:
                 continue
-            for group in [taken.rows()] if isinstance(taken, GroupBuilder) else grouped([taken]):
+            for group in [queued.rows()] if isinstance(queued, GroupBuilder) else grouped([queued]):
                 self._writer.write(self._layout, without_cuts(group))
 
 

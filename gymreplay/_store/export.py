@@ -1,4 +1,4 @@
-"""Rows on their way out of a pool in bulk, and the check of those on their way in."""
+"""Exporting a pool's rows in bulk, and validating rows that are appended in bulk."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -30,12 +30,12 @@ _MOST_CHUNK_ROWS = 1 << 16
 
 
 def chunk_rows(layout: Layout, extra_bytes: int = 0) -> int:
-    """How many rows to handle at once, if each also has so many bytes of extras."""
+    """How many rows to handle at once, if each also has `extra_bytes` of extras."""
     return max(2, min(CHUNK_BYTES // (layout.record.itemsize + extra_bytes), _MOST_CHUNK_ROWS))
 
 
 def export_starts(pool: Pool) -> Ints:
-    """For each lane, the key of the first row that `export_rows` gives, or else the tail."""
+    """For each lane, the key of the first row that `export_rows` yields, or else the tail."""
     lanes = pool.table.lanes
     starts = lanes["tail"].copy()
     is_held = lanes["head"] < lanes["tail"]
@@ -52,17 +52,17 @@ def export_rows(
     gather: Callable[[Leaf, Ints], Array],
     sparse: Mapping[str, SparseColumn],
 ) -> Iterator[Rows]:
-    """The held rows in the order in which they came, after the spent ones that stacks need."""
+    """The stored rows in arrival order, including the evicted rows that frame stacks need."""
     starts = export_starts(pool)
-    most = chunk_rows(layout, sum(column.width for column in sparse.values()))
-    for keys in _keys_in_order(pool.table, starts, most):
+    max_rows = chunk_rows(layout, sum(column.width for column in sparse.values()))
+    for keys in _keys_in_order(pool.table, starts, max_rows):
         rows, lanes = rows_of(pool.table, keys), keys >> POSITION_BITS
         headers = pool.table.headers[rows]
         records = np.zeros(len(keys), layout.record)
         flags = headers["flags"] & (255 ^ (STEPPED | WHOLE))
         flags[(keys <= pool.table.lanes["head"][lanes]) & (flags & START == 0)] |= SPENT
-        opens_midway = (keys == starts[lanes]) & (flags & FIRST == 0)
-        flags[opens_midway] = FIRST | GAP
+        starts_midway = (keys == starts[lanes]) & (flags & FIRST == 0)
+        flags[starts_midway] = FIRST | GAP
         records["reward"] = np.where(flags & START, 0.0, headers["reward"])
         records["lane"], records["step"], records["flags"] = lanes, headers["step"], flags
         for leaf in (*layout.small, *layout.large):
@@ -74,14 +74,14 @@ def export_rows(
         yield Rows(records, values)
 
 
-def _keys_in_order(table: BlockTable, starts: Ints, most: int) -> Iterator[Ints]:
+def _keys_in_order(table: BlockTable, starts: Ints, max_rows: int) -> Iterator[Ints]:
     """Merge the lanes by serial, a range of serials at a time."""
     cursors, tails = starts.copy(), table.lanes["tail"]
-    while len(open_lanes := np.flatnonzero(cursors < tails)):
-        oldest = table.headers["serial"][rows_of(table, cursors[open_lanes])].min()
-        keys = np.empty(most + 2 * len(open_lanes), np.int64)
+    while len(pending_lanes := np.flatnonzero(cursors < tails)):
+        oldest = table.headers["serial"][rows_of(table, cursors[pending_lanes])].min()
+        keys = np.empty(max_rows + 2 * len(pending_lanes), np.int64)
         serials = np.empty_like(keys)
-        count = _take_before(table, cursors, starts, int(oldest) + most, keys, serials)
+        count = _take_before(table, cursors, starts, int(oldest) + max_rows, keys, serials)
         yield keys[np.argsort(serials[:count], kind="stable")]
 
 
@@ -93,7 +93,7 @@ def _take_before(
     for number in range(len(cursors)):
         key, tail = cursors[number], table.lanes[number].tail
         while key < tail:
-            # A row that no step leads to travels with the one after it.
+            # A start row stays with its first step.
             is_start = key == starts[number] or header_of(table, key).flags & START
             last = min(key + 1, tail - 1) if is_start else key
             serial = header_of(table, last).serial
@@ -115,7 +115,11 @@ def lanes_named(records: Array) -> int:
 
 
 def check_order(pool: Pool, records: Array) -> None:
-    """Refuse records that the ledger could not follow."""
+    """Refuse records that do not continue the pool's lanes validly.
+
+    This runs on every `add_episode`, so it is a kernel. Files get the NumPy check of
+    `LaneOrder` in `_datasets/row_checks.py`, and a test holds the two to the same rules.
+    """
     lanes, flags = records["lane"].astype(np.int64), records["flags"].astype(np.int64)
     if records["step"].min() < 0:
         raise InvalidInput("a step's place in its episode must be at least 0")
@@ -132,18 +136,18 @@ def check_order(pool: Pool, records: Array) -> None:
 @kernel
 def _first_out_of_order(lanes: Ints, flags: Ints, running: Ints, has_steps: Ints) -> int:
     for place, lane in enumerate(lanes):
-        own = flags[place]
-        if own & (STEPPED | WHOLE) or (own & CUT and own != CUT):
+        flag = flags[place]
+        if flag & (STEPPED | WHOLE) or (flag & CUT and flag != CUT):
             return place
-        if own & START:
+        if flag & START:
             is_last = place + 1 == len(lanes)
             if is_last or lanes[place + 1] != lane or flags[place + 1] & (START | CUT):
                 return place
-            if own & (DONE | SPENT) or not (own & FIRST or running[lane]):
+            if flag & (DONE | SPENT) or not (flag & FIRST or running[lane]):
                 return place
-        elif own != CUT:
-            if not running[lane] or (own & SPENT and has_steps[lane]):
+        elif flag != CUT:
+            if not running[lane] or (flag & SPENT and has_steps[lane]):
                 return place
-            has_steps[lane] |= not own & SPENT
-        running[lane] = not own & (DONE | CUT)
+            has_steps[lane] |= not flag & SPENT
+        running[lane] = not flag & (DONE | CUT)
     return -1

@@ -16,7 +16,7 @@ from pyarrow import fs
 from gymreplay._datasets.filesystem.uris import Uri
 from gymreplay._errors import DatasetError
 
-# Not Azure: pyarrow empties a blob there when it opens it for writing, so that needs a draft.
+# Not Azure: pyarrow empties a blob there when it opens it for writing, so it needs a rename.
 _OBJECT_STORES = ("s3", "gs", "gcs")
 _NATIVE = (*_OBJECT_STORES, "abfs", "abfss", "hdfs", "viewfs")
 
@@ -25,7 +25,7 @@ _NATIVE = (*_OBJECT_STORES, "abfs", "abfss", "hdfs", "viewfs")
 class Driver:
     files: fs.FileSystem
     name_of: Callable[[str], str]  # from a URI's path to the driver's
-    is_object_store: bool  # no folders, and a file appears whole when it is closed
+    is_object_store: bool  # no folders, and a file appears atomically when it is closed
 
 
 def driver_for(uri: Uri) -> Driver:
@@ -42,9 +42,9 @@ def _connect(root: Uri, _process: int) -> Driver:
         return _through_fsspec(root)
     except DatasetError:
         raise
-    except Exception as error:  # Drivers share no class of errors.
+    except Exception as error:  # Drivers have no common exception class.
         raise DatasetError(
-            f"{root} cannot be opened ({root.scrubbed(str(error))}); check the URI and its options"
+            f"{root} cannot be opened ({root.redacted(str(error))}); check the URI and its options"
         ) from None
 
 

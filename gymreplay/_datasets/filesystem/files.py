@@ -1,5 +1,7 @@
-"""A dataset's files. The format needs only what an object store has too: put a whole file, get
-it, list and delete."""
+"""Reading and writing a dataset's files, and the errors of doing so.
+
+The format needs only what an object store offers: put a whole file, get it, list and delete.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +13,22 @@ import os
 import re
 import textwrap
 import zipfile
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 
 from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.filesystem.remote import RemotePath, Unreachable
 from gymreplay._datasets.filesystem.retry import retried
+from gymreplay._datasets.json_codec import JSON
 from gymreplay._datasets.limits import DOCUMENT_BYTES, FILE_BYTES, PastLimit, at_most
 from gymreplay._errors import DatasetError
 
 UNFINISHED = ".unfinished"
 
-_LONGEST_CAUSE = 400  # It may quote the file.
-_SEAL = re.compile(rb'(.*\n) "sha256": "([0-9a-f]{64})"\n}\n', re.DOTALL)
+_MAX_CAUSE_LENGTH = 400  # Characters. An error's cause may quote the file.
+_BODY_AND_CHECKSUM = re.compile(rb'(.*\n) "sha256": "([0-9a-f]{64})"\n}\n', re.DOTALL)
 
 # What parsing raises when a file holds something other than the format says.
 _MALFORMED = (
@@ -43,7 +44,7 @@ _MALFORMED = (
     pa.ArrowException,
     zipfile.BadZipFile,
 )
-# The system's errors that a bad file can cause. Any other is about the process or the machine.
+# OS errors that a bad file can cause. Any other is about the process or the machine.
 _DAMAGE_ERRNOS = (None, errno.EINVAL, errno.EIO, errno.EISDIR, errno.ELOOP, errno.EOVERFLOW)
 _FIXES: dict[int | None, str] = {
     errno.EMFILE: "close some files, or raise `ulimit -n`",
@@ -66,7 +67,7 @@ class WriteFailed(DatasetError, OSError):
 
 
 def put(file: Location, data: bytes | memoryview) -> None:
-    """Writes `file` whole or not at all, and durably, before it returns."""
+    """Write `file` atomically and durably."""
     at_most(len(data), FILE_BYTES, "bytes in a file")
     if isinstance(file, RemotePath) and file.is_in_object_store:
         file.upload(data)
@@ -79,14 +80,14 @@ def put(file: Location, data: bytes | memoryview) -> None:
         remove(draft)
         raise
     if isinstance(file, Path):
-        _sync_names(file.parent)
+        _sync_folder(file.parent)
 
 
 def _write_draft(draft: Location, data: bytes | memoryview) -> None:
     if isinstance(draft, RemotePath):
         draft.upload(data)
         return
-    # Exclusive creation never writes through a link that a foreign dataset left here.
+    # Exclusive creation never writes through a symlink in an untrusted dataset.
     retried(draft.unlink, missing_ok=True)
     with retried(lambda: draft.open("xb")) as opened:
         opened.write(data)
@@ -98,9 +99,8 @@ def _move(draft: Location, file: Location, data: bytes | memoryview) -> None:
     """Some file systems keep an existing target, and not all of them report it."""
     had_target = retried(file.exists)
     with contextlib.suppress(FileExistsError):
-        retried(
-            draft.replace if isinstance(draft, RemotePath) else partial(os.replace, draft), file
-        )
+        move: Callable[..., None] = os.replace if isinstance(draft, Path) else RemotePath.replace
+        retried(move, draft, file)
         if not had_target or get(file) == bytes(data):
             return
     raise WriteFailed(
@@ -111,13 +111,13 @@ def _move(draft: Location, file: Location, data: bytes | memoryview) -> None:
 
 
 def remove(file: Location) -> None:
-    """Deletes what nothing lists any more. What stays behind is harmless, and is retried later."""
+    """Delete an unlisted file. A failure is harmless, and a later writer tries again."""
     with contextlib.suppress(OSError):
         retried(file.unlink)
 
 
-def put_document(file: Location, document: dict[str, Any], *, indent: int | None = None) -> bytes:
-    """Writes and returns a JSON object whose last member is the checksum of the lines above it."""
+def put_document(file: Location, document: JSON, *, indent: int | None = None) -> bytes:
+    """Write and return a JSON object whose last member is the checksum of the lines above it."""
     text = json.dumps(document, indent=indent, allow_nan=False)
     body = (text.removesuffix("}").rstrip() + ",\n").encode("ascii")
     data = body + f' "sha256": "{checksum(body)}"\n}}\n'.encode("ascii")
@@ -127,7 +127,7 @@ def put_document(file: Location, document: dict[str, Any], *, indent: int | None
 
 
 def get(file: Location, most: int = FILE_BYTES) -> bytes:
-    """A whole file, unless it has more than `most` bytes."""
+    """Read a whole file. Raises `PastLimit` if it has more than `most` bytes."""
     if isinstance(file, RemotePath):
         return file.read_bytes(most)
     at_most(retried(file.stat).st_size, most, "bytes in a file")
@@ -135,26 +135,33 @@ def get(file: Location, most: int = FILE_BYTES) -> bytes:
 
 
 def get_document(file: Location) -> bytes:
-    """The bytes of a file that a writer may replace at any moment.
+    """Read a file that a writer may replace at any moment.
 
-    At a URI, its length and its bytes are two requests, which may get two versions. So a broken
-    seal counts as damage only when the next read gives the same bytes.
+    At a URI, its length and its bytes are two requests, which may see two versions. So a wrong
+    checksum counts as damage only when the next read returns the same bytes.
     """
     data, earlier = get(file, DOCUMENT_BYTES), None
-    while isinstance(file, RemotePath) and data != earlier and not _is_sealed(data):
+    while isinstance(file, RemotePath) and data != earlier and not _has_valid_checksum(data):
         data, earlier = get(file, DOCUMENT_BYTES), data
     return data
 
 
+def get_document_if_present(file: Location) -> bytes | None:
+    try:
+        return get_document(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def check_document(data: bytes) -> None:
     """Raises ValueError unless `data` is what `put_document` wrote."""
-    if not _is_sealed(data):
+    if not _has_valid_checksum(data):
         raise ValueError("its checksum does not match")
 
 
-def _is_sealed(data: bytes) -> bool:
-    sealed = _SEAL.fullmatch(data)
-    return sealed is not None and checksum(sealed[1]) == sealed[2].decode()
+def _has_valid_checksum(data: bytes) -> bool:
+    match = _BODY_AND_CHECKSUM.fullmatch(data)
+    return match is not None and checksum(match[1]) == match[2].decode()
 
 
 def checksum(data: bytes | memoryview) -> str:
@@ -163,7 +170,7 @@ def checksum(data: bytes | memoryview) -> str:
 
 @contextlib.contextmanager
 def reaching(file: Location) -> Iterator[None]:
-    """Names the cause if the system refuses to read `file` for a reason that is not damage."""
+    """Raise a clear error if the OS refuses to read `file` for a reason that is not damage."""
     try:
         yield
     except (DatasetError, FileNotFoundError, NotADirectoryError):
@@ -179,7 +186,7 @@ def reaching(file: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading(file: Location) -> Iterator[None]:
-    """Turns whatever goes wrong while `file` is read and parsed into an error that names it."""
+    """Convert any failure to read or parse `file` into an error that names it."""
     try:
         with reaching(file):
             if isinstance(file, Path) and not retried(file.is_file) and retried(file.exists):
@@ -188,20 +195,22 @@ def reading(file: Location) -> Iterator[None]:
     except DatasetError:
         raise
     except (FileNotFoundError, NotADirectoryError) as error:
-        raise _absence(file) from error
+        raise _missing_error(file) from error
     except MemoryError as error:
         raise DatasetError(
             f"{file} needs more memory than this process can have; read it where there is more"
         ) from error
     except _MALFORMED as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        cause = textwrap.shorten(cause[: 2 * _LONGEST_CAUSE], _LONGEST_CAUSE, placeholder="...")
+        cause = textwrap.shorten(
+            cause[: 2 * _MAX_CAUSE_LENGTH], _MAX_CAUSE_LENGTH, placeholder="..."
+        )
         raise Damaged(
             f"{file} is damaged ({cause}); restore it from a copy of the dataset"
         ) from error
 
 
-def _absence(file: Location) -> DatasetError:
+def _missing_error(file: Location) -> DatasetError:
     folder = file.parent if file.name == "dataset.json" else file.parent.parent
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), reaching(folder):
         if any(not each.name.startswith(".") for each in folder.iterdir()):
@@ -211,7 +220,7 @@ def _absence(file: Location) -> DatasetError:
 
 @contextlib.contextmanager
 def writing(folder: Location) -> Iterator[None]:
-    """Turns the system's refusal to write into an error that names the dataset."""
+    """Convert a failure to write into an error that names the dataset."""
     try:
         yield
     except WriteFailed:
@@ -229,7 +238,7 @@ def writing(folder: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def readable(folder: Location) -> Iterator[None]:
-    """Around a trial reading of what is about to be written, which no one could open otherwise."""
+    """Wraps a trial parse of data about to be written, and refuses data that would not load."""
     try:
         yield
     except PastLimit:
@@ -241,7 +250,7 @@ def readable(folder: Location) -> Iterator[None]:
         ) from error
 
 
-def _sync_names(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     # Windows and some network file systems cannot sync a folder.
     with contextlib.suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 from urllib.parse import unquote
 
 from gymreplay._datasets.filesystem.remote import RemotePath
@@ -20,8 +20,8 @@ _LOST_SLASH = re.compile(r"([a-z][a-z0-9+.-]+:)[/\\](?![/\\])")
 _CHAINED = re.compile(r"\w+::.*://")
 
 
-def as_location(path: Any) -> Location:
-    """A local path comes back absolute, so that a change of directory does not move the dataset."""
+def as_location(path: object) -> Location:
+    """Parse a path or URI. A local path is made absolute, so that `chdir` does not affect it."""
     if isinstance(path, RemotePath):
         return path
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
@@ -29,8 +29,8 @@ def as_location(path: Any) -> Location:
         raise InvalidInput(f"a dataset's path must name a folder, not {path!r}")
     if _CHAINED.match(text):
         raise InvalidInput(
-            f"{without_secrets(text)} chains file systems, which would show a dataset's old "
-            "lists; give the last URI alone"
+            f"{without_secrets(text)} chains file systems, whose caches would hide updates to "
+            "a dataset; give the last URI alone"
         )
     if lost := _lost_slash(text):
         raise InvalidInput(
@@ -44,13 +44,13 @@ def as_location(path: Any) -> Location:
 
 
 def is_uri(path: str | os.PathLike[str]) -> bool:
-    """Also for those that `as_location` refuses."""
+    """Also true for the malformed URIs that `as_location` refuses."""
     text = os.fspath(path)
     return bool(Uri.parse(text) or _CHAINED.match(text) or _lost_slash(text))
 
 
-def as_local(path: Any, what: str) -> Path:
-    """As `as_location`, for something that cannot be at a URI; `what` names it."""
+def as_local(path: object, what: str) -> Path:
+    """Like `as_location`, for something that cannot be at a URI; `what` names it."""
     location = as_location(path)
     if isinstance(location, RemotePath):
         raise InvalidInput(f"{location} is a URI, and {what} must be local; give a local path")
@@ -58,13 +58,13 @@ def as_local(path: Any, what: str) -> Path:
 
 
 def as_typed(path: str) -> str:
-    """For messages: a relative path stays relative."""
+    """The path as the user typed it, without credentials, for messages."""
     text = without_secrets(path)
     return text if Uri.parse(text) else str(Path(text).expanduser())
 
 
 def without_secrets(text: LocationLike) -> str:
-    """A URI without its user info and its query, where keys go. A local path is unchanged."""
+    """Remove a URI's user info and query, which may hold credentials. A path is unchanged."""
     if isinstance(text, RemotePath):
         return str(text)
     text = os.fspath(text)

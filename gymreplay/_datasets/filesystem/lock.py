@@ -1,6 +1,8 @@
-"""One writer to a folder. The system frees the lock when its process ends, however it ends.
+"""One writer per folder. The OS releases the lock when its process ends, however it ends.
 
-A URI has no such lock, so there only the writers of this process are kept out.
+A URI has no such lock, so there only other writers in this process are excluded. A lock also
+cannot stop a writer whose folder was deleted or taken over. So writers put a random id in
+dataset.json and index.json, and read those files back before each write.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import errno
 import os
 import sys
 
+from gymreplay._datasets.filesystem.files import WriteFailed
 from gymreplay._datasets.filesystem.locations import Location
 from gymreplay._datasets.filesystem.remote import RemotePath
 from gymreplay._errors import DatasetError
@@ -20,11 +23,11 @@ _held: set[Lock] = set()
 
 
 class Busy(DatasetError):
-    """Another writer has the folder."""
+    """Another writer holds the folder's lock."""
 
 
 class Lock:
-    """The right to write in a folder, from now until `release`."""
+    """An exclusive lock on a folder, held from construction until `release`."""
 
     def __init__(self, folder: Location) -> None:
         self._file: Location = folder / LOCK_FILE
@@ -37,11 +40,11 @@ class Lock:
         self._descriptor = os.open(self._file, flags, 0o666)
         _held.add(self)
         try:
-            _take(self._descriptor)
+            _acquire(self._descriptor)
             if not self.is_in_place():
                 raise FileExistsError("its last holder deleted the file, and there is a new one")
         except OSError as error:
-            # Some cluster file systems have no locks; refusing them would help nobody.
+            # Some cluster file systems have no locks; write without one there.
             if error.errno in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 return
             self.release()
@@ -53,7 +56,7 @@ class Lock:
         _held.remove(self)
         if isinstance(self._file, RemotePath):
             return
-        # Windows deletes no open file. Elsewhere only its holder may.
+        # Windows cannot delete an open file. Elsewhere, only the lock's holder may delete it.
         if delete and sys.platform != "win32":
             self._delete()
         os.close(self._descriptor)
@@ -74,11 +77,20 @@ class Lock:
             self._file.unlink()
 
 
-def is_lost(folder: Location) -> bool:
-    """Whether this process locked a folder at this path, but not the one that is there now."""
+def require_lock(file: Location) -> None:
+    """Raise if this process locked the folder of `file`, but it has since been replaced."""
+    folder = file.parent
     own, outer = folder / LOCK_FILE, folder.parent / LOCK_FILE  # A dataset's lock covers its parts.
     locks = [lock for lock in list(_held) if lock._file in (own, outer)]
-    return bool(locks) and not any(lock.is_in_place() for lock in locks)
+    if locks and not any(lock.is_in_place() for lock in locks):
+        raise taken_over(file)
+
+
+def taken_over(file: Location) -> WriteFailed:
+    return WriteFailed(
+        f"{file} was deleted, or replaced by another writer, while this one was using it; "
+        "give each run a folder of its own"
+    )
 
 
 def _busy(folder: Location) -> Busy:
@@ -87,7 +99,7 @@ def _busy(folder: Location) -> Busy:
     )
 
 
-def _take(descriptor: int) -> None:
+def _acquire(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 
@@ -98,11 +110,11 @@ def _take(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
-def _leave_to_parent() -> None:
-    # A forked env worker shares the descriptor, and would keep the lock after its parent's end.
+def _release_in_child() -> None:
+    # A forked env worker shares the descriptor, and would keep the lock after its parent exits.
     for lock in list(_held):
         lock.release()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_leave_to_parent)
+    os.register_at_fork(after_in_child=_release_in_child)

@@ -1,4 +1,4 @@
-"""The part of `pathlib.Path` that datasets use, for a file or a folder at a URI."""
+"""The subset of `pathlib.Path` that datasets use, for a file or a folder at a URI."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import io
 import itertools
 from collections.abc import Callable, Iterator
 from operator import methodcaller
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+import pyarrow as pa
 from pyarrow import fs
 
 from gymreplay._datasets.filesystem.drivers import Driver, driver_for
@@ -24,7 +25,7 @@ _READ_TRIES = 3
 
 
 class Unreachable(DatasetError, OSError):
-    """A store refused a request or did not answer. That says nothing about the files in it."""
+    """A store refused a request or did not answer. Its files may still be intact."""
 
 
 class Stat(NamedTuple):
@@ -32,7 +33,7 @@ class Stat(NamedTuple):
 
 
 class RemotePath:
-    """It holds its URI's keys, and so does its pickle; its str, repr and errors do not."""
+    """It and its pickle hold the URI's credentials. Its str, repr and errors omit them."""
 
     def __init__(self, uri: Uri) -> None:
         self._uri = uri
@@ -83,7 +84,7 @@ class RemotePath:
         return Stat(info.size)
 
     def iterdir(self) -> Iterator[RemotePath]:
-        """Nothing if the folder is not there, since an object store has no empty folders."""
+        """Empty if the folder is missing, since an object store has no empty folders."""
         with self._request() as (files, name):
             found = files.get_file_info(fs.FileSelector(name, allow_not_found=True))
         return iter([self / info.path.rstrip("/").rpartition("/")[2] for info in found])
@@ -98,7 +99,7 @@ class RemotePath:
             self.require_bucket()
 
     def require_bucket(self) -> None:
-        # Keys for one prefix may not be allowed to ask about its bucket.
+        # Credentials for one prefix may lack permission to query its bucket.
         with contextlib.suppress(Unreachable):
             if self.is_in_object_store and not self._at("").exists():
                 raise DatasetError(
@@ -107,7 +108,7 @@ class RemotePath:
                 )
 
     def rmdir(self) -> None:
-        # The driver's own call deletes all that is inside, and even a bucket.
+        # The driver's own call is recursive, and can even delete a bucket.
         if any(self.iterdir()):
             raise OSError(errno.ENOTEMPTY, "the folder is not empty", str(self))
         if self._uri.path and self.exists():
@@ -119,17 +120,11 @@ class RemotePath:
             files.delete_file(name)
 
     def read_bytes(self, most: int = FILE_BYTES) -> bytes:
-        """A file that is replaced meanwhile may come back cut to its earlier length."""
-        size, data = self._read_up_to(most)
-        at_most(size, most, "bytes in a file")
-        return data
+        """If the file is replaced meanwhile, the result may be truncated to its old length."""
 
-    def _read_up_to(self, most: int) -> tuple[int, bytes]:
-        """The file's size and, unless that is over `most`, its bytes."""
-
-        def read(opened: Any) -> tuple[int, bytes]:
-            size = opened.size()
-            return size, self._read(opened, 0, size) if size <= most else b""
+        def read(opened: pa.NativeFile) -> bytes:
+            at_most(size := opened.size(), most, "bytes in a file")
+            return self._read(opened, 0, size)
 
         for _ in range(_READ_TRIES - 1):
             with self._opened() as opened, contextlib.suppress(Unreachable):
@@ -139,12 +134,12 @@ class RemotePath:
 
     @contextlib.contextmanager
     def open(self, mode: Literal["rb"]) -> Iterator[io.RawIOBase]:
-        """For a file that never changes."""
+        """Only for immutable files, since blocks are cached."""
         with self._opened() as opened:
-            yield _Blocks(lambda start, count: self._read(opened, start, count), opened.size())
+            yield _BlockCache(lambda start, count: self._read(opened, start, count), opened.size())
 
     def upload(self, data: bytes | memoryview) -> None:
-        """In an object store, the file is whole or as it was, whatever interrupts this."""
+        """In an object store this is atomic, whatever interrupts it."""
         with self._request() as (files, name):
             # pyarrow has no way to abandon an upload: a stream that is dropped is committed. So
             # open, write and close run within one call of `list`, with no bytecode between them,
@@ -173,11 +168,11 @@ class RemotePath:
         with self._request() as (files, name):
             return files.get_file_info(name)
 
-    def _opened(self) -> Any:
+    def _opened(self) -> pa.NativeFile:
         with self._request() as (files, name):
             return files.open_input_file(name)
 
-    def _read(self, opened: Any, start: int, count: int) -> bytes:
+    def _read(self, opened: pa.NativeFile, start: int, count: int) -> bytes:
         try:
             with self._request():
                 opened.seek(start)
@@ -193,7 +188,7 @@ class RemotePath:
 
     @contextlib.contextmanager
     def _request(self) -> Iterator[tuple[fs.FileSystem, str]]:
-        """A driver's errors may quote keys, so none is passed on, even as a cause."""
+        """A driver's errors may quote credentials, so they are never re-raised or chained."""
         driver = self._driver
         try:
             yield driver.files, driver.name_of(self._uri.path)
@@ -201,20 +196,21 @@ class RemotePath:
             raise self._not_found() from None
         except FileExistsError:
             raise FileExistsError(errno.EEXIST, "a file is in the way", str(self)) from None
-        except Exception as error:  # Drivers share no class of errors.
-            cause = self._uri.scrubbed(str(error)) or type(error).__name__
+        except Exception as error:  # Drivers have no common exception class.
+            cause = self._uri.redacted(str(error)) or type(error).__name__
             raise Unreachable(
-                f"{self} cannot be reached ({cause}); check the address, the keys and their rights"
+                f"{self} cannot be reached ({cause}); "
+                "check the endpoint, credentials and permissions"
             ) from None
 
 
-class _Blocks(io.RawIOBase):
-    """Fetches a file in large blocks, each once: Parquet asks for many small pieces of it."""
+class _BlockCache(io.RawIOBase):
+    """Fetches and caches a file in large blocks, since Parquet makes many small reads."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
         self._fetch, self._size = fetch, size
         self._blocks: dict[int, bytes] = {}
-        self._place = 0
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -223,12 +219,12 @@ class _Blocks(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
 
     def read(self, size: int = -1) -> bytes:
-        start = self._place
-        self._place = stop = self._size if size < 0 else min(start + size, self._size)
+        start = self._position
+        self._position = stop = self._size if size < 0 else min(start + size, self._size)
         pieces = []
         for first in range(start - start % _BLOCK_BYTES, stop, _BLOCK_BYTES):
             if first not in self._blocks:

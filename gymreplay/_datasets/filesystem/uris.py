@@ -1,4 +1,4 @@
-"""Taking a URI apart, so that its keys can be kept out of all that we print or write."""
+"""Parsing URIs, so that credentials stay out of messages and files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, quote, unquote
 
-# Not urlsplit: a secret key often has a slash that nobody escaped, which it takes for the path's.
+# Not urlsplit: it mistakes an unescaped slash in a secret key for the start of the path.
 _URI = re.compile(
     r"""
     (?P<scheme>[a-z][\w+.-]+)://
@@ -38,7 +38,7 @@ class Uri:
         return cls(match["scheme"].lower(), user, match["host"], path, query)
 
     def __str__(self) -> str:
-        # Azure's Data Lake has the container where the others have a key.
+        # Azure's Data Lake has the container where the others have credentials.
         has_container = self.scheme in ("abfs", "abfss") and self.user and ".dfs." in self.host
         container = f"{self.user.partition(':')[0]}@" if has_container else ""
         return f"{self.scheme}://{container}{self.host}{self.path}"
@@ -53,14 +53,14 @@ class Uri:
         query = self.query and f"?{self.query}"
         return f"{self.scheme}://{user and f'{user}@'}{self.host}{self.path}{query}"
 
-    def scrubbed(self, message: str) -> str:
-        """A driver's message on one line, without any key of this URI that it quotes."""
+    def redacted(self, message: str) -> str:
+        """A driver's message on one line, with this URI's credentials removed."""
         message = message.replace(self.with_secrets(), str(self))
         values = [value for name, value in self.options.items() if name not in _PUBLIC_OPTIONS]
         # A short value is a setting, and would match parts of words.
-        keys = [each for each in (*self.user.split(":", 1), *values) if len(each) > 5]
-        for key in sorted([self.user, self.query, *keys], key=len, reverse=True):
-            for spelling in (key, unquote(key), quote(unquote(key), safe="")):
+        secrets = [each for each in (*self.user.split(":", 1), *values) if len(each) > 5]
+        for secret in sorted([self.user, self.query, *secrets], key=len, reverse=True):
+            for spelling in (secret, unquote(secret), quote(unquote(secret), safe="")):
                 if len(spelling) > 2:
                     message = message.replace(spelling, "...")
         return " ".join(message.split())

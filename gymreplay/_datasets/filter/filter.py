@@ -3,24 +3,26 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from gymreplay._datasets.episodes import episode_table, finished
+from gymreplay._datasets.episodes import finished
 from gymreplay._datasets.filesystem.files import writing
 from gymreplay._datasets.filesystem.locations import Location, LocationLike, as_local
-from gymreplay._datasets.filter.compatibility import ExtrasCheck, shared_layout
 from gymreplay._datasets.filter.selection import Choice, assign
 from gymreplay._datasets.filter.staging import check_targets, drafted
+from gymreplay._datasets.json_codec import JSON
 from gymreplay._datasets.manifest import Manifest, next_part, stamped, write_manifest
 from gymreplay._datasets.parts import PartWriter
 from gymreplay._datasets.reader import Dataset
 from gymreplay._datasets.row_groups import grouped
 from gymreplay._errors import InvalidInput
-from gymreplay._schema import Schema
+from gymreplay._schema import Provenance, Schema
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import GAP, SPENT, Array, Bools, Ints, Rows, Sparse
+from gymreplay._store.rows import EXTRAS, GAP, OBS_EXTRAS, SPENT, Array, Bools, Ints, Rows, selected
+
+_FIX = "filter them into separate datasets"
+_LARGEST_EXACT = 2**53  # Beyond this, float64 rounds integers.
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Outcome:
     episodes: int
     steps: int
     targets: tuple[Kept, ...]
-    running: int  # Left out if the choice `judges`; otherwise, these were kept.
+    running: int  # Left out if the choice `needs_whole_episodes`, and otherwise kept.
     evicted: int
     settings_from: Location | None  # Set if the sources' settings differ.
 
@@ -57,12 +59,12 @@ class _Source:
 def filter_datasets(
     paths: Sequence[LocationLike], outputs: Sequence[LocationLike], choice: Choice
 ) -> Outcome:
-    """Writes the chosen episodes of `paths` to `outputs`, one for each of the choice's shares."""
+    """Write the chosen episodes of `paths` to `outputs`, one for each of the choice's shares."""
     targets = [as_local(output, "a target of filter") for output in outputs]
     check_targets(targets)
     sources = _open(paths)
     datasets = [source.dataset for source in sources]
-    layout = shared_layout(datasets)
+    layout = _shared_layout(datasets)
 
     episodes = np.concatenate([source.episodes for source in sources])
     running = np.concatenate([source.running for source in sources])
@@ -70,28 +72,30 @@ def filter_datasets(
     sizes = [len(source.episodes) for source in sources]
     by_age = np.lexsort((episodes["first_row"], np.repeat(np.arange(len(sources)), sizes)))
     oldest_first, whole = episodes[by_age], ~(running | evicted)[by_age]
-    goes_to = np.empty(len(episodes), np.int64)
-    goes_to[by_age] = assign(choice, oldest_first["score"], oldest_first["length"], whole)
+    target_of = np.empty(len(episodes), np.int64)
+    target_of[by_age] = assign(choice, oldest_first["score"], oldest_first["length"], whole)
 
     kept = []
     with drafted(targets) as drafts:
         for number, (draft, target) in enumerate(zip(drafts, targets, strict=True)):
-            own = goes_to == number
+            own = target_of == number
             chosen = np.split(own, np.cumsum(sizes)[:-1])
-            note = {"choice": choice.to_data(), "share": number}
+            filter_info: dict[str, JSON] = {"choice": choice.to_data(), "share": number}
             with writing(target):
-                _write(draft, layout, list(zip(sources, chosen, strict=True)), note)
+                _write(draft, layout, list(zip(sources, chosen, strict=True)), filter_info)
             kept.append(Kept(target, episodes["length"][own], episodes["score"][own]))
 
-    told = np.ones(len(episodes), bool) if choice.needs_whole_episodes else goes_to >= 0
-    agree = all(_sampling(dataset) == _sampling(datasets[0]) for dataset in datasets)
+    counted = np.ones(len(episodes), bool) if choice.needs_whole_episodes else target_of >= 0
+    same_settings = all(
+        _sampling_settings(dataset) == _sampling_settings(datasets[0]) for dataset in datasets
+    )
     return Outcome(
         episodes=len(episodes),
         steps=int(episodes["length"].sum()),
         targets=tuple(kept),
-        running=int((running & told).sum()),
-        evicted=int((evicted & told).sum()),
-        settings_from=None if agree else datasets[0].path,
+        running=int((running & counted).sum()),
+        evicted=int((evicted & counted).sum()),
+        settings_from=None if same_settings else datasets[0].path,
     )
 
 
@@ -103,7 +107,7 @@ def _open(paths: Sequence[LocationLike]) -> list[_Source]:
             raise InvalidInput(f"{dataset.path} is given twice; name each source once")
     sources = []
     for dataset in datasets:
-        episodes = episode_table(rows.records for rows in dataset.read_columns())
+        episodes = dataset.read_episodes()
         episodes = episodes[episodes["length"] > 0]
         if len(episodes):
             sources.append(_Source(dataset, episodes))
@@ -113,48 +117,53 @@ def _open(paths: Sequence[LocationLike]) -> list[_Source]:
     return sources
 
 
-def _sampling(dataset: Dataset) -> dict[str, Any]:
+def _sampling_settings(dataset: Dataset) -> dict[str, object]:
     """The settings that a load of the target uses."""
     limits = ("capacity", "max_episodes")
     return {key: value for key, value in dataset.settings.items() if key not in limits}
 
 
 def _write(
-    folder: Path, layout: Layout, picks: Sequence[tuple[_Source, Bools]], note: dict[str, Any]
+    folder: Path,
+    layout: Layout,
+    selections: Sequence[tuple[_Source, Bools]],
+    filter_info: dict[str, JSON],
 ) -> None:
-    """One part, as a recording has, in which each source's lanes follow those of the last."""
-    part, extras, first_lane = next_part(folder), ExtrasCheck(), 0
+    """Write a single part, numbering each source's lanes after those of the previous one."""
+    part, extras, first_lane = next_part(folder), _ExtrasCheck(), 0
     writer = PartWriter.create(folder / part)
-    for source, chosen in picks:
+    for source, chosen in selections:
         if not chosen.any():
             continue
         for group in grouped(_rows_of(source, chosen, first_lane)):
-            extras.admit(group, source.dataset)
+            extras.check(group, source.dataset)
             writer.write(layout, group)
         first_lane += int(source.episodes["lane"][chosen].max()) + 1
     writer.seal()
-    first = picks[0][0].dataset
-    schema = Schema(layout, first.found, _provenance(picks, note))
+    first = selections[0][0].dataset
+    schema = Schema(layout, first.found, _provenance(selections, filter_info))
     write_manifest(folder, Manifest("stream", (part,), schema, first.settings))
 
 
 def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
-    """The rows of the chosen episodes, with a gap before each whose forerunner is left out."""
+    """The rows of the chosen episodes, with a gap before each whose predecessor is left out."""
     episodes = source.episodes
     lanes, firsts, lasts = episodes["lane"], episodes["first_row"], episodes["last_row"]
     after_hole = np.append(False, ~chosen[:-1] & (lanes[:-1] == lanes[1:]))
     stop = int(lasts[chosen].max()) + 1
     # One number that sorts as (lane, row) does, for finding a row's episode.
     span = int(lasts.max()) + 1
-    openings = lanes * span + firsts
+    episode_starts = lanes * span + firsts
 
     start = 0
     for rows in source.dataset.read():
         numbers = np.arange(start, start + len(rows), dtype=np.int64)
-        own = np.searchsorted(openings, rows.records["lane"] * span + numbers, side="right") - 1
+        own = (
+            np.searchsorted(episode_starts, rows.records["lane"] * span + numbers, side="right") - 1
+        )
         inside = (lanes[own] == rows.records["lane"]) & (firsts[own] <= numbers)
         keep = chosen[own] & inside & (numbers <= lasts[own])
-        taken = _taken(rows, keep)
+        taken = selected(rows, keep)
         taken.records["flags"][(after_hole[own] & (numbers == firsts[own]))[keep]] |= GAP
         taken.records["lane"] += first_lane
         yield taken
@@ -163,20 +172,13 @@ def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
             return
 
 
-def _taken(rows: Rows, keep: Bools) -> Rows:
-    renumbered = keep.cumsum(dtype=np.int64) - 1
-    sparse = {}
-    for name, (index, values) in rows.sparse.items():
-        if (own := keep[index]).any():
-            sparse[name] = Sparse(renumbered[index[own]], values[own])
-    return Rows(rows.records[keep], sparse)
-
-
-def _provenance(picks: Sequence[tuple[_Source, Bools]], note: dict[str, Any]) -> dict[str, Any]:
-    """A source's `config` stays inside its entry, since that run would not give this dataset."""
+def _provenance(
+    selections: Sequence[tuple[_Source, Bools]], filter_info: dict[str, JSON]
+) -> Provenance:
+    """A source's `config` stays inside its entry, since it would not reproduce this dataset."""
     inputs, recorders = [], []
-    versions = picks[0][0].dataset.provenance.get("versions", {})
-    for source, chosen in picks:
+    versions = selections[0][0].dataset.provenance.get("versions", {})
+    for source, chosen in selections:
         theirs = source.dataset.provenance
         counts = {"episodes": len(chosen), "kept": int(chosen.sum())}
         inputs.append({"path": str(source.dataset.path), **counts, "provenance": theirs})
@@ -184,5 +186,53 @@ def _provenance(picks: Sequence[tuple[_Source, Bools]], note: dict[str, Any]) ->
             recorders += theirs.get("sources", [])
         own = theirs.get("versions", {})
         versions = {name: version for name, version in versions.items() if own.get(name) == version}
-    filtered = {**note, "inputs": inputs}
+    filtered = {**filter_info, "inputs": inputs}
     return stamped({"sources": recorders, "versions": versions, "filter": filtered})
+
+
+def _shared_layout(datasets: Sequence[Dataset]) -> Layout:
+    """The common spaces of datasets that have rows. Declared spaces win over inferred ones."""
+    layouts = [(dataset, dataset.layout) for dataset in datasets if dataset.layout is not None]
+    model, layout = max(layouts, key=lambda pair: pair[1].declared)
+    for other in datasets:
+        if difference := model.schema.difference(other.schema, str(model.path), str(other.path)):
+            raise InvalidInput(f"{difference}; {_FIX}")
+    return layout
+
+
+class _ExtrasCheck:
+    """Refuses an extra whose values from different sources do not fit one column exactly."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[str, tuple[str, Dataset]] = {}
+        self._dtypes: dict[str, np.dtype[np.generic]] = {}
+        self._huge: set[str] = set()
+
+    def check(self, rows: Rows, dataset: Dataset) -> None:
+        for column, (_, values) in rows.sparse.items():
+            if not column.startswith((EXTRAS, OBS_EXTRAS)):
+                continue
+            name = column.partition("/")[2]
+            held = "objects" if values.dtype.hasobject else f"numbers of shape {values.shape[1:]}"
+            kind = f"{held} for each {'step' if column.startswith(EXTRAS) else 'observation'}"
+            known, origin = self._kinds.setdefault(name, (kind, dataset))
+            if kind != known and origin is not dataset:
+                raise InvalidInput(
+                    f"the extra {name!r} has {known} in {origin.path}, "
+                    f"but {kind} in {dataset.path}; {_FIX}"
+                )
+            dtype = np.promote_types(self._dtypes.get(name, values.dtype), values.dtype)
+            self._dtypes[name] = dtype
+            if _has_huge_integers(values):
+                self._huge.add(name)
+            if name in self._huge and dtype.kind in "fc" and origin is not dataset:
+                raise InvalidInput(
+                    f"no dtype holds the extra {name!r} of both {origin.path} and "
+                    f"{dataset.path} exactly; {_FIX}"
+                )
+
+
+def _has_huge_integers(values: Array) -> bool:
+    if values.dtype.kind not in "iu":
+        return False
+    return max(int(values.max(initial=0)), -int(values.min(initial=0))) > _LARGEST_EXACT

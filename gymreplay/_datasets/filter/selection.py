@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gymreplay._datasets.json_codec import JSON
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array, Bools, Ints
 
@@ -46,15 +47,15 @@ class Choice:
 
     @property
     def needs_whole_episodes(self) -> bool:
-        """Whether it looks at returns or lengths, which only a whole episode has."""
+        """Whether it selects by return or length, which only a whole episode has."""
         return bool(self._given(*_BOUNDS, "best"))
 
     @property
     def count(self) -> int | None:
         return next(iter(self._given(*_COUNTS).values()), None)
 
-    def to_data(self) -> dict[str, Any]:
-        return self._given(*_BOUNDS, *_COUNTS) | {"shares": list(self.shares), "seed": self.seed}
+    def to_data(self) -> JSON:
+        return {**self._given(*_BOUNDS, *_COUNTS), "shares": list(self.shares), "seed": self.seed}
 
     def _given(self, *names: str) -> dict[str, Any]:
         values = asdict(self)
@@ -110,7 +111,7 @@ def _within_bounds(choice: Choice, returns: Array, lengths: Ints, whole: Bools) 
 
 
 def _apportion(count: int, shares: Sequence[float]) -> list[int]:
-    """Whole numbers that add up to `count`, by the largest remainders."""
+    """Split `count` into integers by the largest remainder method."""
     fractions = [Fraction(str(share)) for share in shares]
     exact = [count * fraction / sum(fractions) for fraction in fractions]
     sizes = [int(size) for size in exact]

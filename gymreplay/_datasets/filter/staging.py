@@ -1,4 +1,4 @@
-"""New datasets that appear whole or not at all: written under a hidden name, then renamed."""
+"""Creating datasets atomically: each is written under a hidden name, then renamed."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from gymreplay._errors import DatasetError
 
 
 def check_targets(targets: Sequence[Path]) -> None:
-    """Raises unless each is a new or empty folder, apart from the others."""
+    """Raise unless each is a new or empty folder, and none contains another."""
     for at, target in enumerate(targets):
         with writing(target):
             if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -31,7 +31,7 @@ def check_targets(targets: Sequence[Path]) -> None:
 
 @contextlib.contextmanager
 def drafted(targets: Sequence[Path]) -> Iterator[list[Path]]:
-    """A folder to fill for each target. They become the targets if the block succeeds."""
+    """Yield a temporary folder for each target, and rename them if the block succeeds."""
     drafts: list[Path] = []
     try:
         with contextlib.ExitStack() as locks:
@@ -41,7 +41,7 @@ def drafted(targets: Sequence[Path]) -> Iterator[list[Path]]:
                     draft.mkdir(parents=True, exist_ok=True)
                     locks.callback(Lock(draft).release)
                     drafts.append(draft)
-                    for part in draft.glob("part-*"):  # The remains of a run that was killed.
+                    for part in draft.glob("part-*"):  # Left by a run that was killed.
                         shutil.rmtree(part)
             yield list(drafts)
         check_targets(targets)

@@ -1,4 +1,4 @@
-"""One named array as one Parquet column, and back.
+"""Converting between a named array and a Parquet column.
 
 Arrow arrays are built straight from buffers: `pyarrow.array` would import pandas.
 """
@@ -8,12 +8,12 @@ from __future__ import annotations
 import json
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from gymreplay._datasets import json_codec, limits
+from gymreplay._datasets.json_codec import JSONObject
 from gymreplay._store.rows import Array, objects
 
 # Longer arrays are written as bytes, since Parquet handles a list one element at a time.
@@ -27,11 +27,11 @@ class Column:
 
     name: str
     encoding: str
-    dtype: np.dtype[Any]
+    dtype: np.dtype[np.generic]
     shape: tuple[int, ...] = ()
 
     @classmethod
-    def of_numbers(cls, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Column:
+    def of_numbers(cls, name: str, dtype: np.dtype[np.generic], shape: tuple[int, ...]) -> Column:
         size = math.prod(shape)
         native = dtype.kind in "biu" or dtype in (np.float32, np.float64)
         frame = dtype == np.uint8 and len(shape) >= 2
@@ -51,7 +51,7 @@ class Column:
         return cls(name, "text" if text else "json", values.dtype)
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Column:
+    def from_data(cls, data: JSONObject) -> Column:
         name, encoding = json_codec.decode(data["name"]), data["encoding"]
         if not isinstance(name, str) or encoding not in _ENCODINGS:
             raise ValueError(f"column {name!r} has the encoding {encoding!r}")
@@ -70,14 +70,14 @@ class Column:
         size = limits.extent(self.shape) * self.dtype.itemsize
         limits.at_most(size, limits.ROW_BYTES, "bytes in a value")
 
-    def to_data(self) -> dict[str, Any]:
-        data = {"name": json_codec.encode(self.name), "encoding": self.encoding}
+    def to_data(self) -> JSONObject:
+        data: JSONObject = {"name": json_codec.encode(self.name), "encoding": self.encoding}
         if self.dtype == object:
             return data
         return {**data, "dtype": self.dtype.name, "shape": list(self.shape)}
 
     def holds(self, other: Column) -> bool:
-        """Whether values that call for `other` can be written here, and read back as they are."""
+        """Whether values of the column `other` can be written here and read back unchanged."""
         return other == self or (self.encoding, other.encoding) == ("json", "text")
 
     @property
@@ -165,7 +165,7 @@ def decode(column: Column, chunks: pa.ChunkedArray) -> tuple[Array, Array]:
     return present, _flat(array, column.dtype, count * column.size).reshape(count, *column.shape)
 
 
-def _flat(array: pa.Array, dtype: np.dtype[Any], count: int) -> Array:
+def _flat(array: pa.Array, dtype: np.dtype[np.generic], count: int) -> Array:
     if count == 0:
         return np.zeros(0, dtype)
     data = np.frombuffer(array.buffers()[1], np.uint8)
@@ -181,9 +181,9 @@ def _bits(flags: Array) -> pa.Buffer:
     return pa.py_buffer(np.packbits(flags, bitorder="little"))
 
 
-def _to_json(value: Any) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(json_codec.encode(value), ensure_ascii=False)
 
 
-def _from_json(text: str) -> Any:
+def _from_json(text: str) -> object:
     return json_codec.decode(json.loads(text))

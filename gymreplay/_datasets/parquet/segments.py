@@ -1,4 +1,4 @@
-"""Segments: Parquet files in which each row group is one group of rows, sorted by lane."""
+"""Segments: Parquet files whose row groups each hold consecutive rows, sorted by lane."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -53,13 +52,13 @@ _HEADER_COLUMNS = (
     *(Column(name, "number", np.dtype(bool)) for name in _FLAGS),
 )
 _PAGE_BYTES = 2 << 20
-# In Arrow a null takes the room of a value, so rare large extras can make a small group huge.
+# In Arrow a null takes as much memory as a value, so rare large extras can make a small group huge.
 _MOST_ARROW_BYTES = 16 * GROUP_BYTES
 _COLUMNS_KEY = b"gymreplay.columns"
 
 
 def widened(sparse: Sequence[Column], rows: Rows) -> tuple[Column, ...]:
-    """The loose columns that hold both what `loose` holds and the loose values of `rows`."""
+    """The `sparse` columns, added to or widened so that they also hold the values of `rows`."""
     columns = {column.name: column for column in sparse}
     for name, given in rows.sparse.items():
         needed = Column.of_values(name, given.values)
@@ -116,7 +115,7 @@ class Draft:
         return int(self._output.tell())
 
     def add(self, rows: Rows) -> None:
-        """Adds `rows` as one row group, or as several if they are very large."""
+        """Add `rows` as one row group, or as several if they are very large."""
         records, count = rows.records, len(rows.records)
         lanes = int(records["lane"].max()) + 1
         limits.at_most(lanes, MOST_LANES, "lanes in a part")
@@ -135,7 +134,7 @@ class Draft:
         size = sum(array.get_total_buffer_size() for array in arrays)
         if size > _MOST_ARROW_BYTES and self._add_halves(rows):
             return
-        # Less than a reader takes, since it also counts what Parquet adds.
+        # Below the reader's limit, which also counts Parquet's overhead.
         limits.at_most(size, limits.UNPACKED_BYTES // 4 * 3, "bytes in a step")
         self._writer.write_table(pa.Table.from_arrays(arrays, schema=self._schema), count)
 
@@ -144,7 +143,7 @@ class Draft:
         self._raw_size += size_of(rows)
 
     def _add_halves(self, rows: Rows) -> bool:
-        """False if they are a single step."""
+        """Add `rows` in two halves. Return False if they are a single step."""
         middle = (len(rows) + 1) // 2
         middle += bool(rows.records["flags"][middle - 1] & START)
         if middle >= len(rows):
@@ -165,7 +164,7 @@ class Draft:
 
 
 def read_checked(part: Location, segment: Segment) -> bytes:
-    """The file's bytes, if they are those that were written."""
+    """The file's bytes, verified against its size and checksum."""
     file = part / segment.file
     with reading(file):
         _check_size(file, segment)
@@ -195,7 +194,7 @@ def read_headers(
     leaves: Sequence[Leaf] = (),
     span: range = EVERY_ROW,
 ) -> Iterator[Rows]:
-    """A segment's rows with only the `HEADER` fields, these leaves and these loose columns.
+    """A segment's rows with only the `HEADER` fields, these leaves and these sparse columns.
 
     The other columns are not read, so the pages' own checksums stand in for the file's.
     """
@@ -210,8 +209,8 @@ def read_headers(
         chosen = [*_HEADER_COLUMNS, *(each for each in others if each.name in names)]
         # Groups of frames have few rows, and one read of many such groups' numbers is far quicker.
         is_narrow = len(chosen) == len(_HEADER_COLUMNS) + len(fields)
-        together = min(GROUP_ROWS, GROUP_BYTES // record.itemsize) if is_narrow else 0
-        for rows in _groups(opened, parquet, segment, chosen, record, span, together):
+        merge_rows = min(GROUP_ROWS, GROUP_BYTES // record.itemsize) if is_narrow else 0
+        for rows in _groups(opened, parquet, segment, chosen, record, span, merge_rows):
             check_values(rows, leaves)
             yield rows
 
@@ -227,15 +226,15 @@ def read_sparse_columns(part: Location, segment: Segment, layout: Layout) -> tup
 def _encode_sparse(column: Column, sparse: Sparse | None, order: Array) -> pa.Array:
     if sparse is None:
         return encode(column, np.zeros((0, *column.shape), column.dtype), order < 0)
-    places = np.full(len(order), -1)
-    places[sparse.index] = np.arange(len(sparse.index))
-    places = places[order]
-    present = places >= 0
-    return encode(column, sparse.values[places[present]], present)
+    positions = np.full(len(order), -1)
+    positions[sparse.index] = np.arange(len(sparse.index))
+    positions = positions[order]
+    present = positions >= 0
+    return encode(column, sparse.values[positions[present]], present)
 
 
-def _open(file: Location) -> Any:
-    return retried(file.open, "rb")
+def _open(file: Location) -> pa.NativeFile:
+    return retried(lambda: file.open("rb"))
 
 
 def _check_size(file: Location, segment: Segment) -> None:
@@ -260,15 +259,15 @@ def _columns(parquet: pq.ParquetFile) -> list[Column]:
 
 
 def _groups(
-    opened: Any,
+    opened: pa.NativeFile,
     parquet: pq.ParquetFile,
     segment: Segment,
     columns: Sequence[Column],
-    record: np.dtype[Any],
+    record: np.dtype[np.void],
     span: range,
-    together: int = 0,
+    merge_rows: int = 0,
 ) -> Iterator[Rows]:
-    """The rows numbered as in `span`. Row groups of up to `together` rows in all come as one."""
+    """The rows numbered as in `span`. Small row groups are merged, up to `merge_rows` rows."""
     counts = [parquet.metadata.row_group(at).num_rows for at in range(parquet.num_row_groups)]
     if sum(counts) != segment.rows or min(counts) < 1:
         raise ValueError(f"it has {sum(counts):,} rows, and should have {segment.rows:,}")
@@ -280,16 +279,16 @@ def _groups(
         field = record[column.name]
         if (column.dtype, column.shape) != (field.base.newbyteorder("="), field.shape):
             raise ValueError(f"column {column.name!r} does not fit the dataset's spaces")
-    scales = SizeEstimator(opened, parquet, segment.size)
-    numbered = {name: place for place, name in enumerate(parquet.schema_arrow.names)}
-    places = {numbered[column.field.name]: column for column in columns}
+    estimator = SizeEstimator(opened, parquet, segment.size)
+    numbered = {name: position for position, name in enumerate(parquet.schema_arrow.names)}
+    positions = {numbered[column.field.name]: column for column in columns}
 
     bounds = list(itertools.accumulate(counts, initial=segment.start))
     at, end = max(bisect_right(bounds, span.start) - 1, 0), bisect_left(bounds[:-1], span.stop)
     while at < end:
-        after = min(max(bisect_right(bounds, bounds[at] + together) - 1, at + 1), end)
+        after = min(max(bisect_right(bounds, bounds[at] + merge_rows) - 1, at + 1), end)
         start, count = bounds[at], bounds[after] - bounds[at]
-        arrays = _unpacked(parquet, scales, range(at, after), count, places, leaves)
+        arrays = _read_columns(parquet, estimator, range(at, after), count, positions, leaves)
         rows = _to_rows(arrays, columns, record, leaves, start)
         lanes = rows.records["lane"]
         if lanes.min() < 0 or lanes.max() >= segment.lanes:
@@ -299,53 +298,54 @@ def _groups(
         at = after
 
 
-def _unpacked(
+def _read_columns(
     parquet: pq.ParquetFile,
-    scales: SizeEstimator,
+    estimator: SizeEstimator,
     groups: range,
     count: int,
     columns: dict[int, Column],
     leaves: set[str],
 ) -> list[tuple[Array, Array]]:
     """For each column, which of the `count` rows have a value, and those values."""
-    roomy = {
-        place: column
-        for place, column in columns.items()
+    # Large sparse columns are read in batches, so that their nulls are never all in memory.
+    batched = {
+        position: column
+        for position, column in columns.items()
         if column.encoding == "bytes" and column.name not in leaves
     }
-    room = count * sum(column.nbytes for column in roomy.values())
-    if room <= _MOST_ARROW_BYTES:
-        roomy = {}
-    limits.at_most(room, limits.NULL_BYTES, "bytes in a row group with its nulls")
-    limits.check_unpacked(*scales.estimate(groups, columns, roomy), "a row group")
+    null_bytes = count * sum(column.nbytes for column in batched.values())
+    if null_bytes <= _MOST_ARROW_BYTES:
+        batched = {}
+    limits.at_most(null_bytes, limits.NULL_BYTES, "bytes in a row group with its nulls")
+    limits.check_unpacked(*estimator.estimate(groups, columns, batched), "a row group")
 
     # By number, since to Arrow the name "obs/a" also means a column "obs/a.b".
-    whole = [place for place in columns if place not in roomy]
+    whole = [position for position in columns if position not in batched]
     table = parquet.reader.read_row_groups(list(groups), whole, use_threads=False)
     arrays = {
-        place: decode(columns[place], chunks)
-        for place, chunks in zip(whole, table.columns, strict=True)
+        position: decode(columns[position], chunks)
+        for position, chunks in zip(whole, table.columns, strict=True)
     }
-    for place, column in roomy.items():
+    for position, column in batched.items():
         length = max(1, GROUP_BYTES // column.nbytes)
-        batches = parquet.reader.iter_batches(length, list(groups), [place], use_threads=False)
+        batches = parquet.reader.iter_batches(length, list(groups), [position], use_threads=False)
         pieces = [decode(column, pa.chunked_array(batch.columns)) for batch in batches]
         present, values = map(np.concatenate, zip(*pieces, strict=True))
-        arrays[place] = present, values
+        arrays[position] = present, values
     if any(len(present) != count for present, _ in arrays.values()):
         raise ValueError(f"row group {groups[0]} is incomplete")
-    return [arrays[place] for place in columns]
+    return [arrays[position] for position in columns]
 
 
 def _to_rows(
     arrays: Sequence[tuple[Array, Array]],
     columns: Sequence[Column],
-    record: np.dtype[Any],
+    record: np.dtype[np.void],
     leaves: set[str],
     start: int,
 ) -> Rows:
-    count, places = len(arrays[0][0]), arrays[0][1] - start
-    if not np.array_equal(np.sort(places), np.arange(count)):
+    count, positions = len(arrays[0][0]), arrays[0][1] - start
+    if not np.array_equal(np.sort(positions), np.arange(count)):
         raise ValueError(f"the rows from {start:,} on are misnumbered")
 
     records = np.zeros(count, record)
@@ -353,13 +353,13 @@ def _to_rows(
     for column, (present, values) in zip(columns[1:], arrays[1:], strict=True):
         if column.name not in leaves and column not in _HEADER_COLUMNS:
             if len(values):
-                index = places[present]
+                index = positions[present]
                 order = np.argsort(index)
                 sparse[column.name] = Sparse(index[order], values[order])
         elif len(values) < count:
             raise ValueError(f"column {column.name!r} has empty rows")
         elif column.name in _FLAGS:
-            records["flags"][places[values]] |= _FLAGS[column.name]
+            records["flags"][positions[values]] |= _FLAGS[column.name]
         else:
-            records[column.name][places] = values
+            records[column.name][positions] = values
     return Rows(records, sparse)

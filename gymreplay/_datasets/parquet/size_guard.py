@@ -1,4 +1,4 @@
-"""How much memory a Parquet row group will take, found out before Arrow unpacks it.
+"""Estimating a Parquet row group's memory before Arrow decompresses it.
 
 Arrow reads as many rows as the footer says, but takes the lengths of lists and strings from the
 pages, so both are read here. Field numbers are those of parquet.thrift.
@@ -8,26 +8,26 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gymreplay._datasets import limits
-from gymreplay._datasets.parquet.thrift import read_struct
+from gymreplay._datasets.parquet.thrift import Struct, read_struct
 
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 12}
 _OFFSET_BYTES = 8
 _TRAILER_BYTES = 8  # The footer's length, and PAR1.
 
-_ROW_GROUPS, _ENCRYPTION, _CHUNKS, _ABOUT = 4, 8, 1, 3
+_ROW_GROUPS, _ENCRYPTION, _CHUNKS, _CHUNK_METADATA = 4, 8, 1, 3
 # Field numbers of a page's header, and then of a data page's own.
 _KIND, _UNPACKED_SIZE, _STORED_SIZE = 1, 2, 3
 _DATA_HEADERS = {0: (5, 2), 3: (8, 4)}  # By kind: where it is, and where its encoding is.
 _VALUES = 1
 _DICTIONARY_PAGE = 2
-_FROM_DICTIONARY = (2, 8)
-_SHARED_PREFIXES = 7
+_DICTIONARY_ENCODINGS = (2, 8)
+_DELTA_BYTE_ARRAY = 7
 
 
 class _Chunk(NamedTuple):
@@ -39,15 +39,17 @@ class _Chunk(NamedTuple):
     start: int
 
     @classmethod
-    def of(cls, about: dict[int, int]) -> _Chunk:
-        data_start, dictionary_start = about[9], about.get(11)
-        return cls(about[5], about[6], about[7], min(data_start, dictionary_start or data_start))
+    def of(cls, metadata: dict[int, int]) -> _Chunk:
+        data_start, dictionary_start = metadata[9], metadata.get(11)
+        return cls(
+            metadata[5], metadata[6], metadata[7], min(data_start, dictionary_start or data_start)
+        )
 
 
 class SizeEstimator:
-    """Weighs the row groups of one open file."""
+    """Estimates the sizes of the row groups of one open file."""
 
-    def __init__(self, opened: Any, parquet: pq.ParquetFile, size: int) -> None:
+    def __init__(self, opened: pa.NativeFile, parquet: pq.ParquetFile, size: int) -> None:
         self._opened, self._metadata, self._size = opened, parquet.metadata, size
         limits.at_most(self._metadata.num_columns, limits.COLUMNS, "columns")
         self._schema = parquet.schema
@@ -60,27 +62,33 @@ class SizeEstimator:
         self, groups: Iterable[int], columns: Iterable[int], without_nulls: Collection[int] = ()
     ) -> tuple[int, int]:
         """The bytes that these chunks take in memory, and in the file."""
-        described = [(place, self._schema.column(place)) for place in columns]
+        described = [(position, self._schema.column(position)) for position in columns]
         unpacked = stored = 0
         for number in groups:
             chunks, rows = self._chunks[number], self._metadata.row_group(number).num_rows
             if len(chunks) != self._metadata.num_columns:
                 raise ValueError(f"row group {number} lacks columns")
-            for place, column in described:
-                chunk = chunks[place]
+            for position, column in described:
+                chunk = chunks[position]
                 stored += chunk.stored
                 if stored > self._size:
                     raise ValueError("its columns declare more bytes than the file has")
                 is_flat = column.max_repetition_level == 0
                 if is_flat and chunk.values != rows:
                     raise ValueError(f"row group {number} is incomplete")
-                if is_flat and column.physical_type != "BYTE_ARRAY" and place not in without_nulls:
+                if (
+                    is_flat
+                    and column.physical_type != "BYTE_ARRAY"
+                    and position not in without_nulls
+                ):
                     unpacked += max(chunk.values * _width(column), chunk.unpacked)
                 else:
-                    unpacked += self._by_pages(number, chunk, column, place in without_nulls)
+                    unpacked += self._by_pages(number, chunk, column, position in without_nulls)
         return unpacked, stored
 
-    def _by_pages(self, group: int, chunk: _Chunk, column: Any, without_nulls: bool) -> int:
+    def _by_pages(
+        self, group: int, chunk: _Chunk, column: pq.ColumnSchema, without_nulls: bool
+    ) -> int:
         is_text = column.physical_type == "BYTE_ARRAY"
         size = values = looked_up = dictionary = 0
         for page in self._pages(chunk):
@@ -91,8 +99,8 @@ class SizeEstimator:
                 header_at, encoding_at = _DATA_HEADERS[page[_KIND]]
                 count, encoding = page[header_at][_VALUES], page[header_at][encoding_at]
                 values += count
-                looked_up += count * (encoding in _FROM_DICTIONARY)
-                if encoding == _SHARED_PREFIXES:
+                looked_up += count * (encoding in _DICTIONARY_ENCODINGS)
+                if encoding == _DELTA_BYTE_ARRAY:
                     size += count * (page[_UNPACKED_SIZE] if is_text else _width(column))
         if values != chunk.values:
             raise ValueError(f"row group {group} has other values than it declares")
@@ -103,7 +111,7 @@ class SizeEstimator:
             dictionary = self._longest_entry(group, column.path)
         return size + looked_up * dictionary
 
-    def _pages(self, chunk: _Chunk) -> Iterator[dict[int, Any]]:
+    def _pages(self, chunk: _Chunk) -> Iterator[Struct]:
         self._opened.seek(chunk.start)
         data, at = self._opened.read(chunk.stored), 0
         try:
@@ -127,11 +135,11 @@ class SizeEstimator:
         return longest
 
 
-def _width(column: Any) -> int:
+def _width(column: pq.ColumnSchema) -> int:
     return int(_WIDTHS.get(column.physical_type) or column.length)
 
 
-@lru_cache(maxsize=4)  # The viewer opens one segment again for each stretch of an episode.
+@lru_cache(maxsize=4)  # The viewer opens one segment again for each window of an episode.
 def _chunks_in(footer: bytes) -> list[list[_Chunk]]:
     """By row group and column."""
     try:
@@ -139,6 +147,6 @@ def _chunks_in(footer: bytes) -> list[list[_Chunk]]:
         if _ENCRYPTION in fields:
             raise ValueError("it is encrypted")
         groups = fields[_ROW_GROUPS]
-        return [[_Chunk.of(chunk[_ABOUT]) for chunk in group[_CHUNKS]] for group in groups]
+        return [[_Chunk.of(chunk[_CHUNK_METADATA]) for chunk in group[_CHUNKS]] for group in groups]
     except LookupError:
         raise ValueError("its footer is incomplete") from None

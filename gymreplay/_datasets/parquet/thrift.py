@@ -1,17 +1,19 @@
-"""Integers, lists and structs from Thrift's compact protocol, which Parquet's metadata is in.
+"""A minimal reader of Thrift's compact protocol, in which Parquet's metadata is written.
 
-pyarrow does not show a page's header, and it aborts the process if it is asked about a column
+pyarrow does not expose page headers, and it aborts the process if it is asked about a column
 chunk whose statistics are malformed.
 """
 
 from typing import Any
 
+Struct = dict[int, Any]  # By field number: integers, structs and lists of either.
+
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = *range(1, 10), 12
 
 
-def read_struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
+def read_struct(data: bytes, at: int) -> tuple[Struct, int]:
     """The fields by their numbers, and where they end. Negative integers are left out."""
-    fields: dict[int, Any] = {}
+    fields: Struct = {}
     number = 0
     while byte := data[at]:
         at, kind = at + 1, byte & 15
@@ -25,7 +27,7 @@ def read_struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
     return fields, at + 1
 
 
-def _read_value(data: bytes, at: int, kind: int) -> tuple[Any, int]:
+def _read_value(data: bytes, at: int, kind: int) -> tuple[object, int]:
     if _I16 <= kind <= _I64:
         zigzag, at = _read_varint(data, at)
         if kind == _I32 and zigzag >> 32:
