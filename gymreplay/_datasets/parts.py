@@ -64,7 +64,7 @@ class PartWriter:
 
     def __init__(self, part: Location) -> None:
         self._part = part
-        # SegmentReader the bytes first, so that a write between the two reads is detected later.
+        # Read the bytes first, so that a write between the two reads is detected later.
         with reading(part / INDEX_FILE):
             self._index = get_document(part / INDEX_FILE)
             self._segments = read_index(part)
