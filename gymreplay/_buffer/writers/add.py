@@ -32,8 +32,8 @@ class AddWriter:
         self._store = store
         self._last_obs: Packed = b""
         self._step = 0
-        # The obs, action, end flag and step of an `add` that was interrupted, staged or not.
-        self._unfinished: tuple[Packed, Packed, bool, int] | None = None
+        # The obs, action, end flag and step of the last `add`, until `AddWriters` has finished it.
+        self.unfinished: tuple[Packed, Packed, bool, int] | None = None
 
     def catch_up(self) -> None:
         """Read the lane's last row, after something else has written to it."""
@@ -48,7 +48,7 @@ class AddWriter:
             self._last_obs = self.writer.pack_obs(layout.obs.unflatten(leaves))
             self._step = int(pool.header("step", rows)[0])
         self.writer.continue_lane(is_open)
-        self._unfinished = None
+        self.unfinished = None
 
     def add(
         self,
@@ -59,7 +59,7 @@ class AddWriter:
         extras: Named | None,
         step: int | None,
     ) -> None:
-        writer, unfinished, ends = self.writer, self._unfinished, outcome[1] or outcome[2]
+        writer, unfinished, ends = self.writer, self.unfinished, outcome[1] or outcome[2]
         packed_obs, packed_action = writer.pack_obs(obs), writer.pack_action(action)
         if unfinished is None:
             expected = self._step if writer.running else 0
@@ -69,21 +69,21 @@ class AddWriter:
             follows = False
         if step is None:
             step = expected
-        self._unfinished = packed_obs, packed_action, ends, step
+        self.unfinished = packed_obs, packed_action, ends, step
         if not follows or step != expected:
             writer.start(packed_obs, {}, step)
         try:
             writer.append(packed_action, next_obs, *outcome, extras)
         except InvalidInput:
             writer.undo_start()
-            self._unfinished = unfinished
+            self.unfinished = unfinished
             raise
-        self._last_obs, self._step, self._unfinished = writer.last_obs, step + 1, None
+        self._last_obs, self._step = writer.last_obs, step + 1
 
     def _step_after_interruption(self, obs: Packed, action: Packed, ends: bool) -> int:
         """The caller is either retrying the interrupted step, or has moved on to the next."""
-        assert self._unfinished is not None
-        last_obs, last_action, ended, step = self._unfinished
+        assert self.unfinished is not None
+        last_obs, last_action, ended, step = self.unfinished
         if ends == ended and _same(obs, last_obs) and _same(action, last_action):
             return step
         if ended:
@@ -126,9 +126,11 @@ class AddWriters:
         try:
             self._adding.add(lane)
             add_writer.add(obs, action, next_obs, outcome, extras, step)
-            self._adding.discard(lane)  # Here too, since a debugger can raise at the line below.
-        finally:
             self._adding.discard(lane)
+            add_writer.unfinished = None  # Last, so that a retry after any line is recognised.
+        except BaseException:
+            self._adding.discard(lane)
+            raise
 
     def add_episode(self, rows: Rows, lane: int) -> None:
         """The caller must hold the store for writing. A running episode in `lane` is not cut."""
