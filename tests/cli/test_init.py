@@ -13,7 +13,6 @@ from support import starter_envs
 import gymreplay as gr
 from gymreplay._cli.configs import configs, init, schema
 from gymreplay._cli.record import record
-from gymreplay._errors import InvalidInput
 
 OURS = "support.starter_envs:Starter{}-v0".format
 ALTERNATIVE = re.compile(r"( +)# (- .*|[a-z_]+: .*)")
@@ -114,7 +113,7 @@ def test_control_tasks_give_their_state_where_nothing_renders(monkeypatch):
 
     def without_gl(needed):
         if needed:
-            raise InvalidInput("no GL")
+            raise gr.InvalidInput("no GL")
         choose_backend(needed=False)
 
     monkeypatch.setattr(_dmc, "choose_backend", without_gl)

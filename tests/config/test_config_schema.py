@@ -150,4 +150,4 @@ def test_every_key_has_a_description():
     for name, schema in keys:
         if "$ref" in schema:
             schema = SCHEMA["definitions"][schema["$ref"].rpartition("/")[2]]
-        assert schema.get("description"), f"describe {name} on its field, or in meanings.py"
+        assert schema.get("description"), f"describe {name} in settings.py or json_schema.py"

@@ -97,7 +97,7 @@ def test_a_later_version_is_refused(folder):
         lambda it: it.pop("found"),
     ],
 )
-def test_a_description_that_makes_no_sense_is_refused(folder, change):
+def test_a_manifest_that_makes_no_sense_is_refused(folder, change):
     forge(folder / "dataset.json", change)
     with pytest.raises(gr.DatasetError, match="dataset.json"):
         gr.load(folder)

@@ -62,7 +62,7 @@ def findings(tmp_path):
     return find
 
 
-def test_sound_and_empty_datasets_raise_no_doubt(findings):
+def test_sound_and_empty_datasets_have_no_findings(findings):
     assert findings(gr.ReplayBuffer(10)) == []
     # An opening row's action is 0, which is outside this space.
     buffer = gr.ReplayBuffer(None, observation_space=VECTOR, action_space=spaces.Box(1, 2, ()))
@@ -208,23 +208,23 @@ def test_rewards_that_are_all_zero(findings):
     assert findings(buffer) == []
 
 
-@pytest.mark.parametrize(("steps", "doubted"), [(9, True), (10, False), (13, False)])
-def test_an_episode_that_closing_cut_has_not_finished(findings, tmp_path, steps, doubted):
+@pytest.mark.parametrize(("steps", "is_reported"), [(9, True), (10, False), (13, False)])
+def test_an_episode_that_closing_cut_has_not_finished(findings, tmp_path, steps, is_reported):
     with gr.ReplayBuffer(None, path=tmp_path) as buffer:
         env = Record(gym.make("Pendulum-v1", max_episode_steps=10), buffer)
         env.reset(seed=0)
         for _ in range(steps):
             if env.step(np.ones(1, np.float32))[3]:
                 env.reset()
-    assert findings() == ["No episode is known to have finished, in 9 steps"] * doubted
+    assert findings() == ["No episode is known to have finished, in 9 steps"] * is_reported
 
 
-@pytest.mark.parametrize(("steps", "doubted"), [(4, True), (5, False)])
-def test_a_recorded_run_that_stops_with_its_first_episode(findings, tmp_path, steps, doubted):
+@pytest.mark.parametrize(("steps", "is_reported"), [(4, True), (5, False)])
+def test_a_recorded_run_that_stops_with_its_first_episode(findings, tmp_path, steps, is_reported):
     """The env truncates by itself, as DeepMind Control's do."""
     settings = ["env.id=Brief-v0", f"run.steps={steps}", f"output={tmp_path}"]
     assert CliRunner().invoke(app, ["record", "cartpole", *settings]).exit_code == 0
-    assert findings() == ["No episode is known to have finished, in 4 steps"] * doubted
+    assert findings() == ["No episode is known to have finished, in 4 steps"] * is_reported
 
 
 def test_evicted_episodes_did_finish(findings):

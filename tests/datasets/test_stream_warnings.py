@@ -32,7 +32,7 @@ def test_carrying_on_from_a_stream_warns_that_priorities_start_afresh(tmp_path):
     assert len(caught) == 1
 
 
-def test_equal_recorders_are_listed_once_and_do_not_rewrite_the_description(tmp_path):
+def test_equal_recorders_are_listed_once_and_do_not_rewrite_the_manifest(tmp_path):
     manifest = tmp_path / "dataset.json"
     with gr.ReplayBuffer(10, path=tmp_path) as buffer:
         count(buffer, 1).close()

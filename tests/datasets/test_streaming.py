@@ -297,7 +297,7 @@ def test_ctrl_c_in_the_sink_neither_loses_nor_doubles_a_step(tmp_path, monkeypat
     assert batch["obs"].ravel().tolist() == batch["extras"]["own"].tolist() == [0, 1, 2]
 
 
-def test_a_second_writer_is_refused_until_the_first_lets_go(tmp_path):
+def test_a_second_writer_is_refused_until_the_first_closes(tmp_path):
     first = gr.ReplayBuffer(10, path=tmp_path)
     env = count(first, 2)
     with pytest.raises(gr.DatasetError, match="being written by another buffer"):

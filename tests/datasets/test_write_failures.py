@@ -68,7 +68,7 @@ def assert_nothing_is_lost(buffer, folder, flushed):
 @pytest.mark.parametrize(
     ("name", "passes", "flushed"),
     [
-        pytest.param("dataset.json", 0, 3, id="description"),
+        pytest.param("dataset.json", 0, 3, id="manifest"),
         pytest.param(".parquet", 2, 5, id="segment"),
         pytest.param("index.json", 2, 5, id="index"),
         pytest.param("rows-000000000000-", 0, 8, id="merged segment"),

@@ -1,11 +1,8 @@
-"""Episodes whose numbers show where they came from, and the command, run in this process."""
-
-import sys
+"""Episodes whose numbers show where they came from."""
 
 import numpy as np
 
 import gymreplay as gr
-from gymreplay._cli import main
 
 
 def write(path, episodes, first=1, **arguments):
@@ -30,14 +27,3 @@ def numbers(path):
 def items(buffer, view=None):
     [batch] = buffer.batches(buffer.count(view), view, shuffle=False)
     return batch.numpy()
-
-
-def command(monkeypatch, capsys, *arguments):
-    """The exit status, and all that was printed."""
-    monkeypatch.setattr(sys, "argv", ["gymreplay", *map(str, arguments)])
-    try:
-        main()
-    except SystemExit as stop:
-        printed = capsys.readouterr()
-        return stop.code, printed.out + printed.err
-    raise AssertionError("the command did not exit")

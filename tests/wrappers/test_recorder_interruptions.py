@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.vector import SyncVectorEnv
+from support import ROOT
 from support.wrapper_envs import Counter
 
 import gymreplay as gr
@@ -26,10 +27,16 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 TRACED = {
-    *("_record.py", "_record_vector.py", "stack.py", "wrapper_envs.py"),
+    *("_record.py", "_record_vector.py", "_recorder.py", "stack.py", "wrapper_envs.py"),
     *("env_writer.py", "vector_writer.py", "row_builder.py", "add.py", "_buffer.py"),
 }
 LENGTH = 4
+
+
+def test_every_traced_file_exists():
+    """A renamed file would silently drop out of the sweeps below."""
+    folders = (ROOT / folder for folder in ("gymreplay", "wrappers", "tests/support"))
+    assert TRACED - {file.name for folder in folders for file in folder.rglob("*.py")} == set()
 
 
 class Signal:
@@ -234,6 +241,7 @@ def test_ctrl_c_on_any_line_of_the_stable_baselines3_buffer(retries):
 @pytest.mark.parametrize("kind", ["extras", "stack"])
 def test_recording_goes_on_after_a_commit_has_failed(monkeypatch, kind, mode):
     monkeypatch.setattr("gymreplay._buffer.writers.env_writer._MOST_STAGED", 1)
+    monkeypatch.setattr("gymreplay._buffer.writers.env_writer._FEWEST_STAGED", 1)
     buffer, rows = watched()
     env, action = recorder(kind, mode, buffer), 0 if mode is None else np.zeros(2, int)
     env.reset()

@@ -5,7 +5,7 @@ import tracemalloc
 import gymnasium as gym
 import numpy as np
 import pytest
-from support.filtering import add, command, items, numbers, write
+from support.filtering import add, items, numbers, write
 
 import gymreplay as gr
 from gymreplay._datasets import row_groups
@@ -14,11 +14,11 @@ from gymreplay.wrappers import FrameStack, Record, RecordVector
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+def run(monkeypatch, command, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def succeeds(line, status=0):
-        code, printed = command(monkeypatch, capsys, "filter", *line.split())
+        code, printed = command("filter", *line.split())
         assert code == status, printed
         return printed
 
@@ -157,5 +157,5 @@ def test_memory_does_not_grow_with_the_source(run, monkeypatch):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert Dataset("out").stats()["steps"] == 60 * 64
+    assert len(gr.load("out")) == 60 * 64
     assert peak < 17e6

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from support.filtering import add, command, numbers, write
+from support.filtering import add, numbers, write
 
 import gymreplay as gr
 from gymreplay._datasets.reader import Dataset
@@ -15,10 +15,10 @@ EPISODES = [(3, 5.0), (1, -2.0), (4, 9.0), (2, 5.0), (6, float("nan")), (5, 0.0)
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+def run(monkeypatch, command, tmp_path):
     monkeypatch.chdir(tmp_path)
     write("a", EPISODES)
-    return lambda line: command(monkeypatch, capsys, "filter", *line.split())
+    return lambda line: command("filter", *line.split())
 
 
 def refused(outcome, message, folders=("a",)):
