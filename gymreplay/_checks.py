@@ -22,7 +22,7 @@ def check_int(name: str, value: Any, least: int = 1, most: int = 2**62) -> int:
     return int(value)
 
 
-def checked_seed(seed: Any) -> int | None:
+def checked_seed(seed: object) -> int | None:
     return None if seed is None else check_int("seed", seed, least=0, most=2**128)
 
 
@@ -35,24 +35,24 @@ def check_float(name: str, value: Any, least: float = -math.inf, most: float = m
 
 
 def check_bool(name: str, value: Any) -> bool:
-    """True or False, also as NumPy, torch or 0 and 1 spell them."""
+    """True or False. Also accepts 0, 1, and NumPy's and torch's scalars."""
     if value is False or value is True:
         return value
-    plain = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
-    if not isinstance(plain, int | float | np.bool_) or plain not in (0, 1):
+    scalar = value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+    if not isinstance(scalar, int | float | np.bool_) or scalar not in (0, 1):
         raise InvalidInput(f"{name} must be True or False, not {value!r}")
-    return bool(plain)
+    return bool(scalar)
 
 
-def check_choice(name: str, value: Any, choices: Sequence[str]) -> str:
-    """One of a few words."""
+def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
+    """One of the given strings."""
     if not isinstance(value, str) or value not in choices:
         listed = ", ".join(repr(word) for word in choices)
         raise InvalidInput(f"{name} must be one of {listed}, not {value!r}")
     return value
 
 
-def set_fields(frozen: object, **fields: Any) -> None:
+def set_fields(frozen: object, **fields: object) -> None:
     """Put checked values into a frozen dataclass, from its `__post_init__`."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)

@@ -1,8 +1,8 @@
-"""The errors that a user's mistake raises. Each message names the cause and the fix."""
+"""The public exceptions. Each message names the cause and the fix."""
 
 
 class GymReplayError(Exception):
-    """The parent of every error that gymreplay raises on purpose."""
+    """The base class of every error that gymreplay raises on purpose."""
 
 
 class InvalidInput(GymReplayError, ValueError):

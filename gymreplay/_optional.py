@@ -7,7 +7,7 @@ from gymreplay._errors import MissingExtra
 
 
 def require(module: str, extra: str) -> ModuleType:
-    """Import `module`, or say how to install the extra that brings it."""
+    """Import `module`, or say how to install the extra that provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
@@ -20,7 +20,7 @@ def _advice(extra: str) -> str:
 
     try:
         requirements = metadata.requires("gymreplay") or []
-    except metadata.PackageNotFoundError:  # a checkout that is only on the path
+    except metadata.PackageNotFoundError:  # A checkout that is on the path, but not installed.
         requirements = []
     packages = [
         f'"{requirement.partition(";")[0].strip()}"'

@@ -1,4 +1,4 @@
-"""Work on another thread, in a way that Ctrl-C and signal handlers cannot wedge.
+"""Background work that Ctrl-C and signal handlers cannot deadlock.
 
 `concurrent.futures`, `Event` and `Condition` take their locks in Python code, so an exception at
 the wrong line leaks one, and a handler that uses them again deadlocks. `SimpleQueue` and a bare
@@ -85,7 +85,7 @@ _workers: weakref.WeakSet[Worker] = weakref.WeakSet()
 def _serve(tasks: _Tasks) -> None:
     while run := tasks.get():
         run()
-        del run  # Or this thread would keep the last task's buffer alive.
+        del run  # Otherwise this thread would keep the last task's buffer alive.
 
 
 @atexit.register
@@ -96,7 +96,7 @@ def _wait_for_workers() -> None:
 
 
 def uninterrupted(call: Callable[[], Result]) -> Result:
-    """Call a function where no signal reaches it. After Ctrl-C it runs on to its end."""
+    """Call a function off the main thread, so that it runs to its end even after Ctrl-C."""
     if threading.current_thread() is not threading.main_thread():
         return call()
     task = Task(call)
@@ -108,7 +108,7 @@ def uninterrupted(call: Callable[[], Result]) -> Result:
 
 
 def import_uninterrupted(name: str) -> ModuleType:
-    """Import a large package. One whose import Ctrl-C breaks off can never be imported again."""
+    """Import a large package. After an interrupted import, it could never be imported again."""
     if name in sys.modules:
         return importlib.import_module(name)  # Waits, if another thread is still importing it.
     return uninterrupted(lambda: importlib.import_module(name))

@@ -1,16 +1,22 @@
-"""Machine instructions for kernels, which numba has no name for. `lowering` gives them code.
+"""Machine instructions that numba lacks, and memory copies built from them.
 
-The Python bodies say what each one does.
+The instructions' Python bodies only document them: `llvm.py` generates their code.
 """
 
 import ctypes
-from typing import Any
+from typing import SupportsInt
+
+import numpy as np
 
 from gymreplay._kernels.jit import inlined
 
-Address = Any  # An int64.
+Address = int | np.int64
 
 LINE = 64  # Bytes in a cache line.
+ROWS_AHEAD = 16  # How far ahead a gather prefetches small values.
+_VECTOR = 16  # Bytes that one instruction copies.
+_MAX_VECTORS = 8
+_PIECE = 512  # Bytes that `copy_ahead` copies between prefetches.
 
 
 def count_bits(word: int) -> int:
@@ -33,12 +39,12 @@ def load_word(address: Address) -> int:
     return ctypes.c_int64.from_address(int(address)).value
 
 
-def store_word(address: Address, word: Any) -> None:
+def store_word(address: Address, word: int) -> None:
     ctypes.c_int64.from_address(int(address)).value = int(word)
 
 
 def stream_16(target: Address, source: Address) -> None:
-    """Copy 16 bytes to an aligned address past the cache, which saves reading what was there."""
+    """Copy 16 bytes to an aligned address with a non-temporal store, which bypasses the cache."""
     ctypes.memmove(int(target), int(source), 16)
 
 
@@ -46,7 +52,7 @@ def finish_streams() -> None:
     """Wait until other cores can see what `stream_16` wrote."""
 
 
-def mix_32(word: Any, multiplier: Any, addend: Any, shift: Any) -> int:
+def mix_32(word: SupportsInt, multiplier: SupportsInt, addend: SupportsInt, shift: int) -> int:
     """word * multiplier + addend in 32 bits, with its high bits folded into its low ones.
 
     numba widens all arithmetic to 64 bits, where vector multiplication is six times slower.
@@ -59,11 +65,23 @@ def prefetch(address: Address) -> None:
     """Start loading a cache line, so that a batch's misses overlap. Any address is safe."""
 
 
-_PIECE = 512
+@inlined
+def copy_small(target: Address, source: Address, size: int) -> None:
+    """Copy in pieces whose size the compiler knows: each is one instruction instead of a call."""
+    if _VECTOR <= size <= _MAX_VECTORS * _VECTOR:
+        done, last = 0, size - _VECTOR
+        while done < last:
+            copy_bytes(target + done, source + done, _VECTOR)
+            done += _VECTOR
+        copy_bytes(target + last, source + last, _VECTOR)
+    elif size == 8:
+        copy_bytes(target, source, 8)
+    else:
+        copy_bytes(target, source, size)
 
 
 @inlined
-def paired_place(turn: int, count: int) -> int:
+def paired_index(turn: int, count: int) -> int:
     """Visits range(count) as 0, half, 1, half + 1 and so on.
 
     Transitions gather all `obs` and then all `next_obs`. In this order the frames that a pair
@@ -73,7 +91,7 @@ def paired_place(turn: int, count: int) -> int:
 
 
 @inlined
-def copy_ahead(target: Any, source: Any, size: int, upcoming: Any) -> None:
+def copy_ahead(target: Address, source: Address, size: int, upcoming: Address) -> None:
     """Copy, and meanwhile fetch the next source: the processor's own prefetch stops at a page."""
     for start in range(0, size, _PIECE):
         piece = min(_PIECE, size - start)

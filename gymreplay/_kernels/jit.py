@@ -1,6 +1,6 @@
-"""Decorators that hand functions to numba at their first call.
+"""Decorators that compile functions with numba at their first call.
 
-Importing numba takes longer than importing Gymnasium, so nothing here does it before it must.
+Importing numba takes longer than importing Gymnasium, so it is imported as late as possible.
 """
 
 import contextlib
@@ -17,13 +17,13 @@ from typing import Any, TypeVar, cast
 from gymreplay._errors import InvalidInput
 from gymreplay._threads import uninterrupted
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 # No kernel allocates, so none needs reference counts, which cost more than the loops' own work.
-_OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
+_OPTIONS: dict[str, object] = {"_nrt": False, "error_model": "numpy"}
 
-_unregistered: list[Callable[..., Any]] = []
-_bound: list[Any] = []  # Keeps the code of hot kernels alive.
+_unregistered: list[Callable[..., object]] = []
+_bound: list[object] = []  # Keeps the code of hot kernels alive.
 compile_lock = threading.RLock()
 
 
@@ -39,9 +39,9 @@ def kernel(function: Function) -> Function:
 
 
 def hot_kernel(function: Function) -> Function:
-    """A kernel whose arguments have the same types in every call, so that numba need not look.
+    """A kernel whose arguments have the same types in every call, so it skips numba's dispatch.
 
-    Looking takes several microseconds for a tuple of arrays. NUMBA_BOUNDSCHECK=1 checks the claim.
+    Dispatch takes several microseconds for a tuple of arrays. NUMBA_BOUNDSCHECK=1 checks the types.
     """
     return _lazy(function, is_hot=True)
 
@@ -49,7 +49,7 @@ def hot_kernel(function: Function) -> Function:
 def _lazy(function: Function, is_hot: bool) -> Function:
     compiled = None
 
-    def load(arguments: tuple[Any, ...]) -> Any:
+    def load(arguments: tuple[object, ...]) -> Any:
         nonlocal compiled
         with compile_lock:
             if compiled is None:
@@ -59,14 +59,14 @@ def _lazy(function: Function, is_hot: bool) -> Function:
         return compiled
 
     @functools.wraps(function)
-    def first_call(*arguments: Any) -> Any:
+    def first_call(*arguments: object) -> object:
         # numba does not survive Ctrl-C, nor a signal handler that calls another kernel.
         return (compiled or uninterrupted(lambda: load(arguments)))(*arguments)
 
     return cast(Function, first_call)
 
 
-def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: bool) -> Any:
+def _compile(function: Callable[..., object], arguments: tuple[object, ...], is_hot: bool) -> Any:
     numba = _prepared_numba()
     # numba names a cache file after the function, and checks only that function's own source.
     suffix = "_checked" if _checks_bounds() else ""
@@ -78,7 +78,7 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: b
     entry = dispatcher.compile(signature)
     _bound.append(dispatcher)
 
-    def checked(*later: Any) -> Any:
+    def checked(*later: object) -> object:
         given = tuple(map(numba.typeof, later))
         assert given == signature, f"{dispatcher} was bound to {signature}, but got {given}"
         return entry(*later)
@@ -86,12 +86,12 @@ def _compile(function: Callable[..., Any], arguments: tuple[Any, ...], is_hot: b
     return dispatcher if not is_hot else checked if _checks_bounds() else entry
 
 
-def _optional_cache(function: Callable[..., Any]) -> Any:
-    """What `cache=True` gives, except that a full disk only costs a compile."""
+def _optional_cache(function: Callable[..., object]) -> object:
+    """Like `cache=True`, except that a full disk is no error: the next process compiles again."""
     parent: Any = importlib.import_module("numba.core.caching").FunctionCache
 
     class OptionalCache(parent):  # type: ignore[misc]
-        def save_overload(self, *arguments: Any) -> None:
+        def save_overload(self, *arguments: object) -> None:
             try:
                 super().save_overload(*arguments)
             except OSError:
@@ -119,8 +119,8 @@ def _prepared_numba() -> Any:
     return numba
 
 
-def _checksum(function: Callable[..., Any]) -> int:
-    """Of all that is compiled into a kernel: the functions that it inlines, and their constants."""
+def _checksum(function: Callable[..., object]) -> int:
+    """A checksum of a kernel, the functions that it inlines, and their constants."""
     parts, pending, seen = [_own_source()], [function], {function}
     for each in pending:
         code = each.__code__
@@ -134,8 +134,8 @@ def _checksum(function: Callable[..., Any]) -> int:
     return zlib.crc32(b"".join(parts))
 
 
-def _globals_used(function: Callable[..., Any]) -> Iterator[object]:
-    """Also those that it reaches through one of our modules, as in `codec.apply`."""
+def _globals_used(function: Callable[..., object]) -> Iterator[object]:
+    """Includes attributes of our own modules, such as `keyframe_codec.apply`."""
     names = function.__code__.co_names
     for value in map(function.__globals__.get, names):
         if isinstance(value, ModuleType) and value.__name__.startswith("gymreplay."):

@@ -1,4 +1,4 @@
-"""Spreads a large batch's kernel over several cores. Kernels release the GIL, so threads do."""
+"""Runs a large batch's kernel on several cores. It uses threads: kernels release the GIL."""
 
 import functools
 import os

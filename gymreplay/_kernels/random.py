@@ -16,7 +16,7 @@ _SEED_MASK = 2**63 - 1
 
 
 class Seeds:
-    """An endless series of seeds, one for each kernel call that needs chance.
+    """An endless series of seeds, one for each kernel call that draws random numbers.
 
     A child process starts with a copy, and would repeat the draws of its parent and its siblings.
     So before its first draw, a copy mixes in its DataLoader worker's seed, or else its own number.
@@ -37,8 +37,8 @@ class Seeds:
         return self.state
 
     def _diverge(self, lineage: tuple[int, ...]) -> None:
-        loading = sys.modules.get("torch.utils.data")
-        worker = loading.get_worker_info() if hasattr(loading, "get_worker_info") else None  # type: ignore[union-attr]
+        torch_data = sys.modules.get("torch.utils.data")
+        worker = torch_data.get_worker_info() if hasattr(torch_data, "get_worker_info") else None  # type: ignore[union-attr]
         if salt := lineage if worker is None else (worker.seed,):
             self.state = _hashed((self.state, *salt))
         self._lineage = None
@@ -49,7 +49,7 @@ class Seeds:
         return os.getpid(), self._copies
 
     def take_copy_number(self, process: int, number: int) -> bool:
-        """After unpickling. Gives whether the copy came from this process's parent."""
+        """After unpickling. Returns whether the copy came from this process's parent."""
         parent = multiprocessing.parent_process()
         # A spawned child unpickles its arguments before it knows its parent.
         is_starting = getattr(multiprocessing.current_process(), "_inheriting", False)
@@ -66,7 +66,7 @@ class Seeds:
         self.take_copy_number(*pickled[1])
 
     def generator(self) -> np.random.Generator:
-        """A NumPy generator, for the draws that are not worth a kernel. Good until the next call.
+        """A NumPy generator, for draws that are not worth a kernel. Valid until the next call.
 
         Giving one generator a new key is ten times quicker than making another.
         """
@@ -95,7 +95,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @inlined
-def scramble(value: Any) -> Any:
+def scramble(value: int | np.uint64) -> np.uint64:
     """SplitMix64's finaliser: a one-to-one map of uint64 whose outputs look independent."""
     word = np.uint64(value)
     word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -104,13 +104,13 @@ def scramble(value: Any) -> Any:
 
 
 @inlined
-def random_word(seed: int, counter: int) -> Any:
+def random_word(seed: int, counter: int) -> np.uint64:
     """The `counter`-th uint64 of the stream that `seed` names."""
     return scramble(scramble(seed) + np.uint64(counter) * np.uint64(_GOLDEN))
 
 
 @inlined
-def random_fraction(seed: int, counter: int) -> Any:
+def random_fraction(seed: int, counter: int) -> float:
     """Uniform in [0, 1), with 53 bits."""
     return np.int64(random_word(seed, counter) >> np.uint64(11)) * 2.0**-53
 

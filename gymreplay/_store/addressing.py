@@ -1,11 +1,12 @@
-"""Where rows lie. Kernels find them through a `BlockTable`.
+"""Maps keys to row numbers through a `BlockTable`, in kernels and in Python.
 
 Each lane is a queue of blocks, all drawn from one pool. A *key* is a lane and a position in it.
 Positions never wrap, so the row after `key` is `key + 1`, and a stale key is one below its lane's
-head. A *row* number is a place in the pool, which is what columns are indexed by.
+head. A *slot* is the pool's space for one block, and a *row* number is an index into the pool and
+into every column.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,25 +24,40 @@ MOST_LANES = 1 << 20
 PADDING = -1
 ABSORBED = -2
 
-# In the pool a row's lane is known, so that field holds its place among all rows ever stored.
+# In the pool a row's lane is implied, so that field holds its index among all rows ever stored.
 STORED_HEADER = np.dtype([("serial" if name == "lane" else name, kind) for name, kind in HEADER])
 
+
+class Lane(Protocol):
+    """A record of dtype LANE, as kernels see it. The fields from `floor` to `episode` are keys."""
+
+    ring: int  # Where the lane's ring starts in `BlockTable.slots`.
+    ring_mask: int
+    floor: int  # The oldest row that still has a block. Stacks can reach back to it.
+    resident: int  # Large columns have freed the pages of the rows before this.
+    head: int  # The oldest row that is held.
+    tail: int  # The next row to be written.
+    placed: int  # Rows before this have a block. Ahead of the tail while restoring.
+    run: int  # The first row since the running episode's last gap; -1 between episodes.
+    episode: int  # The running episode's first row; -1 between episodes.
+    length: int  # The running episode's steps.
+    score: float  # The running episode's return.
+    lost: int  # Nonzero if rows were dropped. Later rows are dropped until the next episode.
+
+
 LANE = np.dtype(
-    [
-        ("ring", "i8"),  # Where the lane's ring of block slots starts in the table.
-        ("ring_mask", "i8"),
-        ("floor", "i8"),  # The oldest row that is still there, for stacks to reach back to.
-        ("resident", "i8"),  # Large columns have given back the memory of rows before this.
-        ("head", "i8"),  # The oldest row that is held.
-        ("tail", "i8"),  # The next row to be written.
-        ("placed", "i8"),  # Rows before this have a block. Ahead of the tail while restoring.
-        ("run", "i8"),  # Since which row steps follow on without a break; -1 between episodes.
-        ("episode", "i8"),  # The running episode's first row; -1 between episodes.
-        ("length", "i8"),
-        ("score", "f8"),
-        ("lost", "i8"),  # Rows were dropped, and more are until the next episode.
-    ]
+    [(name, "f8" if kind is float else "i8") for name, kind in Lane.__annotations__.items()]
 )
+
+
+class Header(Protocol):
+    """A record of dtype STORED_HEADER, as kernels see it."""
+
+    reward: float
+    serial: int
+    step: int
+    age: int
+    flags: int
 
 
 class BlockTable(NamedTuple):
@@ -52,37 +68,41 @@ class BlockTable(NamedTuple):
 
 
 @inlined
-def lane_of(table: BlockTable, key: Any) -> Any:
-    return table.lanes[key >> POSITION_BITS]
+def lane_of(table: BlockTable, key: int) -> Lane:
+    lane: Lane = table.lanes[key >> POSITION_BITS]
+    return lane
 
 
 @inlined
-def table_place(lane: Any, key: Any) -> Any:
+def ring_entry(lane: Lane, key: int) -> int:
     return lane.ring + ((key >> BLOCK_BITS) & lane.ring_mask)
 
 
 @inlined
-def slot_of(table: BlockTable, key: Any) -> Any:
-    return table.slots[table_place(lane_of(table, key), key)]
+def slot_of(table: BlockTable, key: int) -> int:
+    slot: int = table.slots[ring_entry(lane_of(table, key), key)]
+    return slot
 
 
 @inlined
-def row_of(table: BlockTable, key: Any) -> Any:
+def row_of(table: BlockTable, key: int) -> int:
     return (slot_of(table, key) << BLOCK_BITS) | (key & IN_BLOCK)
 
 
 @inlined
-def key_of(table: BlockTable, row: Any) -> Any:
-    return table.block_keys[row >> BLOCK_BITS] | (row & IN_BLOCK)
+def key_of(table: BlockTable, row: int) -> int:
+    first_key: int = table.block_keys[row >> BLOCK_BITS]
+    return first_key | (row & IN_BLOCK)
 
 
 @inlined
-def header_of(table: BlockTable, key: Any) -> Any:
-    return table.headers[row_of(table, key)]
+def header_of(table: BlockTable, key: int) -> Header:
+    header: Header = table.headers[row_of(table, key)]
+    return header
 
 
 @inlined
-def prefetch_row(table: BlockTable, row: Any) -> None:
+def prefetch_row(table: BlockTable, row: int) -> None:
     """Start loading a row's header, which may lie across two cache lines."""
     start = np.int64(table.headers.ctypes.data) + row * table.headers.strides[0]
     prefetch(start)
@@ -90,13 +110,13 @@ def prefetch_row(table: BlockTable, row: Any) -> None:
 
 
 @inlined
-def clipped(reward: Any, low: float, high: float) -> Any:
+def clipped(reward: float, low: float, high: float) -> float:
     """Unlike min and max, this leaves NaN as it is."""
     return low if reward < low else high if reward > high else reward
 
 
 @inlined
-def is_held(table: BlockTable, key: Any) -> Any:
+def is_held(table: BlockTable, key: int) -> bool:
     """Safe for any int64."""
     if key < 0 or key >> POSITION_BITS >= len(table.lanes):
         return False
@@ -104,10 +124,10 @@ def is_held(table: BlockTable, key: Any) -> Any:
 
 
 def rows_of(table: BlockTable, keys: Ints) -> Ints:
-    """The rows of keys that are there."""
+    """The row numbers of keys that are held, or kept as history."""
     lanes = keys >> POSITION_BITS
-    places = table.lanes["ring"][lanes] + ((keys >> BLOCK_BITS) & table.lanes["ring_mask"][lanes])
-    rows: Ints = (table.slots[places] << BLOCK_BITS) | (keys & IN_BLOCK)
+    entries = table.lanes["ring"][lanes] + ((keys >> BLOCK_BITS) & table.lanes["ring_mask"][lanes])
+    rows: Ints = (table.slots[entries] << BLOCK_BITS) | (keys & IN_BLOCK)
     return rows
 
 
@@ -120,9 +140,9 @@ def step_rows(table: BlockTable, keys: Ints) -> tuple[Ints, Ints]:
 
 @kernel
 def _find_step_rows(table: BlockTable, keys: Ints, rows: Ints) -> None:
-    for place, key in enumerate(keys):
-        rows[0, place] = rows[1, place] = PADDING
+    for index, key in enumerate(keys):
+        rows[0, index] = rows[1, index] = PADDING
         if is_held(table, key):
-            rows[0, place] = row_of(table, key)
+            rows[0, index] = row_of(table, key)
             if header_of(table, key).flags & STEPPED:
-                rows[1, place] = row_of(table, key + 1)
+                rows[1, index] = row_of(table, key + 1)

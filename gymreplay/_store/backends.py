@@ -1,4 +1,4 @@
-"""Which kind of column holds each leaf."""
+"""A buffer's storage settings, and the kind of column that they choose for each value."""
 
 import math
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from gymreplay._store.compression import CompressedColumn
 from gymreplay._store.device import DeviceColumn
 from gymreplay._store.disk import FileRegion
 from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
-from gymreplay._store.memory import BatchAllocator, Region, Shelves
+from gymreplay._store.memory import BatchAllocator, Region, RegionAllocator
 from gymreplay._store.memory_budget import Budget
 
 # Smaller matrices of floats are usually recurrent states, which every batch updates.
@@ -39,51 +39,45 @@ class Storage:
                 raise InvalidInput(f"compress=True needs storage='ram', not {self.kind!r}")
             require("zstandard", "zstd")
 
-    def apart(self, layout: Layout) -> tuple[Leaf, ...]:
-        """The fixed leaves that are not packed beside the rows' headers: the last of a record."""
-        return (*layout.small, *layout.large) if self.kind == "device" else layout.large
-
-    def make_column(
-        self, leaf: Leaf, capacity: int | None, allocator: BatchAllocator, shelves: Shelves
-    ) -> Column:
-        if self.kind == "device":
-            return DeviceColumn(leaf.shape, leaf.dtype, self.device, capacity)
-        if self._compresses(leaf.shape):
-            return CompressedColumn(leaf.shape, leaf.dtype, allocator, self.compress is True)
-        return ArrayColumn(leaf.shape, leaf.dtype, allocator, *shelves.place(leaf.nbytes))
-
-    def make_extra(
-        self,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        allocator: BatchAllocator,
-        shelves: Shelves,
-    ) -> MaskedColumn:
-        width = math.prod(shape) * dtype.itemsize
-        is_large = width >= (_FLOAT_IMAGE_BYTES if dtype.kind == "f" else LARGE_LEAF_BYTES)
-        values: ArrayColumn | CompressedColumn
-        if is_large and self._compresses(shape):
-            values = CompressedColumn(shape, dtype, allocator, self.compress is True, has_gaps=True)
-        else:
-            values = ArrayColumn(shape, dtype, allocator, *shelves.place(width))
-        return MaskedColumn(values, ArrayColumn((), np.dtype(bool), allocator, *shelves.place(1)))
-
-    def make_shelves(self) -> Shelves:
-        is_on_disk = self.kind == "disk"
-        return Shelves(FileRegion if is_on_disk else Region, are_shared=is_on_disk)
-
-    def make_region(self, width: int) -> Region:
-        return FileRegion(width) if self.kind == "disk" else Region(width)
-
     def budget(self, layout: Layout) -> Budget | None:
-        """None where a device or a disk has errors of its own."""
+        """None for a device or a disk, which raise their own errors when full."""
         if self.kind != "ram":
             return None
-        compressed = sum(leaf.nbytes for leaf in layout.large if self._compresses(leaf.shape))
+        compressed = sum(leaf.nbytes for leaf in layout.large if self.compresses(leaf.shape))
         size = layout.record.itemsize
-        # At the very best, a block is its key frame. zstd has no such floor.
+        # At best, a block shrinks to its key frame. zstd has no such lower bound.
         return Budget(size - compressed + (compressed // BLOCK) * (self.compress is not True))
 
-    def _compresses(self, shape: tuple[int, ...]) -> bool:
-        """With storage="device", this is asked only of extras, which stay in RAM."""
+    def compresses(self, shape: tuple[int, ...]) -> bool:
+        """With storage="device", this applies only to extras, which stay in RAM."""
         return self.kind != "disk" and bool(self.compress) and len(shape) >= 2
+
+
+class ColumnFactory:
+    """Creates one store's columns."""
+
+    def __init__(self, storage: Storage, allocator: BatchAllocator) -> None:
+        self._storage, self._allocator = storage, allocator
+        self._use_zstd = storage.compress is True
+        self.make_region: type[Region] = FileRegion if storage.kind == "disk" else Region
+        self._regions = RegionAllocator(self.make_region, are_shared=storage.kind == "disk")
+
+    def for_leaf(self, leaf: Leaf, capacity: int | None) -> Column:
+        if self._storage.kind == "device":
+            return DeviceColumn(leaf.shape, leaf.dtype, self._storage.device, capacity)
+        if self._storage.compresses(leaf.shape):
+            return CompressedColumn(leaf.shape, leaf.dtype, self._allocator, self._use_zstd)
+        return self._array(leaf.shape, leaf.dtype)
+
+    def for_extra(self, shape: tuple[int, ...], dtype: np.dtype) -> MaskedColumn:
+        threshold = _FLOAT_IMAGE_BYTES if dtype.kind == "f" else LARGE_LEAF_BYTES
+        values: ArrayColumn | CompressedColumn
+        if math.prod(shape) * dtype.itemsize >= threshold and self._storage.compresses(shape):
+            values = CompressedColumn(shape, dtype, self._allocator, self._use_zstd, has_gaps=True)
+        else:
+            values = self._array(shape, dtype)
+        return MaskedColumn(values, self._array((), np.dtype(bool)))
+
+    def _array(self, shape: tuple[int, ...], dtype: np.dtype) -> ArrayColumn:
+        region, offset = self._regions.allocate(math.prod(shape) * dtype.itemsize)
+        return ArrayColumn(shape, dtype, self._allocator, region, offset)

@@ -1,57 +1,75 @@
-"""Columns hold one leaf or extra for every row. They only write and gather."""
+"""Columns, each of which holds one leaf or extra for every row."""
 
 import copy
+import functools
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from gymreplay._kernels import hot_kernel, inlined
 from gymreplay._kernels.intrinsics import (
     LINE,
+    ROWS_AHEAD,
+    Address,
     copy_ahead,
     copy_bytes,
-    paired_place,
+    copy_small,
+    paired_index,
     prefetch,
     zero_bytes,
 )
 from gymreplay._kernels.parallel import BYTES_A_THREAD, parallel_for
 from gymreplay._store.addressing import BLOCK, BLOCK_BITS
-from gymreplay._store.compression import CompressedColumn
 from gymreplay._store.layout import LARGE_LEAF_BYTES
-from gymreplay._store.memory import BatchAllocator, Region, sparse_bytes
-from gymreplay._store.reservation import ColumnReservation
+from gymreplay._store.memory import BatchAllocator, Region, resident_bytes
 from gymreplay._store.rows import Array, Bools, Ints, objects
 
-_ROWS_AHEAD = 16
-_MOST_BYTES_AHEAD = 256 << 20  # Of an extra, beyond doubling.
+_MAX_HEADROOM_BYTES = 256 << 20  # For an extra, unless doubling gives more.
+
+
+class ColumnReservation(NamedTuple):
+    """What a column must be able to hold after `reserve`."""
+
+    rows: int  # Row numbers stay below this.
+    pool_rows: int  # The pool's size. Growing this far at once avoids growing again.
+    new_blocks: int  # The most blocks whose first row will be written.
+    continued: Ints  # The slots of the partly filled blocks that get more rows.
+    lanes: int  # Lanes in use.
+    frees_pages: bool  # See `Pool.frees_pages`.
 
 
 class Column(Protocol):
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     width: int  # A value's bytes, uncompressed.
 
-    def reserve(self, need: ColumnReservation) -> None:
-        """Take the memory for the next writes. If that fails, the values are as they were."""
+    def reserve(self, wanted: ColumnReservation) -> None:
+        """Allocate memory for the next writes. If that fails, the values are unchanged."""
 
     def write(self, rows: Ints, values: Array) -> None:
         """Store one value for each row. A block's rows are written in order."""
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Any:
-        """A fresh array of shape (*rows.shape, ...), with zeros for negative rows.
+        """A new array or tensor of shape (*rows.shape, ...), with zeros for negative rows.
 
-        `batch_axis` is ignored: with it, this is the first link of a chain of transforms.
+        `batch_axis` is ignored. It lets this method be the first link in a chain of transforms.
         """
 
     def release(self, slots: Ints) -> None:
-        """Forget these blocks."""
+        """Discard the blocks in these slots."""
 
-    def give_back(self, starts: Ints, stops: Ints) -> None:
-        """Nobody will read what these ranges of rows hold now. Each lies in one block."""
+    def free_pages(self, starts: Ints, stops: Ints) -> None:
+        """These ranges of rows, each within one block, are no longer needed."""
 
-    def nbytes(self, filled: Ints) -> int:
-        """The memory held. `filled` has, for each slot ever used, its rows not given back."""
+    def nbytes(self, resident: Ints) -> int:
+        """The memory held. `resident` is the result of `Pool.resident_rows`."""
+
+
+class ClearableColumn(Column, Protocol):
+    def clear(self, slots: Ints) -> None:
+        """Release these blocks, so that their rows read as zeros."""
 
 
 class ArrayColumn:
@@ -60,7 +78,7 @@ class ArrayColumn:
     def __init__(
         self,
         shape: tuple[int, ...],
-        dtype: np.dtype[Any],
+        dtype: np.dtype,
         allocator: BatchAllocator,
         region: Region,
         offset: int = 0,
@@ -71,16 +89,16 @@ class ArrayColumn:
         self.offset = offset
         self._allocator = allocator
 
-    def reserve(self, need: ColumnReservation) -> None:
-        if need.frees_pages and self.width >= LARGE_LEAF_BYTES:
-            self.region.make_sparse()
-        self.region.reserve(need.rows, need.room)
+    def reserve(self, wanted: ColumnReservation) -> None:
+        if wanted.frees_pages and self.width >= LARGE_LEAF_BYTES:
+            self.region.start_freeing_pages()
+        self.region.reserve(wanted.rows, wanted.pool_rows)
 
     def write(self, rows: Ints, values: Array) -> None:
         self.values()[rows] = values
 
     def values(self) -> Array:
-        """The whole column, as a view that is good until it grows."""
+        """The whole column, as a view that is valid until the column grows."""
         data = self.region.data
         own = data[:, self.offset : self.offset + self.width]
         return own.view(self.dtype).reshape(len(data), *self.shape)
@@ -91,57 +109,53 @@ class ArrayColumn:
         if len(out) < 2 * BYTES_A_THREAD:
             _copy_rows(self.region.data, self.offset, width, flat, out)
         else:
-
-            def copy_part(start: int, stop: int) -> None:
-                part = out[start * width :]
-                _copy_rows(self.region.data, self.offset, width, flat[start:stop], part)
-
-            parallel_for(copy_part, len(flat), len(out))
+            copy_rows = functools.partial(_copy_rows, self.region.data, self.offset, width)
+            gather_in_parallel(copy_rows, flat, out)
         return np.ndarray(rows.shape + self.shape, self.dtype, out)
 
     def release(self, slots: Ints) -> None:
-        """The next rows overwrite them."""
-        if self.region.is_sparse:
-            self.give_back(slots * BLOCK, (slots + 1) * BLOCK)
+        """Nothing is erased, since the next rows overwrite them."""
+        if self.region.frees_pages:
+            self.free_pages(slots * BLOCK, (slots + 1) * BLOCK)
 
     def clear(self, slots: Ints) -> None:
-        """Release these blocks, and set them to zero."""
         data, own = self.region.data, slice(self.offset, self.offset + self.width)
         blocks = data[: len(data) // BLOCK * BLOCK]
         blocks.reshape(len(data) // BLOCK, BLOCK, self.region.width)[slots, :, own] = 0
         self.release(slots)
 
-    def give_back(self, starts: Ints, stops: Ints) -> None:
-        if self.region.is_sparse:
+    def free_pages(self, starts: Ints, stops: Ints) -> None:
+        if self.region.frees_pages:
             for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-                self.region.give_back(start, stop)
+                self.region.free_pages(start, stop)
 
-    def nbytes(self, filled: Ints) -> int:
-        if self.region.is_sparse:
-            return sparse_bytes(filled, self.width)
-        return len(filled) * BLOCK * self.width
+    def nbytes(self, resident: Ints) -> int:
+        if self.region.frees_pages:
+            return resident_bytes(resident, self.width)
+        return len(resident) * BLOCK * self.width
 
 
 class MaskedColumn:
     """Numbers that only some rows have. Absent ones are gathered as zeros."""
 
-    def __init__(self, values: ArrayColumn | CompressedColumn, present: ArrayColumn) -> None:
+    def __init__(self, values: ClearableColumn, present: ArrayColumn) -> None:
         self.shape, self.dtype, self.width = values.shape, values.dtype, values.width
         self.values, self._present = values, present
 
-    def reserve(self, need: ColumnReservation) -> None:
-        # The pool's room was chosen for the size of the leaves, and an extra may be far larger.
-        ahead = max(need.rows, _MOST_BYTES_AHEAD // max(self.width, 1))
-        self.values.reserve(need._replace(room=min(need.room, need.rows + ahead)))
-        self._present.reserve(need)
+    def reserve(self, wanted: ColumnReservation) -> None:
+        # The pool's size was chosen for the size of the leaves, and an extra may be far larger.
+        ahead = max(wanted.rows, _MAX_HEADROOM_BYTES // max(self.width, 1))
+        self.values.reserve(wanted._replace(pool_rows=min(wanted.pool_rows, wanted.rows + ahead)))
+        self._present.reserve(wanted)
 
     def write(self, rows: Ints, values: Array) -> None:
-        """In any order."""
+        """The rows may come in any order."""
         self.values.write(rows, values)
         self._present.region.data[rows, self._present.offset] = True
 
     def gather(self, rows: Ints, batch_axis: int = 0) -> Array:
-        return self.values.gather(rows)
+        values: Array = self.values.gather(rows)
+        return values
 
     def present(self, rows: Ints) -> Bools:
         return self._present.gather(rows)
@@ -150,25 +164,25 @@ class MaskedColumn:
         self.values.clear(slots)
         self._present.clear(slots)
 
-    def give_back(self, starts: Ints, stops: Ints) -> None:
-        self.values.give_back(starts, stops)
+    def free_pages(self, starts: Ints, stops: Ints) -> None:
+        self.values.free_pages(starts, stops)
 
-    def nbytes(self, filled: Ints) -> int:
-        return self.values.nbytes(filled) + self._present.nbytes(filled)
+    def nbytes(self, resident: Ints) -> int:
+        return self.values.nbytes(resident) + self._present.nbytes(resident)
 
 
 class ObjectColumn:
     """Text and other plain data. Absent values are gathered as None."""
 
     shape: tuple[int, ...] = ()
-    dtype: np.dtype[Any] = np.dtype(object)
+    dtype: np.dtype = np.dtype(object)
     width = 70  # An estimate: a dict's entry, without the object.
 
     def __init__(self) -> None:
-        self._blocks: dict[int, dict[int, Any]] = {}
-        self._last: Any = None
+        self._blocks: dict[int, dict[int, object]] = {}
+        self._last: object = None
 
-    def reserve(self, need: ColumnReservation) -> None:
+    def reserve(self, wanted: ColumnReservation) -> None:
         """Dicts grow by themselves."""
 
     def write(self, rows: Ints, values: Array) -> None:
@@ -185,69 +199,80 @@ class ObjectColumn:
     def present(self, rows: Ints) -> Bools:
         return np.array([value is not None for value in self._at(rows)], bool).reshape(rows.shape)
 
-    def _at(self, rows: Ints) -> list[Any]:
-        blocks, empty = self._blocks, dict[int, Any]()
+    def _at(self, rows: Ints) -> list[object]:
+        blocks, empty = self._blocks, dict[int, object]()
         return [blocks.get(row >> BLOCK_BITS, empty).get(row) for row in rows.ravel().tolist()]
 
     def release(self, slots: Ints) -> None:
         for slot in slots.tolist():
             self._blocks.pop(slot, None)
 
-    def give_back(self, starts: Ints, stops: Ints) -> None:
-        """They go with their blocks."""
+    def free_pages(self, starts: Ints, stops: Ints) -> None:
+        """Objects are only freed with their blocks."""
 
-    def nbytes(self, filled: Ints) -> int:
+    def nbytes(self, resident: Ints) -> int:
         return self.width * sum(map(len, self._blocks.values()))
+
+
+def gather_in_parallel(copy_rows: Callable[[Ints, Array], None], rows: Ints, out: Array) -> None:
+    """Call `copy_rows` on matching parts of the rows and of the bytes in `out`, on threads."""
+    width = len(out) // len(rows)
+
+    def copy_part(start: int, stop: int) -> None:
+        copy_rows(rows[start:stop], out[start * width : stop * width])
+
+    parallel_for(copy_part, len(rows), len(out))
 
 
 @hot_kernel
 def _copy_rows(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
-    if width < LARGE_LEAF_BYTES:
-        _copy(source, offset, width, rows, out)
-        return
-    start, stride, count = np.int64(source.ctypes.data) + offset, source.shape[1], len(rows)
-    for turn in range(count):
-        place, upcoming = paired_place(turn, count), paired_place(min(turn + 2, count - 1), count)
-        target = np.int64(out.ctypes.data) + place * width
-        if rows[place] < 0:
-            zero_bytes(target, width)
-        else:
-            copy_ahead(target, start + rows[place] * stride, width, start + rows[upcoming] * stride)
-
-
-@inlined
-def _copy(source: Array, offset: int, width: int, rows: Ints, out: Array) -> None:
-    """Small rows. With a width that the compiler knows, a copy is one instruction, not a call."""
-    start, target = np.int64(source.ctypes.data) + offset, np.int64(out.ctypes.data)
+    start, stride = np.int64(source.ctypes.data) + offset, source.shape[1]
+    target = np.int64(out.ctypes.data)
+    # With a width that the compiler knows, a copy is one instruction instead of a call.
     if width == 1:
-        _copy_each(start, source.shape[1], 1, rows, target)
+        _copy_small_rows(start, stride, 1, rows, target)
     elif width == 4:
-        _copy_each(start, source.shape[1], 4, rows, target)
+        _copy_small_rows(start, stride, 4, rows, target)
     elif width == 8:
-        _copy_each(start, source.shape[1], 8, rows, target)
+        _copy_small_rows(start, stride, 8, rows, target)
     elif width == 16:
-        _copy_each(start, source.shape[1], 16, rows, target)
+        _copy_small_rows(start, stride, 16, rows, target)
+    elif width < LARGE_LEAF_BYTES:
+        _copy_small_rows(start, stride, width, rows, target)
     else:
-        _copy_each(start, source.shape[1], width, rows, target)
+        _copy_large_rows(start, stride, width, rows, target)
 
 
 @inlined
-def _copy_each(start: Any, stride: int, width: int, rows: Ints, target: Any) -> None:
-    place, count = 0, len(rows)
-    while place < count:
-        row, end = rows[place], place + 1
+def _copy_large_rows(start: Address, stride: int, width: int, rows: Ints, target: Address) -> None:
+    count = len(rows)
+    for turn in range(count):
+        index, upcoming = paired_index(turn, count), paired_index(min(turn + 2, count - 1), count)
+        if rows[index] < 0:
+            zero_bytes(target + index * width, width)
+        else:
+            source, next_source = start + rows[index] * stride, start + rows[upcoming] * stride
+            copy_ahead(target + index * width, source, width, next_source)
+
+
+@inlined
+def _copy_small_rows(start: Address, stride: int, width: int, rows: Ints, target: Address) -> None:
+    """A run of padding, or of adjacent rows, takes one call."""
+    index, count = 0, len(rows)
+    while index < count:
+        row, end = rows[index], index + 1
         if row < 0:
             while end < count and rows[end] < 0:
                 end += 1
-            zero_bytes(target + place * width, (end - place) * width)
+            zero_bytes(target + index * width, (end - index) * width)
         elif stride == width and end < count and rows[end] == row + 1:
-            while end < count and rows[end] == row + end - place:
+            while end < count and rows[end] == row + end - index:
                 end += 1
-            copy_bytes(target + place * width, start + row * stride, (end - place) * width)
+            copy_bytes(target + index * width, start + row * stride, (end - index) * width)
         else:
-            if place + _ROWS_AHEAD < count:
-                ahead = start + rows[place + _ROWS_AHEAD] * stride
+            if index + ROWS_AHEAD < count:
+                ahead = start + rows[index + ROWS_AHEAD] * stride
                 prefetch(ahead)
                 prefetch(ahead + min(width - 1, LINE))
-            copy_bytes(target + place * width, start + row * stride, width)
-        place = end
+            copy_small(target + index * width, start + row * stride, width)
+        index = end

@@ -1,13 +1,12 @@
 """The columns of extras, which appear when a name is first recorded."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput, NotEnoughMemory
 from gymreplay._store.addressing import BLOCK, BLOCK_BITS, IN_BLOCK
-from gymreplay._store.columns import MaskedColumn, ObjectColumn
+from gymreplay._store.columns import ColumnReservation, MaskedColumn, ObjectColumn
 from gymreplay._store.compression import CompressedColumn
 from gymreplay._store.memory_budget import FIXES
 from gymreplay._store.pool import Pool
@@ -15,7 +14,7 @@ from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Array, Ints, Sparse, objec
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly
 
 SparseColumn = MaskedColumn | ObjectColumn
-MakeExtra = Callable[[tuple[int, ...], np.dtype[Any]], MaskedColumn]
+MakeExtra = Callable[[tuple[int, ...], np.dtype], MaskedColumn]
 
 _CHUNK_BYTES = 4 << 20
 
@@ -25,7 +24,7 @@ PRIORITY = EXTRAS + "priority"
 
 
 class SparseColumns:
-    """One column for each name in `Rows.loose`."""
+    """One column for each name in `Rows.sparse`."""
 
     def __init__(
         self, pool: Pool, make_extra: MakeExtra, check_memory: Callable[[int], None]
@@ -33,8 +32,8 @@ class SparseColumns:
         self.columns: dict[str, SparseColumn] = {}
         self.of_steps: dict[str, SparseColumn] = {}
         self.of_observations: dict[str, SparseColumn] = {}
-        self.width = 0  # Of a row that has every extra.
-        self._images: list[CompressedColumn] = []
+        self.width = 0  # The bytes of a row that has every numeric extra.
+        self._compressed: list[CompressedColumn] = []
         self._pool, self._make_extra = pool, make_extra
         self._check_memory = check_memory
 
@@ -45,13 +44,13 @@ class SparseColumns:
             if column is None or column.dtype != values.dtype or column.shape != values.shape[1:]:
                 return False
             if name in (WEIGHT, PRIORITY):
-                _check_factor(name, values)
+                _check_non_negative(name, values)
         return True
 
     def admit(self, sparse: Mapping[str, Sparse], dry_run: bool = False) -> dict[str, Sparse]:
-        """Make or widen the columns that the values need, and give them in those columns' dtypes.
+        """Create or widen the columns that the values need, and return the values in their dtypes.
 
-        If any value is refused, or there is no room, nothing has changed. No rows may be waiting
+        If a value is refused or memory runs out, nothing has changed. No rows may be waiting
         to be written.
         """
         admitted, changed = {}, {}
@@ -70,7 +69,7 @@ class SparseColumns:
             raise NotEnoughMemory(f"there is no memory for a column of extras; {FIXES}") from error
         if changed:
             self.set_columns(self.columns | changed)
-        elif admitted and self._images:
+        elif admitted and self._compressed:
             self._pool.rows_reserved = 0  # An update may use up reserved blocks.
         return admitted
 
@@ -82,19 +81,21 @@ class SparseColumns:
             of_steps=_named(columns, EXTRAS),
             of_observations=_named(columns, OBS_EXTRAS),
             width=sum(column.width for column in numeric),
-            _images=[each.values for each in numeric if isinstance(each.values, CompressedColumn)],
+            _compressed=[
+                each.values for each in numeric if isinstance(each.values, CompressedColumn)
+            ],
         )
 
     def seal_full_blocks(self, rows: Ints) -> None:
-        """These rows were appended. An extra cannot tell, since its last one may be absent."""
-        for column in self._images:
+        """Compress the blocks that these rows fill. Columns cannot tell: rows may lack values."""
+        for column in self._compressed:
             for row in rows[(rows >= 0) & (rows & IN_BLOCK == IN_BLOCK)].tolist():
                 column.seal(row >> BLOCK_BITS)
 
-    def _check_name(self, name: str, beside: Mapping[str, Sparse]) -> None:
+    def _check_name(self, name: str, incoming: Mapping[str, Sparse]) -> None:
         kind, _, short = name.partition("/")
-        twin = {EXTRAS: OBS_EXTRAS, OBS_EXTRAS: EXTRAS}.get(kind + "/")
-        if twin and (twin + short in self.columns or twin + short in beside):
+        other = {EXTRAS: OBS_EXTRAS, OBS_EXTRAS: EXTRAS}.get(kind + "/")
+        if other and (other + short in self.columns or other + short in incoming):
             raise InvalidInput(
                 f"the extra {short!r} is recorded both for steps and for observations; rename one"
             )
@@ -103,7 +104,7 @@ class SparseColumns:
         """The values in the dtype that their column has, or must get."""
         column = self.columns.get(name)
         if name in (WEIGHT, PRIORITY):
-            _check_factor(name, values)
+            _check_non_negative(name, values)
         if column is None:
             return values
         if isinstance(column, ObjectColumn):
@@ -114,17 +115,14 @@ class SparseColumns:
                 f"{name} holds numbers of shape {column.shape}, but got {given}; "
                 "keep one shape for each name, or name it in the recorder's ragged_keys"
             )
-        is_same_kind = NUMERIC_KINDS.index(values.dtype.kind) <= NUMERIC_KINDS.index(
-            column.dtype.kind
-        )
-        if is_same_kind and (cast := cast_exactly(values, column.dtype)) is not None:
+        rank = NUMERIC_KINDS.index
+        is_narrower_kind = rank(values.dtype.kind) <= rank(column.dtype.kind)
+        if is_narrower_kind and (cast := cast_exactly(values, column.dtype)) is not None:
             return cast
         # An info that is 1 at first and 2.7 later must not be rounded.
         dtype = np.promote_types(column.dtype, values.dtype)
-        cast, held = (
-            cast_exactly(values, dtype),
-            self._held(column) if dtype != column.dtype else (),
-        )
+        cast = cast_exactly(values, dtype)
+        held = self._held(column) if dtype != column.dtype else ()
         if cast is None or any(cast_exactly(own, dtype) is None for _, own in held):
             raise InvalidInput(
                 f"{name} holds {column.dtype}, and no dtype holds both that and these "
@@ -133,18 +131,21 @@ class SparseColumns:
         return cast
 
     def _column_for(self, narrower: SparseColumn | None, values: Array) -> SparseColumn:
-        """A new column for such values, with those of the one that it replaces."""
+        """A new column for these values, filled from the narrower one that it replaces."""
         if values.dtype.hasobject:
             return ObjectColumn()
         if narrower is not None:
-            held_bytes = narrower.nbytes(self._pool.filled())
+            held_bytes = narrower.nbytes(self._pool.resident_rows())
             self._check_memory(held_bytes * values.dtype.itemsize // narrower.dtype.itemsize)
         column = self._make_extra(values.shape[1:], values.dtype)
-        column.reserve(self._pool.present_need())
+        pool, no_slots = self._pool, np.zeros(0, np.int64)
+        used = max(pool.used_rows, BLOCK)
+        allocated = max(pool.allocated_rows, used)
+        column.reserve(ColumnReservation(used, allocated, 0, no_slots, 1, pool.frees_pages))
         for rows, held in self._held(narrower) if isinstance(narrower, MaskedColumn) else ():
             column.write(rows, held.astype(values.dtype))
             if isinstance(column.values, CompressedColumn):
-                for slot in self._pool.full_slots(np.unique(rows >> BLOCK_BITS)).tolist():
+                for slot in pool.full_slots(np.unique(rows >> BLOCK_BITS)).tolist():
                     column.values.seal(slot)
         return column
 
@@ -154,7 +155,7 @@ class SparseColumns:
         used = self._pool.used_rows
         for start in range(0, used, size):
             rows = np.arange(start, min(start + size, used), dtype=np.int64)
-            rows = rows[column.present(rows) & self._pool.is_in_memory(rows)]
+            rows = rows[column.present(rows) & self._pool.is_resident(rows)]
             if len(rows):
                 yield Sparse(rows, column.gather(rows))
 
@@ -164,7 +165,7 @@ def _named(columns: Mapping[str, SparseColumn], prefix: str) -> dict[str, Sparse
     return {name.removeprefix(prefix): columns[name] for name in names}
 
 
-def _check_factor(name: str, values: Array) -> None:
+def _check_non_negative(name: str, values: Array) -> None:
     is_scalar = not values.dtype.hasobject and values.ndim == 1
     if not is_scalar or not ((values >= 0) & np.isfinite(values)).all():
         raise InvalidInput(

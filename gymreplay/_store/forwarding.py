@@ -1,4 +1,4 @@
-"""A store that keeps nothing, for rows that are held somewhere else."""
+"""A store that holds no rows, and forwards them to another process."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ from gymreplay._store.store import Commit, Store
 
 
 class ForwardingStore(Store):
-    """Checks and stages rows as any store does, and commits them only to its sink.
+    """Checks and stages rows like any store, but a commit only passes them to the sink.
 
     It runs no kernel, so a process that only records this way never loads numba.
     """
@@ -20,7 +20,7 @@ class ForwardingStore(Store):
         self.sink = sink
 
     def _finish(self, commit: Commit) -> None:
-        self.unfinished, self._unsent = None, [*self._unsent, commit.source]
+        self._unfinished, self._unsent = None, [*self._unsent, commit.source]
 
     def _reserve(self, rows: Rows) -> None:
-        """Nothing is kept."""
+        """No memory is needed."""

@@ -2,28 +2,26 @@
 
 Decoding is a copy from the cache and a few stores, so it is no slower than reading raw frames from
 memory. An encoded block is, in order: the key frame; BLOCK + 1 int64 counts of the patches before
-each row; and the patches, each an 8-byte word and its place in the frame. It never leaves memory.
+each row; and the patches, each an 8-byte word and its index in the frame. It never leaves memory.
 """
-
-from typing import Any
 
 import numpy as np
 
 from gymreplay._kernels import inlined, kernel
-from gymreplay._kernels.intrinsics import LINE, copy_bytes, load_word, prefetch, store_word
+from gymreplay._kernels.intrinsics import LINE, Address, copy_bytes, load_word, prefetch, store_word
 from gymreplay._store.addressing import BLOCK
 from gymreplay._store.rows import Array, Ints
 
 _WORD = 8
 
 
-def encode(frames: Array, most_bytes: float) -> Array | None:
+def encode(frames: Array, max_bytes: float) -> Array | None:
     """A (BLOCK, width) block of bytes, encoded; or None if that would be larger than allowed."""
     width = frames.shape[1]
     key, votes = np.zeros((2, width // _WORD), np.int64)
     patches = _choose_key_frame(frames, key, votes) + (BLOCK if width % _WORD else 0)
     size = _patches_start(width) + patches * _patch_size(width) + _WORD
-    if size > most_bytes:
+    if size > max_bytes:
         return None
     encoded = np.empty(size, np.uint8)
     _write_patches(frames, key, encoded)
@@ -31,26 +29,26 @@ def encode(frames: Array, most_bytes: float) -> Array | None:
 
 
 @inlined
-def apply(target: Any, encoded: Any, width: int, row: Any) -> None:
+def apply(target: Address, encoded: Address, width: int, row: int) -> None:
     """Turn a copy of the key frame, at the address `target`, into one row of the block."""
     size = _patch_size(width)
-    place_mask = (1 << 8 * (size - _WORD)) - 1
+    index_mask = (1 << 8 * (size - _WORD)) - 1
     for patch in range(
         _first_patch(encoded, width, row), _first_patch(encoded, width, row + 1), size
     ):
-        place = load_word(patch + _WORD) & place_mask
-        store_word(target + min(place * _WORD, width - _WORD), load_word(patch))
+        index = load_word(patch + _WORD) & index_mask
+        store_word(target + min(index * _WORD, width - _WORD), load_word(patch))
 
 
 @inlined
-def prefetch_row(encoded: Any, width: int, row: Any) -> None:
+def prefetch_row(encoded: Address, width: int, row: int) -> None:
     start, stop = _first_patch(encoded, width, row), _first_patch(encoded, width, row + 1)
     for address in range(start, min(stop, start + 8 * LINE), LINE):
         prefetch(address)
 
 
 @inlined
-def _first_patch(encoded: Any, width: int, row: Any) -> Any:
+def _first_patch(encoded: Address, width: int, row: int) -> Address:
     """The address of a row's patches."""
     before = load_word(encoded + width + row * _WORD)
     return encoded + _patches_start(width) + before * _patch_size(width)
@@ -68,18 +66,18 @@ def _patch_size(width: int) -> int:
 
 @kernel
 def _choose_key_frame(frames: Array, key: Ints, votes: Ints) -> int:
-    """Each word's majority over the block, which is the background. Gives the patches left."""
+    """Set `key` to each word's majority value, the background. Returns the number of patches."""
     start, width = np.int64(frames.ctypes.data), frames.shape[1]
     for row in range(BLOCK):
-        for place in range(len(key)):
-            word = load_word(start + row * width + place * _WORD)
-            leader = word if votes[place] == 0 else key[place]
-            key[place] = leader
-            votes[place] += 1 if word == leader else -1
+        for index in range(len(key)):
+            word = load_word(start + row * width + index * _WORD)
+            leader = word if votes[index] == 0 else key[index]
+            key[index] = leader
+            votes[index] += 1 if word == leader else -1
     patches = 0
     for row in range(BLOCK):
-        for place in range(len(key)):
-            patches += load_word(start + row * width + place * _WORD) != key[place]
+        for index in range(len(key)):
+            patches += load_word(start + row * width + index * _WORD) != key[index]
     return patches
 
 
@@ -90,19 +88,19 @@ def _write_patches(frames: Array, key: Ints, encoded: Array) -> None:
     copy_bytes(target, np.int64(key.ctypes.data), len(key) * _WORD)
     for row in range(BLOCK):
         store_word(target + width + row * _WORD, count)
-        for place in range(len(key)):
-            word = load_word(start + row * width + place * _WORD)
-            if word != key[place]:
-                count = _write_patch(target, width, count, word, place)
-        if width % _WORD:  # A ragged end is always patched, by a word that overlaps the last.
+        for index in range(len(key)):
+            word = load_word(start + row * width + index * _WORD)
+            if word != key[index]:
+                count = _write_patch(target, width, count, word, index)
+        if width % _WORD:  # Trailing bytes are always patched, by a word that overlaps the last.
             word = load_word(start + (row + 1) * width - _WORD)
             count = _write_patch(target, width, count, word, len(key))
     store_word(target + width + BLOCK * _WORD, count)
 
 
 @inlined
-def _write_patch(encoded: Any, width: int, count: int, word: Any, place: int) -> int:
+def _write_patch(encoded: Address, width: int, count: int, word: int, index: int) -> int:
     patch = encoded + _patches_start(width) + count * _patch_size(width)
     store_word(patch, word)
-    store_word(patch + _WORD, place)  # The next patch overwrites the bytes that are spare.
+    store_word(patch + _WORD, index)  # The next patch overwrites the unused bytes.
     return count + 1

@@ -1,4 +1,4 @@
-"""How the values of Gymnasium spaces map to flat, named leaves, and those to a row's bytes."""
+"""Flattens Gymnasium spaces into named leaves, and lays those out in a row's bytes."""
 
 import copy
 import math
@@ -28,7 +28,7 @@ class Leaf:
     name: str
     path: Path
     shape: tuple[int, ...]
-    dtype: np.dtype[Any]
+    dtype: np.dtype
     space: Space = field(compare=False)
 
     @property
@@ -53,15 +53,15 @@ class Tree:
         self.is_leaf = not isinstance(space, spaces.Dict | spaces.Tuple)
 
     def flatten(self, value: Any) -> list[Any]:
-        """The leaves' values, of one value or of a batch. Only the structure is checked."""
+        """Split one value, or a batch, into its leaves' values. Only the structure is checked."""
         return [value] if self.is_leaf else list(_parts(self.root, self.space, value))
 
     def unflatten(self, values: Sequence[Any]) -> Any:
-        """The dicts and tuples of the space, around one value for each leaf."""
+        """Build the space's dicts and tuples from one value for each leaf."""
         return values[0] if self.is_leaf else _assemble(self.space, iter(values), dict, tuple)
 
     def with_spaces(self, change: Callable[[Leaf], Space]) -> Space:
-        """The space with each leaf's own replaced."""
+        """The same structure, with each leaf's space replaced by `change(leaf)`."""
         changed = (change(leaf) for leaf in self.leaves)
         result: Space = _assemble(self.space, changed, spaces.Dict, spaces.Tuple)
         return result
@@ -87,12 +87,12 @@ class Layout:
         self.record = np.dtype([*HEADER, *fields])
 
     def offset(self, leaf: Leaf) -> int:
-        """Where a fixed leaf's bytes start in a record."""
+        """Where a fixed-size leaf's bytes start in a record."""
         assert self.record.fields is not None
         return self.record.fields[leaf.name][1]
 
     def difference(self, other: "Layout") -> str | None:
-        """What keeps `other`'s values from being stored here, in words."""
+        """Why `other`'s values cannot be stored in this layout, or None if they can."""
         ours, theirs = ({leaf.name: leaf for leaf in side.leaves} for side in (self, other))
         for name in [*theirs, *ours]:
             held, given = ours.get(name), theirs.get(name)
@@ -100,7 +100,7 @@ class Layout:
                 return f"the buffer holds {', '.join(ours)}, but this has {', '.join(theirs)}"
             if held != given:
                 return f"the buffer holds {held}, but this has {given}"
-            if self.declared and other.declared and not _is_alike(held.space, given.space):
+            if self.declared and other.declared and not _is_equivalent(held.space, given.space):
                 return f"the buffer's {name} is {held.space}, but this one is {given.space}"
         if list(ours) != list(theirs):
             return f"the buffer's keys are in the order {', '.join(ours)}, not {', '.join(theirs)}"
@@ -121,16 +121,16 @@ def _inner_spaces(space: Any) -> list[Space]:
     return list(space.spaces)
 
 
-def _is_alike(one: Space, other: Space) -> bool:
-    """Equal, but for byte order and the classes of text spaces, which a dataset does not keep."""
+def _is_equivalent(one: Space, other: Space) -> bool:
+    """Equal, ignoring byte order and the classes of text spaces, which a dataset does not keep."""
     if is_text(one) or is_text(other):
         return is_text(one) and is_text(other)
     if isinstance(one, spaces.OneOf) and isinstance(other, spaces.OneOf):
-        return len(one) == len(other) and all(map(_is_alike, one.spaces, other.spaces))
+        return len(one) == len(other) and all(map(_is_equivalent, one.spaces, other.spaces))
     return bool(_in_native_order(one) == _in_native_order(other))
 
 
-def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def _native(dtype: np.dtype) -> np.dtype:
     """Values are stored in the machine's byte order, the only one that torch and Arrow take."""
     return dtype if dtype.isnative else np.dtype(dtype.type)
 
@@ -186,7 +186,7 @@ def _parts(name: str, space: Space, value: Any) -> Iterator[Any]:
         yield from _parts(child_name, child, value[key])
 
 
-def _assemble(space: Space, values: Iterator[Any], as_dict: Any, as_tuple: Any) -> Any:
+def _assemble(space: Space, values: Iterator[Any], as_dict: type, as_tuple: type) -> Any:
     if isinstance(space, spaces.Dict):
         return as_dict(
             [(key, _assemble(child, values, as_dict, as_tuple)) for key, child in space.items()]

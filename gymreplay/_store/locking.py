@@ -1,4 +1,4 @@
-"""The lock of a store, and the one rule for calls that interrupt each other.
+"""A store's lock, and what happens when a signal handler or a fork interrupts a call.
 
 Python runs a signal handler on the main thread, between two lines of whatever that thread is doing.
 So a handler can call a buffer in the middle of another call, and a lock cannot make it wait.
@@ -22,7 +22,7 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from gymreplay._errors import GymReplayError
 from gymreplay._kernels.jit import compile_lock
@@ -41,25 +41,35 @@ class BufferBusy(GymReplayError, RuntimeError):
         )
 
 
-class Guarded(ABC):
+class LockedStore(ABC):
+    """The locking part of `Store`."""
+
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._state = _IDLE  # Of the thread that has the lock.
+        self._state = _IDLE  # What the thread that holds the lock is doing.
         self._deferred: list[Callable[[], None]] = []
         self._check_read: Callable[[], None] | None = None  # Raises if a read cannot be trusted.
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _OF_A_PROCESS}
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        Guarded.__init__(self)
+    def __setstate__(self, state: dict[str, object]) -> None:
+        LockedStore.__init__(self)
         vars(self).update(state)
 
     @abstractmethod
     def _commit(self) -> None:
         """Write the staged rows."""
 
-    def read(self, call: Callable[..., Result], *arguments: Any) -> Result:
+    @abstractmethod
+    def commit_in_background(self) -> None:
+        """Called before a fork."""
+
+    @abstractmethod
+    def become_copy(self) -> None:
+        """Called in the child after a fork."""
+
+    def read(self, call: Callable[..., Result], *arguments: object) -> Result:
         """Commit, then call a function that leaves the rows as they are."""
         with self.lock:
             if self._state == _CHANGING:
@@ -82,26 +92,26 @@ class Guarded(ABC):
                     self._check_read()
             return result
 
-    def peek(self, call: Callable[..., Result], *arguments: Any) -> Result:
-        """As `read`, for a function that only reads counters, and so works during a change too."""
+    def peek(self, call: Callable[..., Result], *arguments: object) -> Result:
+        """Like `read`, for a function that only reads counters. It also works during a change."""
         return call(*arguments) if self.is_interrupted else self.read(call, *arguments)
 
-    def change(self, call: Callable[..., Result], *arguments: Any) -> Result:
+    def change(self, call: Callable[..., Result], *arguments: object) -> Result:
         """Commit, then call a function that needs the store to itself."""
         if self.is_interrupted:
             raise BufferBusy
         result: Result = self.read(self._change, call, arguments)
         return result
 
-    def change_soon(self, call: Callable[..., object], *arguments: Any) -> None:
-        """As `change`, but deferred if it has interrupted another call."""
+    def change_soon(self, call: Callable[..., object], *arguments: object) -> None:
+        """Like `change`, but deferred if it has interrupted another call."""
         if self._state and self.has_lock:
             self.defer(self.change_soon, call, *arguments)
         else:
             self.read(self._change, call, arguments)
 
     def persist(self, call: Callable[[], object]) -> None:
-        """As `change_soon`, for a call that writes to disk: it runs even if the commit fails."""
+        """Like `change_soon`, for a call that writes to disk: it runs even if the commit fails."""
         if self.is_interrupted:
             self.defer(self.persist, call)
             return
@@ -110,7 +120,7 @@ class Guarded(ABC):
         finally:
             self.change(call)
 
-    def defer(self, call: Callable[..., None], *arguments: Any) -> None:
+    def defer(self, call: Callable[..., None], *arguments: object) -> None:
         """Call a function when the call that this thread has interrupted ends."""
         self._deferred.append(functools.partial(call, *arguments))
 
@@ -126,18 +136,15 @@ class Guarded(ABC):
     @property
     def must_defer(self) -> bool:
         """Whether this thread has interrupted a change, or has deferred one."""
-        state = self._own_state()
+        state = self._state if self.has_lock else _IDLE
         return state == _CHANGING or (state == _READING and bool(self._deferred))
 
     @property
     def has_lock(self) -> bool:
-        """Whether this thread has it. threading.Condition asks in the same way."""
+        """Whether this thread holds the lock. threading.Condition uses the same method."""
         return bool(self.lock._is_owned())  # type: ignore[attr-defined]
 
-    def _own_state(self) -> int:
-        return self._state if self.has_lock else _IDLE
-
-    def _change(self, call: Callable[..., Result], arguments: tuple[Any, ...]) -> Result:
+    def _change(self, call: Callable[..., Result], arguments: tuple[object, ...]) -> Result:
         self._state = _CHANGING
         return call(*arguments)
 
@@ -147,29 +154,18 @@ class Guarded(ABC):
                 stack.callback(self._deferred.pop())
 
 
-_OF_A_PROCESS = ("lock", "_state", "_deferred", "_check_read")
+_NOT_PICKLED = ("lock", "_state", "_deferred", "_check_read")
 
 
 def _nothing() -> None:
     pass
 
 
-class Forked(Protocol):
-    lock: threading.RLock
-
-    @property
-    def has_lock(self) -> bool: ...
-
-    def commit_in_background(self) -> None: ...
-
-    def become_copy(self) -> None: ...
-
-
-_stores: weakref.WeakSet[Forked] = weakref.WeakSet()
+_stores: weakref.WeakSet[LockedStore] = weakref.WeakSet()
 _held = threading.local()
 
 
-def register(store: Forked) -> None:
+def register(store: LockedStore) -> None:
     _stores.add(store)
 
 
@@ -181,7 +177,7 @@ def is_inside_a_store() -> bool:
 def _before() -> None:
     """A fork waits until no other thread is inside a store, and commits.
 
-    Otherwise the child could start with half a commit, and a lock that nobody will free.
+    Otherwise the child could start with half a commit, and a lock that is never released.
     """
     _held.locks = locks = contextlib.ExitStack()
     for store in sorted(_stores, key=id):  # The order in which `extend` takes two.

@@ -13,11 +13,11 @@ from gymreplay._store.memory_budget import address_limits, map_within_limits
 from gymreplay._store.rows import Array, Ints
 
 _HUGE_PAGES_FROM = 16 << 20  # Below this, rounding up to 2 MB pages would waste too much.
-_RECYCLE_FROM = 128 << 10  # From here on malloc hands out fresh pages, which fault when touched.
+_RECYCLE_FROM = 128 << 10  # From this size malloc returns new pages, which fault when touched.
 _MOST_RECYCLED = 16
-_UNSHARED = 32
+_UNSHARED_COLUMNS = 32  # Columns that get a file each.
 _SLAB_BYTES = 1 << 20
-CAN_GIVE_BACK = sys.platform == "linux"  # Whether single pages can go back to the system.
+CAN_FREE_PAGES = sys.platform == "linux"  # Whether single pages can be returned to the system.
 
 
 class Region:
@@ -26,18 +26,18 @@ class Region:
     def __init__(self, width: int, huge_pages_from: int = _HUGE_PAGES_FROM) -> None:
         self.width = width
         self.data: Array = np.zeros((0, width), np.uint8)
-        self.is_sparse = False
+        self.frees_pages = False
         self._huge_pages_from = huge_pages_from
         self._pages: mmap.mmap | None = None
         self._rows = 0
 
-    def reserve(self, rows: int, room: int) -> None:
-        """Make room for `rows`, and for as many more, up to `room`, as can be had."""
+    def reserve(self, rows: int, preferred: int) -> None:
+        """Grow to at least `rows`, and up to `preferred` if memory allows."""
         if rows > self._rows:
-            grow_amply(self.grow, rows, room)
+            grow_with_headroom(self.grow, rows, preferred)
 
     def grow(self, rows: int) -> None:
-        """Make room for `rows`. Views of the old `data` must not be used again."""
+        """Grow to `rows`. Views of the old `data` must not be used again."""
         if rows <= self._rows:
             return
         try:
@@ -59,19 +59,19 @@ class Region:
             pages = _map(size)
         else:
             pages = map_within_limits(lambda: _enlarged(old, size), size - len(old))
-        if self.is_sparse:
+        if self.frees_pages:
             _advise(pages, "MADV_NOHUGEPAGE")
         elif size >= self._huge_pages_from:
             _advise(pages, "MADV_HUGEPAGE")  # Random reads miss the TLB far less with them.
         return pages
 
-    def make_sparse(self) -> None:
-        """Most rows will be empty, so do not take huge pages for the few that are written."""
-        if not self.is_sparse and self._pages is not None:
+    def start_freeing_pages(self) -> None:
+        """Most rows will be empty, so avoid huge pages for the few that are written."""
+        if not self.frees_pages and self._pages is not None:
             _advise(self._pages, "MADV_NOHUGEPAGE")
-        self.is_sparse = True
+        self.frees_pages = True
 
-    def give_back(self, start: int, stop: int) -> None:
+    def free_pages(self, start: int, stop: int) -> None:
         """Free the pages that lie wholly in these rows. They then read as zeros."""
         first = start * self.width + -start * self.width % mmap.PAGESIZE
         size = (stop * self.width - first) // mmap.PAGESIZE * mmap.PAGESIZE
@@ -82,21 +82,21 @@ class Region:
                 pass
 
 
-def sparse_bytes(filled: Ints, width: int) -> int:
-    """Of blocks that hold only the pages of so many rows. The pages at both ends are half used."""
-    return int(filled.sum()) * width + int(np.count_nonzero(filled)) * mmap.PAGESIZE
+def resident_bytes(resident: Ints, width: int) -> int:
+    """The size of blocks with these counts of resident rows. Both end pages are half used."""
+    return int(resident.sum()) * width + int(np.count_nonzero(resident)) * mmap.PAGESIZE
 
 
-def grow_amply(grow: Callable[[int], None], needed: int, ample: int) -> None:
-    """Grow to `ample` if that can be had, else to less, down to what is `needed`."""
-    spare = ample - needed
-    if address_limits():  # What one array takes in advance, another would lack.
-        spare = min(spare, needed // 16)
-    while spare > 0:
+def grow_with_headroom(grow: Callable[[int], None], needed: int, preferred: int) -> None:
+    """Grow to `preferred` if possible, otherwise to less, down to `needed`."""
+    headroom = preferred - needed
+    if address_limits():  # One array's headroom would use addresses that another needs.
+        headroom = min(headroom, needed // 16)
+    while headroom > 0:
         try:
-            return grow(needed + spare)
+            return grow(needed + headroom)
         except (MemoryError, DatasetError):
-            spare //= 8
+            headroom //= 8
     return grow(needed)
 
 
@@ -129,8 +129,8 @@ def _advise(pages: mmap.mmap, advice: str) -> None:
             pages.madvise(getattr(mmap, advice))
 
 
-class Shelves:
-    """Gives each column a place: a region, and an offset in its rows.
+class RegionAllocator:
+    """Assigns each column a region, and an offset in its rows.
 
     Every file takes two descriptors. So where regions are files, columns after the first few share
     ever wider ones, of which about a quarter at most is unused.
@@ -141,13 +141,15 @@ class Shelves:
         self._unused: dict[Region, int] = {}  # Bytes at the end of each row.
         self._columns = self._total_width = 0
 
-    def place(self, width: int) -> tuple[Region, int]:
+    def allocate(self, width: int) -> tuple[Region, int]:
         if not self._are_shared:
             return self._make_region(width), 0
-        region = next((shelf for shelf, left in self._unused.items() if left >= width), None)
+        region = next((each for each, left in self._unused.items() if left >= width), None)
         if region is None:
-            ample = min(width * (self._columns // 4), self._total_width // 4)
-            region = self._make_region(max(width, ample) if self._columns >= _UNSHARED else width)
+            preferred = min(width * (self._columns // 4), self._total_width // 4)
+            region = self._make_region(
+                max(width, preferred) if self._columns >= _UNSHARED_COLUMNS else width
+            )
         left = self._unused.pop(region, region.width)
         if left > width:
             self._unused[region] = left - width
@@ -156,30 +158,30 @@ class Shelves:
         return region, region.width - left
 
 
-class Slabs:
-    """Packs small arrays that live long into pages of their own, freed with their last array.
+class SlabAllocator:
+    """Packs small, long-lived arrays into separate pages, which are freed with their last array.
 
-    On the heap they would lie between large passing arrays, whose room could then never go back to
+    On the heap they would lie between large temporary arrays, whose memory could then not return to
     the system: loading a dataset took twice the buffer's memory that way.
     """
 
     def __init__(self) -> None:
-        self._room: Array = np.zeros(0, np.uint8)
+        self._free: Array = np.zeros(0, np.uint8)
 
     def keep(self, data: Array) -> Array:
         """A copy of these bytes."""
         size = len(data)
-        if size > len(self._room):
-            self._room = np.frombuffer(_map(max(_SLAB_BYTES, 8 * size)), np.uint8)
-        kept, self._room = self._room[:size], self._room[size + -size % 64 :]
+        if size > len(self._free):
+            self._free = np.frombuffer(_map(max(_SLAB_BYTES, 8 * size)), np.uint8)
+        kept, self._free = self._free[:size], self._free[size + -size % 64 :]
         kept[:] = data
         return kept
 
 
 class BatchAllocator:
-    """Hands out bytes for batches, and reuses those that nobody refers to any more.
+    """Allocates bytes for batches, and reuses arrays that are no longer referenced.
 
-    Faulting in fresh pages costs more than filling them. Every view of an array, and every tensor
+    Faulting in new pages costs more than filling them. Every view of an array, and every tensor
     made from one, holds a reference to it, so a batch that is still in use is never touched.
     """
 
@@ -195,18 +197,18 @@ class BatchAllocator:
         if size < _RECYCLE_FROM:
             return np.empty(size, np.uint8)
         with self._lock:
-            arrays, misfit = self._arrays, None
-            for place in range(len(arrays)):
-                if _references(arrays, place) == self._unused:
-                    if size <= len(arrays[place]) <= 2 * size:
-                        return arrays[place][:size]
-                    if len(arrays[place]) < size or misfit is None:
-                        misfit = place
-            if len(arrays) == _MOST_RECYCLED or (misfit is not None and size > 64 << 20):
-                del arrays[misfit or 0]
+            arrays, wrong_size = self._arrays, None
+            for index in range(len(arrays)):
+                if _references(arrays, index) == self._unused:
+                    if size <= len(arrays[index]) <= 2 * size:
+                        return arrays[index][:size]
+                    if len(arrays[index]) < size or wrong_size is None:
+                        wrong_size = index
+            if len(arrays) == _MOST_RECYCLED or (wrong_size is not None and size > 64 << 20):
+                del arrays[wrong_size or 0]
             arrays.append(np.empty(size, np.uint8))
             return arrays[-1][:size]
 
 
-def _references(arrays: list[Array], place: int) -> int:
-    return sys.getrefcount(arrays[place])
+def _references(arrays: list[Array], index: int) -> int:
+    return sys.getrefcount(arrays[index])

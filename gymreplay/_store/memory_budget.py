@@ -1,4 +1,4 @@
-"""Stops a store that outgrows the memory with an error, before the system ends the process."""
+"""Raises an error when a store outgrows the memory, before the system kills the process."""
 
 import contextlib
 import math
@@ -18,35 +18,35 @@ _SHARE = 0.9  # The rest is for batches, and for whatever else the program does.
 # on addresses also count libraries, threads' stacks and what allocators reserve.
 _MEMORY_TO_SAVE = 160e6
 _ADDRESSES_TO_SAVE = {"VmData": 256e6, "VmSize": 448e6}
-# Times what buffers have taken, so that a tight limit still allows a small one.
-_MOST_KEPT_BACK = {"VmData": 3, "VmSize": 7}
+# Caps those reserves at a multiple of the buffers' size, so that a tight limit allows a small one.
+_MAX_RESERVE_RATIO = {"VmData": 3, "VmSize": 7}
 NEVER_FILLS = "the buffer can never fill"
 FIXES = "give a lower capacity, or use storage='disk'"
 
 _STILL_USABLE = "It still holds its steps, and can be sampled and saved"
 
-_mapped: list[weakref.ref[mmap.mmap]] = []  # Under a limit on addresses.
+_mapped: list[weakref.ref[mmap.mmap]] = []  # Tracked only under an address limit.
 
 
 class Budget:
-    """`least` is a row's bytes if it compresses as well as it can."""
+    """The bytes that a store may use. `min_row_bytes` is a row's size at the best compression."""
 
-    def __init__(self, least: int) -> None:
+    def __init__(self, min_row_bytes: int) -> None:
         left = memory_left()
         self.nbytes = min(_SHARE * left, max(left - _MEMORY_TO_SAVE, 0.75 * left))
         for used in address_limits():
-            least_share = left / (1 + _MOST_KEPT_BACK[used])
+            least_share = left / (1 + _MAX_RESERVE_RATIO[used])
             self.nbytes = min(self.nbytes, max(left - _ADDRESSES_TO_SAVE[used], least_share))
-        self._least = least
-        self._allowed = 0.0
+        self._row_bytes = min_row_bytes
+        self._allowed = 0.0  # Bytes that are known to fit, without measuring again.
 
     def shortfall(self, steps: int | None) -> str | None:
-        """If so many steps cannot fit, however well they compress: that, in words."""
-        if steps is None or steps * self._least <= self.nbytes:
+        """A message if this many steps cannot fit at any compression; otherwise None."""
+        if steps is None or steps * self._row_bytes <= self.nbytes:
             return None
         return (
-            f"{steps:,} steps need at least {steps * self._least / 1e9:,.1f} GB, and this process "
-            f"has room for {self.nbytes / 1e9:,.1f} GB"
+            f"{steps:,} steps need at least {steps * self._row_bytes / 1e9:,.1f} GB, and this "
+            f"process has room for {self.nbytes / 1e9:,.1f} GB"
         )
 
     def warn_of(self, capacity: int | None) -> None:
@@ -55,16 +55,16 @@ class Budget:
             warnings.warn(f"{NEVER_FILLS}: {shortfall}; {FIXES}", stacklevel=1)
 
     def check(self, wanted: int, measure: Callable[[], tuple[int, int]]) -> None:
-        """Raise unless `wanted` more bytes fit. `measure` gives those held, and those to save them.
+        """Raise unless `wanted` more bytes fit. `measure` returns the bytes held and to save.
 
-        Measuring takes long, so it waits until new rows could have used half of the room.
+        Measuring is slow, so it waits until new rows could have used half of what was left.
         """
         if wanted > self._allowed:
             held, to_save = measure()
             if (left := self.nbytes - held - to_save - wanted) < 0:
                 raise NotEnoughMemory(
-                    f"the buffer has grown to {_amount(held)}, and {_amount(wanted)} more would "
-                    f"pass what this process may use. {_STILL_USABLE}; {FIXES}"
+                    f"the buffer has grown to {_size_text(held)}, and {_size_text(wanted)} more "
+                    f"would pass what this process may use. {_STILL_USABLE}; {FIXES}"
                 )
             self._allowed = wanted + left / 2
         self._allowed -= wanted
@@ -77,13 +77,14 @@ class Budget:
 
 
 def memory_left() -> float:
-    """The most bytes that this process could still take, were it alone. Infinite if unknown."""
+    """The most bytes that this process could still use, ignoring others. Infinite if unknown."""
     if sys.platform != "linux":  # macOS and Windows swap for as long as there is disk.
         return math.inf
-    own, machine = _kilobytes("/proc/self/status"), _kilobytes("/proc/meminfo")
-    limits = [machine.get("MemTotal", math.inf), *_group_limits()]
-    room = min(limits) + machine.get("SwapTotal", 0) - own.get("RssAnon", 0)
-    return max(min([room, *(cap - own.get(used, 0) for used, cap in address_limits().items())]), 0)
+    own, machine = _proc_sizes("/proc/self/status"), _proc_sizes("/proc/meminfo")
+    limits = [machine.get("MemTotal", math.inf), *_cgroup_limits()]
+    left_in_ram = min(limits) + machine.get("SwapTotal", 0) - own.get("RssAnon", 0)
+    left_in_limits = [cap - own.get(used, 0) for used, cap in address_limits().items()]
+    return max(min([left_in_ram, *left_in_limits]), 0)
 
 
 def address_limits() -> dict[str, int]:
@@ -102,19 +103,19 @@ def map_within_limits(make: Callable[[], mmap.mmap], more: int, is_file: bool = 
     limits = address_limits()
     if is_file:
         limits.pop("VmData", None)
-    own = _kilobytes("/proc/self/status") if limits else {}
+    own = _proc_sizes("/proc/self/status") if limits else {}
     for used, cap in limits.items():
         left = cap - own.get(used, 0) - more
         is_tight = left < _ADDRESSES_TO_SAVE[used]
-        if is_tight and left < _MOST_KEPT_BACK[used] * (_bytes_mapped() + more):
-            raise cannot_take(more)
+        if is_tight and left < _MAX_RESERVE_RATIO[used] * (_bytes_mapped() + more):
+            raise _allocation_error(more)
     try:
         pages = make()
     except (OSError, OverflowError) as error:
-        raise cannot_take(more) from error
+        raise _allocation_error(more) from error
     if limits:
         if len(_mapped) % 1024 == 0:
-            _bytes_mapped()  # Forgets the dead ones.
+            _bytes_mapped()  # Drops dead references.
         _mapped.append(weakref.ref(pages))
     return pages
 
@@ -125,24 +126,24 @@ def _bytes_mapped() -> int:
     return sum(map(len, alive))
 
 
-def cannot_take(size: int) -> NotEnoughMemory:
+def _allocation_error(size: int) -> NotEnoughMemory:
     return NotEnoughMemory(
-        f"the buffer cannot take {_amount(size)} more of this process's memory. "
+        f"the buffer cannot take {_size_text(size)} more of this process's memory. "
         f"{_STILL_USABLE}; {FIXES}"
     )
 
 
-def _amount(size: float) -> str:
+def _size_text(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{math.ceil(size / 1e6)} MB"
 
 
-def _kilobytes(file: str) -> dict[str, int]:
-    """In bytes."""
+def _proc_sizes(file: str) -> dict[str, int]:
+    """The sizes that a file in /proc lists, in bytes."""
     sizes = re.findall(r"^(\w+):\s+(\d+) kB$", _text(Path(file)), re.MULTILINE)
     return {name: 1024 * int(size) for name, size in sizes}
 
 
-def _group_limits() -> list[int]:
+def _cgroup_limits() -> list[int]:
     """Containers and Slurm limit memory through this process's control group, or one above it."""
     files = []
     for line in _text(Path("/proc/self/cgroup")).splitlines():

@@ -10,41 +10,41 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree, is_text
 from gymreplay._store.rows import Array
 
-Fit = Callable[[Leaf, Any, int | None], Array]
+ToArray = Callable[[Leaf, Any, int | None], Array]
 
 
-def checked_copy(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
-    """A deep copy in the space's own form and dtypes. `leaf_array` checks the arrays inside it."""
+def checked_copy(name: str, space: Space, value: Any, to_array: ToArray) -> Any:
+    """A deep copy in the space's own form and dtypes. `to_array` checks the arrays inside it."""
     if is_text(space):
         if not isinstance(value, str):
             raise InvalidInput(f"{name} must be a str, not {value!r:.80}")
         return str(value)
     if isinstance(space, spaces.Sequence):
         if space.stack:
-            return _stacked(name, space.feature_space, value, leaf_array)
+            return _stacked(name, space.feature_space, value, to_array)
         members = _members(name, value, "a tuple")
-        return tuple(_member(name, space.feature_space, member, leaf_array) for member in members)
+        return tuple(_member(name, space.feature_space, member, to_array) for member in members)
     if isinstance(space, spaces.OneOf):
         index, member = _members(name, value, "a pair of an index and a value", count=2)
         if not isinstance(index, int | np.integer) or not 0 <= index < len(space.spaces):
             raise InvalidInput(
                 f"{name} must choose from 0 to {len(space.spaces) - 1}, not {index!r}"
             )
-        return np.int64(index), _member(name, space.spaces[index], member, leaf_array)
+        return np.int64(index), _member(name, space.spaces[index], member, to_array)
     assert isinstance(space, spaces.Graph)
     nodes, edges, links = _members(name, value, "a GraphInstance", count=3)
     if edges is not None and space.edge_space is None:
         raise InvalidInput(f"{name} has edges, but its space has no edge_space; declare one")
     if edges is not None and space.edge_space is not None:
-        edges = _stacked(f"{name}/edges", space.edge_space, edges, leaf_array)
+        edges = _stacked(f"{name}/edges", space.edge_space, edges, to_array)
     if links is not None:
-        links = _stacked(f"{name}/edge_links", _link_space(links), links, leaf_array)
-    nodes = _stacked(f"{name}/nodes", space.node_space, nodes, leaf_array)
+        links = _stacked(f"{name}/edge_links", _link_space(links), links, to_array)
+    nodes = _stacked(f"{name}/nodes", space.node_space, nodes, to_array)
     return spaces.GraphInstance(nodes, edges, links)
 
 
-def is_same(one: Any, other: Any) -> bool:
-    """Whether two checked copies are alike to the bit."""
+def is_same(one: object, other: object) -> bool:
+    """Whether two checked copies are bitwise equal."""
     if isinstance(one, dict) and isinstance(other, dict):
         return list(one) == list(other) and all(is_same(one[key], other[key]) for key in one)
     if isinstance(one, tuple) and isinstance(other, tuple):
@@ -54,7 +54,7 @@ def is_same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other)
 
 
-def is_series(value: Any) -> bool:
+def is_series(value: object) -> bool:
     """Whether it has a leading axis: a list, a tuple, an array or a tensor."""
     return isinstance(value, tuple | list) or len(getattr(value, "shape", ())) > 0
 
@@ -65,27 +65,26 @@ def _members(name: str, value: Any, wanted: str, count: int | None = None) -> An
     return value
 
 
-def _member(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
+def _member(name: str, space: Space, value: Any, to_array: ToArray) -> Any:
     tree = Tree(name, space)
     copies = [
-        leaf_array(leaf, part, None).copy()[() if leaf.fixed else 0]
+        to_array(leaf, part, None).copy()[() if leaf.fixed else 0]
         for leaf, part in zip(tree.leaves, tree.flatten(value), strict=True)
     ]
     return tree.unflatten(copies)
 
 
-def _stacked(name: str, space: Space, value: Any, leaf_array: Fit) -> Any:
+def _stacked(name: str, space: Space, value: Any, to_array: ToArray) -> Any:
     """Any number of values, along a leading axis of each leaf."""
     tree = Tree(name, space)
     parts = [_members(name, part, "an array with a leading axis") for part in tree.flatten(value)]
     copies = []
     for leaf, part in zip(tree.leaves, parts, strict=True):
-        is_bare = leaf.fixed and len(parts[0]) == len(part) == 0  # [] has no shape to check.
-        array = (
-            np.zeros((0, *leaf.shape), leaf.dtype)
-            if is_bare
-            else leaf_array(leaf, part, len(parts[0]))
-        )
+        is_empty = leaf.fixed and len(parts[0]) == len(part) == 0  # [] has no shape to check.
+        if is_empty:
+            array = np.zeros((0, *leaf.shape), leaf.dtype)
+        else:
+            array = to_array(leaf, part, len(parts[0]))
         copies.append(array.copy() if leaf.fixed else tuple(array))
     return tree.unflatten(copies)
 

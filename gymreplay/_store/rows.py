@@ -1,4 +1,4 @@
-"""Rows: the one form in which experience moves between recorders, stores and datasets.
+"""Rows: the format in which experience moves between writers, stores and datasets.
 
 A row is an observation together with the step that led to it, so an episode of T steps is T+1 rows
 of one lane. Recording only ever appends, `next_obs` is the next row, and a final observation is a
@@ -16,21 +16,21 @@ Array = NDArray[Any]
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
 
-# `step` is the place of the row's observation in its episode; `age` counts the rows since the last
+# `step` is the index of the row's observation in its episode; `age` counts the rows since the last
 # one that no step led to. The store fills in both, except the `step` of such a row.
 HEADER = [("reward", "<f8"), ("lane", "<i8"), ("step", "<i4"), ("age", "<i4"), ("flags", "u1")]
 HEADER_FORMAT = "<dqiiB"
-BARE_RECORD = np.dtype(HEADER)  # Of a row without its leaves.
+BARE_RECORD = np.dtype(HEADER)  # A row without its leaves.
 HEADER_SIZE = BARE_RECORD.itemsize
 
-FIRST = 1  # Opens an episode. One that was still running in the lane is cut.
+FIRST = 1  # Starts an episode. One that was still running in the lane is cut.
 GAP = 2  # Nothing reads across from the row before. Without FIRST, the same episode goes on.
 TERMINATED = 4
 TRUNCATED = 8
 SPENT = 16  # The step that led here was evicted; the row is kept for frame stacks.
-CUT = 32  # Not a row, but word that the lane's running episode was cut.
-STEPPED = 64  # Set by the store: a step leaves this row.
-WHOLE = 128  # Set by the store: opens a finished episode that starts at step 0 and has no gap.
+CUT = 32  # A marker, not a row: truncate the lane's running episode.
+STEPPED = 64  # Set by the store: a step starts from this row.
+WHOLE = 128  # Set by the store: starts a finished episode that starts at step 0 and has no gap.
 
 START = FIRST | GAP  # No step led here.
 DONE = TERMINATED | TRUNCATED
@@ -57,7 +57,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.records)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         """Pickles of version 0.1 call the second field `loose`."""
         vars(self).update(records=state["records"], sparse=state.get("sparse", state.get("loose")))
 
@@ -74,13 +74,13 @@ def selected(rows: Rows, chosen: Bools) -> Rows:
     return Rows(rows.records[chosen], sparse)
 
 
-def objects(values: Sequence[Any]) -> Array:
+def objects(values: Sequence[object]) -> Array:
     """A 1-D object array, whatever the values look like to NumPy."""
     return np.fromiter(values, dtype=object, count=len(values))
 
 
 def join_sparse(parts: Sequence[tuple[int, dict[str, Sparse]]]) -> dict[str, Sparse]:
-    """The loose values of several runs of rows as those of one. Each comes with its first row."""
+    """Concatenate the sparse values of several chunks, each given with its first row's number."""
     by_name: dict[str, list[Sparse]] = {}
     for first_row, sparse in parts:
         for name, (index, values) in sparse.items():

@@ -1,4 +1,4 @@
-"""What an export lacks for a store to come back as it was: positions, totals and slots."""
+"""The state that restores a store exactly, besides its rows: positions, totals and slots."""
 
 from collections.abc import Iterable, Mapping
 
@@ -31,20 +31,19 @@ def restore(
     store: Store, state: Mapping[str, Array], chunks: Iterable[Rows], same_slots: bool
 ) -> None:
     """Fill an empty store. Priorities are drawn in slot order, which `same_slots` keeps."""
-    starts = _numbers(state, "starts", 0, 1 << POSITION_BITS - 1)
-    totals = _numbers(state, "totals", 0, 2**62)
+    starts = _checked_array(state, "starts", 0, 1 << POSITION_BITS - 1)
+    totals = _checked_array(state, "totals", 0, 2**62)
     if len(totals) != 3 or totals[2] > _MOST_HISTORY:
         raise InvalidInput(_DAMAGED)
     if starts.any():
         store.expect_history(int(totals[2]))
     store.add_lanes(len(starts))
-    lanes, counts = store.pool.table.lanes, store.pool.counts
-    for name in ("floor", "head", "tail"):
-        lanes[name][: len(starts)] += starts
+    store.pool.skip_positions(slice(len(starts)), starts)
+    counts = store.pool.counts
     counts["history"] = max(counts["history"], totals[2])
     if same_slots:
-        blocks = _numbers(state, "blocks", -1, len(starts) << POSITION_BITS)
-        _place_blocks(store.pool, blocks, _numbers(state, "free", 0, len(blocks)))
+        blocks = _checked_array(state, "blocks", -1, len(starts) << POSITION_BITS)
+        _place_blocks(store.pool, blocks, _checked_array(state, "free", 0, len(blocks)))
     for rows in chunks:
         store.append(rows)
     counts["total_steps"], counts["total_episodes"] = totals[:2]
@@ -57,9 +56,9 @@ def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
     slots = np.argsort(blocks)[len(free) :]
     numbers, firsts = np.unique(blocks[slots] >> POSITION_BITS, return_index=True)
     for number, own in zip(numbers.tolist(), np.split(slots, firsts[1:]), strict=False):
-        keys, tail = blocks[own], pool.table.lanes["tail"][number]
-        in_a_row = keys[0] % BLOCK == 0 and (np.diff(keys) == BLOCK).all()
-        if not in_a_row or not keys[0] <= tail <= keys[-1] + BLOCK:
+        keys, tail = blocks[own], pool.tails[number]
+        are_consecutive = keys[0] % BLOCK == 0 and (np.diff(keys) == BLOCK).all()
+        if not are_consecutive or not keys[0] <= tail <= keys[-1] + BLOCK:
             raise InvalidInput(_DAMAGED)
         if pool.table.lanes["ring_mask"][number] < len(own):
             pool.grow_ring(number, len(own) + 1)
@@ -71,7 +70,7 @@ def _place_blocks(pool: Pool, blocks: Ints, free: Ints) -> None:
     pool.counts["used_slots"], pool.counts["free_slots"] = len(blocks), len(free)
 
 
-def _numbers(state: Mapping[str, Array], name: str, least: int, bound: int) -> Ints:
+def _checked_array(state: Mapping[str, Array], name: str, least: int, bound: int) -> Ints:
     array = state.get(name)
     if array is None or array.dtype != np.int64 or array.ndim != 1:
         raise InvalidInput(_DAMAGED)

@@ -1,4 +1,4 @@
-"""What a buffer holds, in numbers."""
+"""A buffer's statistics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,23 +21,22 @@ class Stats:
     min_length: int
     """Steps of the shortest episode."""
     mean_length: float
-    """Steps an episode, on average."""
+    """Mean steps per episode."""
     max_length: int
     """Steps of the longest episode."""
     mean_return: float
-    """Of the rewards as recorded, before any clipping."""
+    """Mean sum of an episode's rewards as recorded, before any clipping."""
     nbytes: int
     """Memory in use."""
 
 
 def measure(pool: Pool, nbytes: int) -> Stats:
-    episodes, counts = pool.finished_episodes(), pool.counts
+    episodes = pool.finished_episodes()
     lengths, any_finished = episodes["length"], len(episodes) > 0
     return Stats(
-        steps=int(counts["steps"]),
+        steps=pool.steps,
         episodes=len(episodes),
-        total_steps=int(counts["total_steps"]),
-        total_episodes=int(counts["total_episodes"]),
+        **pool.totals(),
         min_length=int(lengths.min()) if any_finished else 0,
         mean_length=float(lengths.mean()) if any_finished else 0.0,
         max_length=int(lengths.max()) if any_finished else 0,
@@ -47,7 +46,7 @@ def measure(pool: Pool, nbytes: int) -> Stats:
 
 
 def summed(parts: Sequence[Stats]) -> Stats:
-    """Of several buffers together."""
+    """The statistics of several buffers together."""
     finished = [part for part in parts if part.episodes]
     episodes = sum(part.episodes for part in parts)
     return Stats(

@@ -1,61 +1,63 @@
-"""The store: recorders stage rows, a commit writes them, and views read them under the lock."""
+"""The store: writers stage rows, a commit writes them, and views read them under the lock."""
 
 import contextlib
-import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from gymreplay._errors import DatasetError, GymReplayError, InvalidInput, NotEnoughMemory
 from gymreplay._store import locking
 from gymreplay._store.addressing import POSITION_BITS
-from gymreplay._store.backends import Storage
+from gymreplay._store.backends import ColumnFactory, Storage
 from gymreplay._store.columns import ArrayColumn, Column, ObjectColumn
 from gymreplay._store.disk import SharedFiles
 from gymreplay._store.export import check_order, export_rows, lanes_named
 from gymreplay._store.extras import SparseColumns
-from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
-from gymreplay._store.locking import Guarded
-from gymreplay._store.memory import BatchAllocator, grow_amply
+from gymreplay._store.layout import Layout, Leaf
+from gymreplay._store.locking import LockedStore
+from gymreplay._store.memory import BatchAllocator
 from gymreplay._store.memory_budget import FIXES, Budget, memory_left
-from gymreplay._store.pool import CURSOR, DROPPED, NARROWEST_ROW, Plan, Pool
+from gymreplay._store.pool import CURSOR, DROPPED, NARROWEST_ROW, CommitListener, Pool
+from gymreplay._store.reservation import Reserver
 from gymreplay._store.rows import BARE_RECORD, CUT, Array, Ints, Rows, Sparse, join_sparse, selected
 from gymreplay._store.stats import Stats, measure
 
-# Records as bytes, with their loose values if they have any.
+# Records as bytes, with their sparse values if they have any.
 Staged = bytes | tuple[bytes, dict[str, Sparse]]
 
-_CHUNK_BYTES = 4 << 20  # The most that is staged of extras, or copied on its way to a column.
-_ROWS_TO_RECOVER = 4096
-_COPIES_TO_SAVE = 5  # A save's arrays of keys and priorities, against the followers' own size.
-
-
-class CommitListener(Protocol):
-    """Something that is derived from the rows, and kept in step with them."""
-
-    def reserve(self) -> None:
-        """Take the memory to follow a pool of its present size."""
-
-    def follow(self, freed: Ints) -> None:
-        """Rows have been appended and evicted, and the slots in `freed` lost their blocks."""
-
-    def nbytes(self) -> int: ...
+_CHUNK_BYTES = 4 << 20  # Limits the staged extras, and each copy made to write a column.
+_ROWS_TO_RECOVER = 4096  # Rows to store after running out of memory, before staging resumes.
 
 
 class Commit(NamedTuple):
+    """A commit in progress: its input, and the key and row number that each record gets."""
+
     source: Rows
     keys: Ints
     rows: Ints
 
 
-class Store(Guarded):
-    """Every row held, and the one way in for new ones.
+class Store(LockedStore):
+    """Holds every row, and is the only way to add rows.
 
-    Recording a step only appends bytes to `staged`, which needs no lock. Whoever reads goes through
-    `read`, which commits first, so it sees every step so far and never half of one.
+    Recording a step only appends bytes to `staged`, which needs no lock. Readers go through `read`,
+    which commits first, so they see every step so far and never half of one.
+
+    Other packages may use the following, and the locking methods of `LockedStore`:
+
+    - Set-up: `set_layout`, `add_lanes`, `keep_history`, `expect_history` and `become_copy`.
+    - Writing: `check`, `stage`, `staged`, `append`, `cut_all` and `commit_in_background`. After
+      staging, a writer must commit if `commit_every_step` is set. Call `note_change` before
+      writing to a column directly.
+    - Reading, under the lock: `pool` (rows' headers and lanes), `columns` (by leaf name), `sparse`
+      (extras and text), `gather_on_host`, `export`, `stats` and `allocator` (memory for batches).
+    - Following commits: `listeners` are updated in every commit. `sink` then gets the stored rows;
+      its owner sets `is_sink_broken`.
+    - Read-only: `capacity`, `max_episodes`, `storage`, `layout`, `budget`, `history_held` and
+      `breaks`.
     """
 
     def __init__(self, capacity: int | None, max_episodes: int | None, storage: Storage) -> None:
@@ -63,34 +65,38 @@ class Store(Guarded):
         self.capacity, self.max_episodes, self.storage = capacity, max_episodes, storage
         self._files = SharedFiles() if storage.kind == "disk" else None
         self.layout: Layout | None = None
-        self.budget: Budget | None = None
         self.pool = Pool(capacity, max_episodes)
         self.allocator = BatchAllocator()
-        self._shelves = storage.make_shelves()
-        extra = functools.partial(
-            storage.make_extra, allocator=self.allocator, shelves=self._shelves
-        )
-        self.sparse = SparseColumns(self.pool, extra, self._check_memory)
-        self.columns: dict[str, Column] = {}
         self.listeners: list[CommitListener] = []
-        self.sink: Callable[[Rows], None] | None = None
-        self.commit_every_step = False  # So that an error reaches the recording loop at once.
-        self._is_sink_broken = False
+        self._reserver = Reserver(self.pool, self.listeners, self._own_columns)
+        self._factory = ColumnFactory(storage, self.allocator)
+        self.sparse = SparseColumns(self.pool, self._factory.for_extra, self._reserver.check_memory)
+        self.columns: dict[str, Column] = {}
+        self._unpacked: dict[str, Column] = {}  # Fixed-size leaves that are not in the pool's rows.
+        self._imported_history = math.inf  # The least `history_held` of any source of rows.
+
         self.staged: list[Staged] = []
-        self.breaks = 0  # How often running episodes were ended behind their feeds' backs.
-        self._apart: dict[str, Column] = {}  # The leaves that are not packed into the pool's rows.
-        # After a refusal, `commit_every_step` is set so that writers raise and reads do not.
-        # That lasts until this many rows have ever been stored.
-        self._short_until: int | None = None
-        self.unfinished: Commit | None = None
+        self.breaks = 0  # How often the store has cut running episodes that writers still follow.
+        self._unfinished: Commit | None = None
+        self._background_error: GymReplayError | None = None
+        self.sink: Callable[[Rows], None] | None = None
         self._unsent: list[Rows] = []
-        self._untold: GymReplayError | None = None
-        self._history_needed, self._history_given = 0, math.inf
+
+        # Committing every step makes an error reach the recording loop instead of a later read.
+        # It is on while the sink is broken or memory is low, and is stored because every step
+        # reads it.
+        self.commit_every_step = False
+        self._is_sink_broken = False
+        self._low_memory_until: int | None = None  # A count of all rows ever stored.
         locking.register(self)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """For a store on disk, on its way to a spawned process."""
+    def __getstate__(self) -> dict[str, object]:
+        """Only a store on disk is pickled, for a spawned process."""
         return super().__getstate__() | {"sink": None, "_unsent": []}
+
+    @property
+    def budget(self) -> Budget | None:
+        return self._reserver.budget
 
     @property
     def is_sink_broken(self) -> bool:
@@ -99,11 +105,11 @@ class Store(Guarded):
 
     @is_sink_broken.setter
     def is_sink_broken(self, is_broken: bool) -> None:
-        every_step = is_broken or self._short_until is not None
+        every_step = is_broken or self._low_memory_until is not None
         self._is_sink_broken, self.commit_every_step = is_broken, every_step
 
     def become_copy(self) -> None:
-        """This is another process's copy of the store: rows recorded here stay here."""
+        """Mark this as a child process's copy, whose rows never reach the parent."""
         self.sink, self.is_sink_broken, self._unsent = self._warn_of_copy, True, []
         self._check_read = None if self._files is None else self._files.check
 
@@ -123,25 +129,23 @@ class Store(Guarded):
             self._files.note_change()
 
     def set_layout(self, layout: Layout) -> None:
-        """Make the leaves' columns, once."""
-        apart = set(self.storage.apart(layout))
-        packed = layout.record.itemsize - sum(leaf.nbytes for leaf in apart)
-        region = self.storage.make_region(max(packed, NARROWEST_ROW))
-        self.budget = self.storage.budget(layout)
-        room = memory_left() if self.budget is None else self.budget.nbytes
-        self.pool.set_region(region, room / layout.record.itemsize)
+        """Create the leaves' columns. Call it once."""
+        # Unpacked leaves come last in a record, so the pool's rows are a prefix of each record.
+        unpacked = {*layout.large, *(layout.small if self.storage.kind == "device" else ())}
+        packed_bytes = layout.record.itemsize - sum(leaf.nbytes for leaf in unpacked)
+        region = self._factory.make_region(max(packed_bytes, NARROWEST_ROW))
+        budget = self._reserver.budget = self.storage.budget(layout)
+        available = memory_left() if budget is None else budget.nbytes
+        self.pool.set_region(region, available / layout.record.itemsize)
         for leaf in layout.leaves:
             column: Column
             if not leaf.fixed:
                 column = self.sparse.columns[leaf.name] = ObjectColumn()
-            elif leaf in apart:
-                column = self.storage.make_column(
-                    leaf, self.capacity, self.allocator, self._shelves
-                )
-                self._apart[leaf.name] = column
+            elif leaf in unpacked:
+                column = self._unpacked[leaf.name] = self._factory.for_leaf(leaf, self.capacity)
             else:
-                place = self.pool.region, layout.offset(leaf)
-                column = ArrayColumn(leaf.shape, leaf.dtype, self.allocator, *place)
+                offset = layout.offset(leaf)
+                column = ArrayColumn(leaf.shape, leaf.dtype, self.allocator, region, offset)
             self.columns[leaf.name] = column
         self.layout = layout
 
@@ -149,12 +153,12 @@ class Store(Guarded):
         """Make sure that the first `count` lanes exist."""
         with self.lock:
             self._commit()
-            if count > len(self.pool.table.lanes):
+            if count > self.pool.lane_count:
                 try:
                     self._add_lanes(count)
                 except BaseException as error:
                     with contextlib.suppress(MemoryError):
-                        self._add_lanes(0)  # The followers must see any lanes that were added.
+                        self._add_lanes(0)  # The listeners must see any lanes that were added.
                     if _is_bare_memory_error(error):
                         raise NotEnoughMemory(f"there is no memory for {count:,} lanes") from error
                     raise
@@ -165,7 +169,7 @@ class Store(Guarded):
             listener.follow(self.pool.freed_slots())
 
     def stage(self, data: bytes, sparse: dict[str, Sparse]) -> None:
-        """Stage records, after checking their loose values so that the commit cannot fail."""
+        """Stage records, after checking their sparse values so that the commit cannot fail."""
         if not sparse:
             self.staged.append(data)
             return
@@ -177,7 +181,7 @@ class Store(Guarded):
             self.staged.append((data, sparse))
 
     def check(self, sparse: dict[str, Sparse]) -> None:
-        """Raise if these values could not be staged."""
+        """Raise if `stage` would refuse these values."""
         with self.lock:
             if not self.sparse.fits(sparse):
                 self.commit()
@@ -190,7 +194,7 @@ class Store(Guarded):
     def append(self, rows: Rows, *, copy: bool = True) -> None:
         """Check and store rows that did not come from a recorder. They keep their lanes.
 
-        Rows of `BARE_RECORD` only count: the caller must see that they are evicted before any read.
+        Rows of `BARE_RECORD` have no values: the caller must evict them before any read.
         Without `copy`, the caller must not change the records afterwards.
         """
         with self.lock:
@@ -207,7 +211,7 @@ class Store(Guarded):
                 records = rows.records.copy() if copy else np.ascontiguousarray(rows.records)
                 self._begin(Rows(records, sparse), 0)
             except (MemoryError, DatasetError) as error:
-                if self.unfinished is None:
+                if self._unfinished is None:
                     self.sparse.set_columns(columns)
                 if _is_bare_memory_error(error):
                     raise _no_memory() from error
@@ -218,30 +222,29 @@ class Store(Guarded):
         """Cut every running episode. Any later steps of those episodes are dropped."""
         with self.lock:
             self._commit()
-            running = np.flatnonzero(self.pool.table.lanes["episode"] >= 0)
             if self.layout is not None:
                 self.breaks += 1
-                self.append(Rows(cut_markers(self.layout, running)))
+                self.append(Rows(cut_markers(self.layout, self.pool.running_lanes())))
 
     @property
     def must_defer(self) -> bool:
         return super().must_defer or (self.is_interrupted and bool(self.staged))
 
     def commit_in_background(self) -> None:
-        """Commit where there is no caller to raise to. An error waits for the next call."""
+        """Commit without raising. The next commit raises any error instead."""
         with self.lock:
             try:
                 self.commit()
             except GymReplayError as error:
-                self._untold = error
+                self._background_error = error
 
     def _commit(self) -> None:
-        """Write what is staged. If Ctrl-C breaks in, the next call takes up where this one was."""
-        if self._untold is not None:
-            error, self._untold = self._untold, None
+        """Write the staged rows. After Ctrl-C, the next call resumes where this one stopped."""
+        if self._background_error is not None:
+            error, self._background_error = self._background_error, None
             raise error
-        if self.unfinished:
-            self._finish(self.unfinished)
+        if self._unfinished:
+            self._finish(self._unfinished)
         if count := len(self.staged):
             self._finish(self._begin(None, count))
         while self._unsent:
@@ -261,7 +264,7 @@ class Store(Guarded):
         return Rows(np.frombuffer(data, record), join_sparse(sparse) if sparse else {})
 
     def _begin(self, rows: Rows | None, staged_count: int) -> Commit:
-        """Of these rows, or else of so many staged entries."""
+        """Start a commit of these rows, or else of the first `staged_count` staged entries."""
         try:
             rows = self._join(self.staged[:staged_count]) if rows is None else rows
             self.note_change()
@@ -276,60 +279,21 @@ class Store(Guarded):
         progress = self.pool.progress
         progress[CURSOR] = progress[DROPPED] = 0
         # Python runs signal handlers only at calls and loops, so these two happen as one.
-        self.unfinished, self.staged[:staged_count] = commit, ()
+        self._unfinished, self.staged[:staged_count] = commit, ()
         return commit
 
     def _reserve(self, rows: Rows) -> None:
-        """Take all the memory that storing these rows needs, or raise and change nothing."""
+        """Allocate all the memory that these rows need, or raise and change nothing."""
         pool = self.pool
         if (left := pool.rows_reserved - len(rows.records)) >= 0:
             pool.rows_reserved = left
             return
-        pool.rows_reserved = 0
-        columns = self._own_columns()
-        large = [column.width for column in columns if column.width >= LARGE_LEAF_BYTES]
-        plan = pool.plan(rows.records, sum(large), self.storage.kind == "ram")
-        if not plan.rows:  # Cutting an episode takes no room, so `close` always works.
-            return
-        if self.budget is not None:
-            row_bytes = pool.region.width + sum(column.width for column in columns)
-            self.budget.check(plan.rows_gained * row_bytes, self._measure)
-            if not self.budget.allows(plan.rows_gained_ahead * row_bytes):
-                plan = plan._replace(ahead=0)
-        self._grow(plan, columns)
-        if plan.frees_pages:
-            if not pool.frees_pages:
-                for column in columns:
-                    column.give_back(*pool.unwritten())
-            pool.crowd(plan.lanes, self._history_needed)
-        if self._short_until is not None and pool.counts["serial"] > self._short_until:
-            self.commit_every_step, self._short_until = self._is_sink_broken, None
-        pool.rows_reserved = plan.ahead
-
-    def _grow(self, plan: Plan, columns: list[Column]) -> None:
-        pool = self.pool
-        pool.grow_rings(plan)
-        if plan.slots > len(pool.table.block_keys):
-            grow_amply(self._add_slots, plan.slots, pool.ample_slots())
-        for listener in self.listeners:
-            listener.reserve()
-        if columns:
-            need = pool.need(plan)
-            for column in columns:
-                column.reserve(need)
-
-    def _add_slots(self, count: int) -> None:
-        held = len(self.pool.table.block_keys)
-        try:
-            self.pool.add_slots(count)
-            for listener in self.listeners:
-                listener.reserve()
-        except BaseException:  # Or the followers would try to grow again in any later commit.
-            self.pool.withdraw_slots(held)
-            raise
+        self._reserver.reserve(rows.records)
+        if self._low_memory_until is not None and pool.counts["serial"] > self._low_memory_until:
+            self.commit_every_step, self._low_memory_until = self._is_sink_broken, None
 
     def _drop(self, staged_count: int) -> None:
-        """Give up staged rows. Their lanes take no more rows until their next episodes."""
+        """Discard staged rows. Their lanes accept no more rows until their next episodes."""
         if not staged_count:
             return
         assert self.layout is not None
@@ -341,17 +305,17 @@ class Store(Guarded):
             count += len(lanes)
         self.breaks += 1
         del self.staged[:staged_count]
-        if self._short_until is None:
-            # Fewer rows than were refused may still fit, which does not show that there is room.
+        if self._low_memory_until is None:
+            # Fewer rows than were refused may still fit, so one success proves nothing.
             until = int(self.pool.counts["serial"]) + count + _ROWS_TO_RECOVER
-            self.commit_every_step, self._short_until = True, until
+            self.commit_every_step, self._low_memory_until = True, until
 
     def _finish(self, commit: Commit) -> None:
         """Every line here may run twice for one commit."""
         pool, stored = self.pool, commit.source
         pool.append(stored.records, commit.keys, commit.rows)
         freed = pool.freed_slots()
-        if self._apart or self.sparse.columns:
+        if self._unpacked or self.sparse.columns:
             self._write_columns(stored.records, stored.sparse, commit.rows, freed)
         for listener in self.listeners:
             listener.follow(freed)
@@ -360,7 +324,8 @@ class Store(Guarded):
         if dropped := pool.progress[DROPPED]:
             stored = selected(stored, (commit.keys >= 0) | (stored.records["flags"] == CUT))
         is_wanted = self.sink is not None and len(stored.records)
-        self.unfinished, self._unsent = None, [*self._unsent, stored] if is_wanted else self._unsent
+        unsent = [*self._unsent, stored] if is_wanted else self._unsent
+        self._unfinished, self._unsent = None, unsent  # One statement, so rows are sent once.
         if dropped:
             warnings.warn(
                 "an episode was cut by close() or by a lack of memory, so its later steps are not "
@@ -374,27 +339,27 @@ class Store(Guarded):
         if len(freed):
             for column in self._own_columns():
                 column.release(freed)
-        are_kept = rows.min() >= 0
+        all_kept = rows.min() >= 0
         if records.itemsize > BARE_RECORD.itemsize:
-            for name, column in self._apart.items():
-                _write(column, rows, records[name], are_kept)
+            for name, column in self._unpacked.items():
+                _write(column, rows, records[name], all_kept)
         for name, (index, values) in sparse.items():
-            _write(self.sparse.columns[name], rows[index], values, are_kept)
+            _write(self.sparse.columns[name], rows[index], values, all_kept)
         self.sparse.seal_full_blocks(rows)
-        if self.pool.frees_pages and (out_of_reach := self.pool.sweep()):
+        if self.pool.frees_pages and (unreachable := self.pool.unreachable_ranges()):
             for column in self._own_columns():
-                column.give_back(*out_of_reach)
+                column.free_pages(*unreachable)
 
     def _own_columns(self) -> list[Column]:
-        """Those that are not in the pool's rows."""
-        return [*self._apart.values(), *self.sparse.columns.values()]
+        """The columns that have their own memory, outside the pool's rows."""
+        return [*self._unpacked.values(), *self.sparse.columns.values()]
 
     def _send(self) -> None:
         try:
             if self.sink is not None:
                 self.sink(self._unsent[0])
         except Exception as error:
-            # The sink's own failure would only come again, unlike what a signal handler raises.
+            # Retry after a signal handler's error, but not after the sink's own: it would recur.
             if self._is_sink_broken or isinstance(error, GymReplayError | Warning):
                 del self._unsent[0]
             raise
@@ -404,19 +369,19 @@ class Store(Guarded):
         """Make sure that a stack can reach this many rows back from any step."""
         self._check_history(rows, self.history_held)
         self.pool.counts["history"] = max(self.pool.counts["history"], rows)
-        self._history_needed = max(self._history_needed, rows)
+        self.pool.history_needed = max(self.pool.history_needed, rows)
 
     @property
     def history_held(self) -> float:
-        """How far back a stack is sure to find its frames: any distance, until some are evicted."""
-        kept = int(self.pool.counts["history"])
-        has_evicted = (self.pool.table.lanes["head"] % (1 << POSITION_BITS) > kept).any()
-        return min(kept if has_evicted else math.inf, self._history_given)
+        """How many rows back a stack always finds its frames. Infinite until some are evicted."""
+        kept = self.pool.history
+        has_evicted = (self.pool.heads % (1 << POSITION_BITS) > kept).any()
+        return min(kept if has_evicted else math.inf, self._imported_history)
 
     def expect_history(self, rows: float) -> None:
-        """Rows are coming from a store whose `history_held` is this."""
-        self._check_history(self._history_needed, rows)
-        self._history_given = min(self._history_given, rows)
+        """Call before appending the rows of another store, with its `history_held`."""
+        self._check_history(self.pool.history_needed, rows)
+        self._imported_history = min(self._imported_history, rows)
 
     def _check_history(self, needed: int, held: float) -> None:
         if needed > held:
@@ -426,31 +391,18 @@ class Store(Guarded):
             )
 
     def export(self) -> Iterator[Rows]:
-        """All that is held, oldest first, in chunks of bounded size. Hold the lock meanwhile."""
+        """Yield all rows, oldest first, in chunks of bounded size. The caller holds the lock."""
         self.commit()
         if self.layout is not None:
             yield from export_rows(self.pool, self.layout, self.gather_on_host, self.sparse.columns)
 
     def stats(self) -> Stats:
-        return self.peek(lambda: measure(self.pool, self._nbytes()))
-
-    def _nbytes(self) -> int:
-        nbytes = self.pool.nbytes + sum(listener.nbytes() for listener in self.listeners)
-        filled = self.pool.filled()
-        return nbytes + sum(column.nbytes(filled) for column in self._own_columns())
-
-    def _check_memory(self, wanted: int) -> None:
-        if self.budget is not None:
-            self.budget.check(wanted, self._measure)
-
-    def _measure(self) -> tuple[int, int]:
-        """The bytes held, and those that `save` would take in proportion to the steps."""
-        return self._nbytes(), _COPIES_TO_SAVE * sum(each.nbytes() for each in self.listeners)
+        return self.peek(lambda: measure(self.pool, self._reserver.nbytes()))
 
 
-def _write(column: Column, rows: Ints, values: Array, are_kept: bool) -> None:
-    """Skips negative rows, in pieces, since a commit may not fail for a large copy."""
-    if are_kept and values.nbytes <= _CHUNK_BYTES:
+def _write(column: Column, rows: Ints, values: Array, all_kept: bool) -> None:
+    """Write all but the negative rows, in chunks: a commit must not fail on a large copy."""
+    if all_kept and values.nbytes <= _CHUNK_BYTES:
         column.write(rows, values)
         return
     size = max(_CHUNK_BYTES // max(column.width, 1), 1)

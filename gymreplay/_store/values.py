@@ -1,4 +1,4 @@
-"""Users' values, checked and turned into what is stored."""
+"""Checks users' values, and converts them to the arrays that are stored."""
 
 import enum
 import warnings
@@ -42,26 +42,26 @@ def as_array(name: str, value: Any) -> Array:
     return array
 
 
-def cast_exactly(array: Array, dtype: np.dtype[Any]) -> Array | None:
+def cast_exactly(array: Array, dtype: np.dtype) -> Array | None:
     """`array` as `dtype`, or None if that would change a value."""
     if array.dtype == dtype:
         return array
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-        # The way back alone would miss a sign that wraps around.
+        # Casting back alone would miss a sign that wraps around.
         same = (cast.astype(array.dtype) == array) & ((cast < 0) == (array < 0))
         same |= (cast != cast) & (array != array)  # NaN stays NaN.
     return cast if same.all() else None
 
 
-def leaf_array(leaf: Leaf, value: Any, count: int | None = None) -> Array:
+def leaf_array(leaf: Leaf, value: object, count: int | None = None) -> Array:
     """One value of a leaf, or `count` of them, in the leaf's dtype and shape.
 
     Integers must fit exactly. Floats are rounded to a narrower float, as a policy's float64 action
     is by the env; for an observation that is no longer what the agent saw, so it warns.
     """
     if not leaf.fixed:
-        return _fit_objects(leaf, value, count)
+        return _leaf_objects(leaf, value, count)
     shape = leaf.shape if count is None else (count, *leaf.shape)
     if type(value) is np.ndarray and value.dtype is leaf.dtype and value.shape == shape:
         return value
@@ -82,7 +82,7 @@ def leaf_array(leaf: Leaf, value: Any, count: int | None = None) -> Array:
     return cast
 
 
-def leaf_arrays(tree: Tree, batch: Any, count: int) -> dict[str, Array]:
+def leaf_arrays(tree: Tree, batch: object, count: int) -> dict[str, Array]:
     """`leaf_array` for each leaf of `count` observations or actions, by the leaf's name."""
     if tree.is_leaf:
         return {tree.root: leaf_array(tree.leaves[0], batch, count)}
@@ -105,14 +105,14 @@ def _round(leaf: Leaf, array: Array) -> Array | None:
     return cast
 
 
-def _fit_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
+def _leaf_objects(leaf: Leaf, value: Any, count: int | None) -> Array:
     if count is not None and (not is_series(value) or len(value) != count):
         raise InvalidInput(f"{leaf.name} must be a list of {count} values, not {value!r:.80}")
     members = [value] if count is None else value
     return objects([checked_copy(leaf.name, leaf.space, member, leaf_array) for member in members])
 
 
-def storable_copy(name: str, value: Any, depth: int = 0) -> Any:
+def storable_copy(name: str, value: object, depth: int = 0) -> Any:
     """A deep copy made only of what a dataset can hold without pickle."""
     if depth > DEEPEST_NESTING:
         raise InvalidInput(f"{name} nests more than {DEEPEST_NESTING} deep; flatten it")
@@ -141,9 +141,9 @@ def storable_copy(name: str, value: Any, depth: int = 0) -> Any:
     )
 
 
-def extra_value(name: str, value: Any) -> Array:
+def extra_value(name: str, value: object) -> Array:
     """A copy of one extra, with a leading axis of 1: numeric if it can be, else an object."""
-    is_empty = isinstance(value, list | tuple) and not value  # It may fill with anything later.
+    is_empty = isinstance(value, list | tuple) and not value  # Later values may be of any type.
     if not is_empty and not isinstance(value, str | bytes | Mapping | Ragged):
         try:
             return as_array(name, value)[np.newaxis].copy()
@@ -160,33 +160,33 @@ def extra_values(
     Values of different shapes are kept as objects.
     """
     present, parts = extra_parts(name, values, count, wanted)
-    if _are_alike(parts):
+    if _can_concatenate(parts):
         return present, join_values(name, parts, as_objects=False)
     return present, objects(
-        [storable_copy(name, values[place]) for place in np.flatnonzero(present)]
+        [storable_copy(name, values[index]) for index in np.flatnonzero(present)]
     )
 
 
 def extra_parts(
     name: str, values: Any, count: int, wanted: Bools | None = None
 ) -> tuple[Bools, list[Array]]:
-    """As `extra_values`, but a list's values are not yet joined: each is a part of its own."""
+    """Like `extra_values`, but a list's values are returned as separate arrays."""
     if not is_series(values) or len(values) != count:
         raise InvalidInput(f"{name} must have {count} rows, not {values!r:.80}")
     present = np.ones(count, bool) if wanted is None else wanted
     if not isinstance(values, list | tuple) and getattr(values.dtype, "kind", "f") not in "OUS":
         return present, [as_array(name, values)[present]]
     present = present & np.array([value is not None for value in values], bool)
-    return present, [extra_value(name, values[place]) for place in np.flatnonzero(present)]
+    return present, [extra_value(name, values[index]) for index in np.flatnonzero(present)]
 
 
 def join_values(name: str, parts: Sequence[Array], *, as_objects: bool) -> Array:
-    """Several runs of one extra's values as one array, with no value changed."""
+    """Concatenate arrays of one extra's values, without changing any value."""
     if len(parts) == 1:
         return parts[0]
     if as_objects:
         return objects([value for part in parts for value in part])
-    if not _are_alike(parts):
+    if not _can_concatenate(parts):
         kinds = (
             "other values" if one.dtype.hasobject else f"shape {one.shape[1:]}" for one in parts
         )
@@ -204,11 +204,11 @@ def join_values(name: str, parts: Sequence[Array], *, as_objects: bool) -> Array
     return joined
 
 
-def _are_alike(parts: Sequence[Array]) -> bool:
+def _can_concatenate(parts: Sequence[Array]) -> bool:
     return len({(part.dtype.hasobject, part.shape[1:]) for part in parts}) == 1
 
 
-def guess_space(name: str, value: Any, batched: bool = False) -> Space:
+def guess_space(name: str, value: object, batched: bool = False) -> Space:
     """The widest space with the structure, shapes and dtypes of a value, or of a batch of them."""
     if isinstance(value, Mapping):
         members = {key: guess_space(f"{name}/{key}", value[key], batched) for key in value}
@@ -217,7 +217,7 @@ def guess_space(name: str, value: Any, batched: bool = False) -> Space:
         raise InvalidInput(f"{name} is a graph; give the buffer observation_space and action_space")
     if isinstance(value, tuple):
         return spaces.Tuple(
-            guess_space(f"{name}/{place}", member, batched) for place, member in enumerate(value)
+            guess_space(f"{name}/{index}", member, batched) for index, member in enumerate(value)
         )
     if batched and isinstance(value, list) and value and isinstance(value[0], str):
         value = value[0]

@@ -59,7 +59,7 @@ def frames_of(content, width, rng):
 
 
 def need_of(rows):
-    from gymreplay._store.reservation import ColumnReservation
+    from gymreplay._store.columns import ColumnReservation
 
     return ColumnReservation(rows, rows, 0, np.zeros(0, np.int64), 1, frees_pages=False)
 

@@ -15,6 +15,7 @@ import torch
 
 import gymreplay as gr
 from gymreplay._store import memory, pool
+from gymreplay._store.reservation import Reserver
 
 STORAGES = ["ram", "disk", "device"]
 SHAPE = (32, 32)
@@ -171,8 +172,8 @@ def test_a_long_episode_reserves_little_more_than_the_capacity(storage):
 
 
 def test_most_small_commits_do_not_work_out_their_needs(monkeypatch):
-    calls, plan = [], pool.Pool.plan
-    monkeypatch.setattr(pool.Pool, "plan", lambda *given: calls.append(1) or plan(*given))
+    calls, reserve = [], Reserver.reserve
+    monkeypatch.setattr(Reserver, "reserve", lambda *given: calls.append(1) or reserve(*given))
     buffer = gr.ReplayBuffer(100)
     for t in range(640):
         buffer.add([float(t)], 0, 0.0, [t + 1.0], False, False)
@@ -232,7 +233,7 @@ class CtrlC:
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives back pages")
-@pytest.mark.parametrize("storage", [*STORAGES, "crowded"])
+@pytest.mark.parametrize("storage", [*STORAGES, "many lanes"])
 def test_ctrl_c_at_each_line(storage, monkeypatch):
     """Through new lanes, growth, eviction, sealing and widening; at a line's first and last run."""
 
@@ -254,10 +255,10 @@ def test_ctrl_c_at_each_line(storage, monkeypatch):
         return counter.runs
 
     lines = in_ram = runs_of_lines("ram")
-    if storage == "crowded":
-        monkeypatch.setattr(pool, "_OVERHEAD_THAT_MATTERS", 0)
+    if storage == "many lanes":
+        monkeypatch.setattr(pool, "_MAX_OVERHEAD_BYTES", 0)
     if storage != "ram":
-        storage = storage.replace("crowded", "ram")
+        storage = storage.replace("many lanes", "ram")
         lines = {line: runs for line, runs in runs_of_lines(storage).items() if line not in in_ram}
     assert len(in_ram) > 250
     assert len(lines) > 15

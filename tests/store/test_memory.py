@@ -9,8 +9,8 @@ import torch
 
 import gymreplay as gr
 from gymreplay._store import memory, pool
+from gymreplay._store.columns import ColumnReservation
 from gymreplay._store.device import DeviceColumn
-from gymreplay._store.reservation import ColumnReservation
 
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
@@ -149,8 +149,8 @@ def test_many_envs_take_at_most_twice_their_frames(compress):
 @pytest.mark.parametrize("compress", ["auto", False])
 @pytest.mark.parametrize("kind", ["sprite", "noise"])
 def test_many_envs_keep_the_frames_of_their_own_stack(kind, compress, monkeypatch, tmp_path):
-    monkeypatch.setattr(pool, "_OVERHEAD_THAT_MATTERS", 0)
-    monkeypatch.setattr(pool, "_LEAST_SPARE_ROWS", 0)
+    monkeypatch.setattr(pool, "_MAX_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr(pool, "_MIN_TOTAL_HISTORY", 0)
     frames = frames_of(kind, 300, (50, 50))
     buffer = gr.ReplayBuffer(80, compress=compress, transforms=[gr.Stack(9)])
     for t in range(200):
@@ -219,7 +219,7 @@ def test_large_images_take_memory_as_they_come(as_extra, compress, monkeypatch):
 def test_writes_to_a_device_pass_through_tensors_that_were_reserved():
     column = DeviceColumn((3,), np.dtype(np.int16), "cpu", None)
     column.reserve(ColumnReservation(64, 64, 0, np.zeros(0, np.int64), 1, frees_pages=False))
-    column._inbox = torch.empty(4, dtype=torch.int64), torch.empty((4, 6), dtype=torch.uint8)
+    column._staging = torch.empty(4, dtype=torch.int64), torch.empty((4, 6), dtype=torch.uint8)
     rows, values = np.arange(10, dtype=np.int64)[::-1] * 5, np.arange(30, dtype=np.int16)
     column.write(rows, values.reshape(10, 3))
     assert column.gather(rows).ravel().tolist() == values.tolist()
