@@ -8,6 +8,7 @@ import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -179,6 +180,22 @@ def test_most_small_commits_do_not_work_out_their_needs(monkeypatch):
         buffer.add([float(t)], 0, 0.0, [t + 1.0], False, False)
         len(buffer)
     assert len(calls) <= 3
+
+
+@pytest.mark.parametrize("is_sink_broken", [False, True])
+def test_every_step_commits_until_memory_and_sink_have_both_recovered(is_sink_broken, monkeypatch):
+    buffer = gr.ReplayBuffer(100)
+    store = buffer._store
+    buffer.add([0.0], 0, 0.0, [1.0], False, False)
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "_reserve", Mock(side_effect=MemoryError))
+        with pytest.raises(gr.NotEnoughMemory):
+            len(buffer)
+    store.is_sink_broken = is_sink_broken
+    assert store.commit_every_step
+    for _ in range(2):
+        buffer.add_episode(np.zeros((5001, 1)), [0] * 5000, [0.0] * 5000, terminated=True)
+    assert store.commit_every_step == is_sink_broken
 
 
 def test_lanes_have_their_own_keys_where_the_default_integer_has_32_bits(monkeypatch):
