@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import gymreplay as gr
-from gymreplay._store import memory, pool
+from gymreplay._store import device, memory, pool
 from gymreplay._store.reservation import Reserver
 
 STORAGES = ["ram", "disk", "device"]
@@ -274,6 +274,8 @@ def test_ctrl_c_at_each_line(storage, monkeypatch):
     lines = in_ram = runs_of_lines("ram")
     if storage == "many lanes":
         monkeypatch.setattr(pool, "_MAX_OVERHEAD_BYTES", 0)
+    if storage == "device":  # Without headroom, its columns grow in the interrupted call.
+        monkeypatch.setattr(device, "grow_with_headroom", lambda grow, rows, _: grow(rows))
     if storage != "ram":
         storage = storage.replace("many lanes", "ram")
         lines = {line: runs for line, runs in runs_of_lines(storage).items() if line not in in_ram}
