@@ -60,18 +60,11 @@ def _whole(dataset: Dataset) -> Input:
 
 def check_alike(inputs: Sequence[Input]) -> None:
     """Refuses datasets that cannot share a buffer, before any is read."""
-    known = [(each, each.manifest.schema.layout) for each in inputs if each.manifest.schema.layout]
-    for other, layout in known[1:]:
-        first, first_layout = known[0]
-        difference = first_layout.difference(layout)
-        ours, theirs = list(first.manifest.schema.found), list(other.manifest.schema.found)
-        if difference is None and ours != theirs:
-            difference = (
-                f"the buffer replays {ours or 'no wrappers'}, but this has {theirs or 'none'}"
-            )
-        if difference is not None:
+    known = [each for each in inputs if each.manifest.schema.layout]
+    for other in known[1:]:
+        if difference := known[0].manifest.schema.difference(other.manifest.schema):
             raise DatasetError(
-                f"{other.path} cannot join the buffer of {first.path}: {difference}; "
+                f"{other.path} cannot join the buffer of {known[0].path}: {difference}; "
                 "load them one by one"
             )
 

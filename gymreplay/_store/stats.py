@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gymreplay._legacy import PublicClass
 from gymreplay._store.pool import Pool
 
 
 @dataclass(frozen=True)
-class Stats:
+class Stats(PublicClass):
     """What a buffer holds. Lengths and returns are over `episodes`, and 0 if there are none."""
 
     steps: int

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gymreplay._checks import check_float, set_fields
+from gymreplay._legacy import PublicClass
 
 
 @dataclass(frozen=True)
-class ClipReward:
+class ClipReward(PublicClass):
     """Clips each step's reward to [low, high], before any n-step sum."""
 
     low: float = -1.0

@@ -10,6 +10,7 @@ import numpy as np
 
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
+from gymreplay._legacy import PublicClass
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.store import Store
@@ -31,7 +32,7 @@ class ReadContext(NamedTuple):
     seeds: Seeds
 
 
-class ObservationTransform(ABC):
+class ObservationTransform(PublicClass, ABC):
     """Changes some leaves of an observation. Other packages use it through `chain.py`."""
 
     keys: Keys

@@ -177,7 +177,7 @@ def test_of_two_processes_the_later_to_flush_fails_and_the_other_flushes_at_exit
         writer.communicate("\n")
     assert writer.returncode == 0
 
-    with pytest.raises(gr.DatasetError, match="another writer has added to it"):
+    with pytest.raises(gr.DatasetError, match="replaced by another writer"):
         buffer.flush()
     buffer.close()
     assert shown(gr.load(s3("rivals"))) == counted(4)
