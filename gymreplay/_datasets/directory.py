@@ -1,7 +1,5 @@
 """Locking and cleaning up a dataset's folder, without touching the user's other files."""
 
-from __future__ import annotations
-
 import contextlib
 
 from gymreplay._datasets.filesystem.files import UNFINISHED, remove

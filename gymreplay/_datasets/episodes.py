@@ -1,7 +1,5 @@
 """The episode table. It is computed from row headers and never stored, so it cannot go stale."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import TypedDict
 

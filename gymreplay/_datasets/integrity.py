@@ -1,7 +1,5 @@
 """Checking every file of a dataset, and continuing past damaged ones."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -53,9 +51,11 @@ def check_integrity(
 ) -> IntegrityReport:
     """Read and decode every listed file. `on_steps` is called with the running step count."""
     while True:
-        checker = _Checker(folder, on_steps)
-        report = checker.run()
-        if not report.damage or not checker.was_saved_over():
+        report = _Checker(folder, on_steps).run()
+        if not report.damage or report.manifest is None or report.manifest.kind != "save":
+            return report
+        # A new save deletes the old one's files, which is not damage.
+        if read_manifest(folder).parts == report.manifest.parts:
             return report
 
 
@@ -80,12 +80,6 @@ class _Checker:
             except Damaged as error:
                 self._add_damage(error)
         return IntegrityReport(manifest, tuple(self._runs), tuple(self._damage), self._steps)
-
-    def was_saved_over(self) -> bool:
-        """A new save deletes the old one's files, which is not damage."""
-        if self._manifest is None or self._manifest.kind != "save":
-            return False
-        return read_manifest(self._folder).parts != self._manifest.parts
 
     def _read_manifest(self) -> Sequence[str]:
         """Return the parts' names. Without a readable manifest, use the folders that exist."""

@@ -4,8 +4,6 @@ A value that JSON lacks becomes an object with one key that starts with `$`, suc
 `{"$tuple": [1, 2]}`. Recorders use this module, so it must not import pyarrow.
 """
 
-from __future__ import annotations
-
 import base64
 import math
 import re

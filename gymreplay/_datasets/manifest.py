@@ -3,8 +3,6 @@
 Replacing this one file is the atomic step that commits a new save or a new part.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import platform
@@ -109,12 +107,10 @@ def holds_dataset(path: LocationLike) -> bool:
 
 def parts_present(folder: Location) -> list[str]:
     """The names of the parts that have an index, whether or not the dataset lists them."""
-    try:
-        with reaching(folder), contextlib.suppress(PermissionError):
-            names = sorted(each.name for each in folder.iterdir() if PART_NAME.fullmatch(each.name))
-            return [name for name in names if (folder / name / INDEX_FILE).exists()]
-    except (FileNotFoundError, NotADirectoryError):
-        pass
+    unlistable = (FileNotFoundError, NotADirectoryError, PermissionError)
+    with reaching(folder), contextlib.suppress(*unlistable):
+        names = sorted(each.name for each in folder.iterdir() if PART_NAME.fullmatch(each.name))
+        return [name for name in names if (folder / name / INDEX_FILE).exists()]
     return []
 
 
@@ -208,7 +204,8 @@ def _parse(document: JSONObject) -> Manifest:
     if not all(PART_NAME.fullmatch(part) for part in parts) or len(set(parts)) < len(parts):
         raise ValueError(f"{parts!r} are not the names of parts")
     provenance = document["provenance"]
-    _check_provenance(provenance)
+    _require_json(provenance)
+    _require_types("provenance", provenance, _PROVENANCE_TYPES)
 
     found, settings = found_from_data(document["found"]), settings_from_data(document["settings"])
     layout = None
@@ -239,12 +236,6 @@ def _why_no_dataset(folder: Location) -> str:
     if not folder.is_dir():
         return f"{folder} is a file, and a dataset is a folder; {fix}"
     return f"{folder} is not a gymreplay dataset: it has no {MANIFEST_FILE} of ours; {fix}"
-
-
-def _check_provenance(provenance: object) -> None:
-    """Raises ValueError unless it is plain JSON, with the right types for the keys we read."""
-    _require_json(provenance)
-    _require_types("provenance", provenance, _PROVENANCE_TYPES)
 
 
 def _require_json(value: object) -> None:

@@ -1,7 +1,5 @@
 """A part's index.json: its segments, in order. Unlisted files are ignored."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Sequence

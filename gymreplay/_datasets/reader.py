@@ -1,7 +1,5 @@
 """Reading a dataset."""
 
-from __future__ import annotations
-
 import contextlib
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -67,7 +65,7 @@ class Dataset:
     @property
     def size_on_disk(self) -> int:
         """The total size of the listed files, in bytes."""
-        size = sum(segment.size for segment in self._segments())
+        size = sum(segment.size for segments in self.parts.values() for segment in segments)
         others = [part / name for part in self.parts for name in (INDEX_FILE, STATE_FILE)]
         for file in (self.path / MANIFEST_FILE, *others):
             with contextlib.suppress(FileNotFoundError):
@@ -143,7 +141,7 @@ class Dataset:
             "mean_length": float(lengths.mean()) if any_held else 0.0,
             "max_length": int(lengths.max()) if any_held else 0,
             "mean_return": mean_return,
-            "nbytes": sum(segment.raw_size for segment in self._segments()),
+            "nbytes": sum(each.raw_size for segments in self.parts.values() for each in segments),
         } | self.manifest.totals
 
     def resets(self) -> Iterator[tuple[int, list[JSONObject]]]:
@@ -152,9 +150,6 @@ class Dataset:
             if RESETS in rows.sparse:
                 index, calls = rows.sparse[RESETS]
                 yield from zip(rows.records["lane"][index].tolist(), calls, strict=True)
-
-    def _segments(self) -> list[Segment]:
-        return [segment for segments in self.parts.values() for segment in segments]
 
     def _read(self, read: SegmentReader) -> Iterator[Rows]:
         for part in self.parts:

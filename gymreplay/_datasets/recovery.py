@@ -6,8 +6,6 @@ other steps then serve every view but `Episodes`, and it is left out of episode 
 stays true when the buffer is saved or closed.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 
@@ -18,7 +16,7 @@ from gymreplay._datasets.integrity import SegmentRun
 from gymreplay._datasets.parquet.segments import read_groups, read_headers
 from gymreplay._datasets.row_groups import sliced
 from gymreplay._store.layout import Layout
-from gymreplay._store.rows import DONE, FIRST, GAP, SPENT, START, Rows, Sparse, join_sparse
+from gymreplay._store.rows import DONE, FIRST, GAP, SPENT, START, Rows, join_sparse, selected
 
 
 def rescued_rows(runs: Sequence[SegmentRun], layout: Layout, history: int) -> Iterator[Rows]:
@@ -69,7 +67,8 @@ class _Repairer:
                 kept_from = at + 1
                 if lane not in self._waiting:
                     if not flag & DONE:
-                        self._waiting[lane] = _copied(sliced(rows, at, at + 1))
+                        # Copy, so that one row does not keep its whole group in memory.
+                        self._waiting[lane] = selected(sliced(rows, at, at + 1), np.array([True]))
                     continue
                 pieces.append(self._start_episode(lane))
                 kept_from = at
@@ -90,15 +89,7 @@ class _Repairer:
         return start
 
 
-def _copied(piece: Rows) -> Rows:
-    """Copy, so that one row does not keep its whole group in memory."""
-    sparse = {name: Sparse(index, values.copy()) for name, (index, values) in piece.sparse.items()}
-    return Rows(piece.records.copy(), sparse)
-
-
 def _joined(pieces: Sequence[Rows]) -> Rows:
     starts = itertools.accumulate((len(piece) for piece in pieces), initial=0)
-    sparse = join_sparse(
-        [(start, each.sparse) for start, each in zip(starts, pieces, strict=False)]
-    )
-    return Rows(np.concatenate([piece.records for piece in pieces]), sparse)
+    sparse = [(start, each.sparse) for start, each in zip(starts, pieces, strict=False)]
+    return Rows(np.concatenate([piece.records for piece in pieces]), join_sparse(sparse))

@@ -1,7 +1,5 @@
 """Validating rows read from disk: their values, and their order within each lane."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import numpy as np

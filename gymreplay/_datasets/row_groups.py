@@ -1,7 +1,5 @@
 """Row groups of bounded size: the unit that is compressed, written and read."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -95,10 +93,8 @@ def grouped(chunks: Iterable[Rows]) -> Iterator[Rows]:
 
 def _pieces(rows: Rows) -> Iterator[Rows]:
     """Split `rows` into slices of about a quarter of a group."""
-    count = len(rows.records)
-    row_bytes = rows.records.itemsize
-    for sparse in rows.sparse.values():
-        row_bytes += sparse.values[:1].nbytes
+    count = len(rows)
+    row_bytes = rows.records.itemsize + sum(each.values[:1].nbytes for each in rows.sparse.values())
     length = max(1, min(GROUP_ROWS, GROUP_BYTES // row_bytes) // 4)
     start = 0
     while start < count:

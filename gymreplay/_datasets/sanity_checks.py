@@ -179,16 +179,13 @@ def _any_in_row(flags: Array) -> Bools:
 
 def _fault_warning(fault: _Fault, seen: _Occurrences, episodes: Array) -> str:
     count = counted(seen.count, "step" if fault.of_steps else "observation")
+    ordered = episodes[finishing_order(episodes)]
+    spans = (ordered["first_row"] <= seen.row) & (seen.row <= ordered["last_row"])
+    episode = np.argmax(spans & (ordered["lane"] == seen.lane))
     return (
         f"`{fault.column}` {fault.symptom} in {count}, first at step {seen.step:,} of episode "
-        f"{_episode_number(episodes, seen.lane, seen.row)}; {fault.cause}."
+        f"{episode}; {fault.cause}."
     )
-
-
-def _episode_number(episodes: Array, lane: int, row: int) -> int:
-    ordered = episodes[finishing_order(episodes)]
-    spans = (ordered["first_row"] <= row) & (row <= ordered["last_row"])
-    return int(np.argmax(spans & (ordered["lane"] == lane)))
 
 
 def _frozen_warnings(dataset: Dataset, layout: Layout, episodes: Array) -> Iterator[str]:
@@ -221,9 +218,8 @@ def _frozen_leaves(
         for lane, first, last in in_part[["lane", "first_row", "last_row"]].tolist():
             # A lane's episodes are sorted by age.
             known = spans.get(local := lane - lanes.start)
-            spans[local] = range(
-                known.start if known else first - rows.start, last + 1 - rows.start
-            )
+            start = known.start if known else first - rows.start
+            spans[local] = range(start, last + 1 - rows.start)
         for lane, frozen in _frozen_in_part(dataset, part, leaves, spans):
             yield lanes[lane], frozen
 

@@ -1,7 +1,5 @@
 """A save's state.npz: a buffer's state other than its rows."""
 
-from __future__ import annotations
-
 import io
 import tokenize
 import zipfile

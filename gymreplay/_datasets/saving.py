@@ -1,7 +1,5 @@
 """Writing a save atomically: the folder holds the old one or the new one at every moment."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Mapping

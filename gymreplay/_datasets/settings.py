@@ -1,7 +1,5 @@
 """Views and transforms as JSON. Only the classes listed here can be read back."""
 
-from __future__ import annotations
-
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -125,11 +123,8 @@ def _to_data(value: object) -> JSONObject:
             f"a dataset cannot store {value!r}; leave it out of the buffer's constructor, "
             "and give it to sample() instead"
         )
-    data: JSONObject = {"type": kind.__name__}
-    for field in dataclasses.fields(kind):
-        if field.init:
-            data[field.name] = _to_plain(getattr(value, field.name))
-    return data
+    names = [field.name for field in dataclasses.fields(kind) if field.init]
+    return {"type": kind.__name__} | {name: _to_plain(getattr(value, name)) for name in names}
 
 
 def _to_plain(value: object) -> object:

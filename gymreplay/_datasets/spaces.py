@@ -1,7 +1,5 @@
 """Gymnasium spaces as JSON. Reading one builds only the classes that are named here."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -63,12 +61,8 @@ def space_to_data(space: Space) -> JSONObject:
 
     array = {"dtype": dtype.name, "shape": [int(length) for length in space.shape or ()]}
     if isinstance(space, spaces.Box):
-        return {
-            "type": "Box",
-            **array,
-            "low": _compact_bounds(space.low),
-            "high": _compact_bounds(space.high),
-        }
+        bounds = {"low": _compact_bounds(space.low), "high": _compact_bounds(space.high)}
+        return {"type": "Box", **array, **bounds}
     if isinstance(space, spaces.MultiDiscrete):
         ranges = {"nvec": _compact_bounds(space.nvec), "start": _compact_bounds(space.start)}
         return {"type": "MultiDiscrete", **array, **ranges}
@@ -127,7 +121,10 @@ def space_from_data(data: JSONObject) -> Space:
         case "MultiBinary":
             return spaces.MultiBinary(data["n"])
         case "Discrete":
-            return _discrete(data)
+            dtype = numeric_dtype(data["dtype"])
+            # Older releases of Gymnasium have no dtype argument.
+            arguments: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}
+            return spaces.Discrete(counted(data["n"]), start=data["start"], **arguments)
         case "Box":
             low, high = _expand_bounds(data, "low"), _expand_bounds(data, "high")
             return spaces.Box(low, high, low.shape, low.dtype.type)
@@ -135,13 +132,6 @@ def space_from_data(data: JSONObject) -> Space:
             nvec, start = _expand_bounds(data, "nvec"), _expand_bounds(data, "start")
             return spaces.MultiDiscrete(nvec, dtype=nvec.dtype.type, start=start)
     raise ValueError(f"{data['type']!r} is not a kind of space")
-
-
-def _discrete(data: JSONObject) -> Space:
-    dtype = numeric_dtype(data["dtype"])
-    # Older releases of Gymnasium have no dtype argument.
-    arguments: dict[str, Any] = {} if dtype == np.int64 else {"dtype": dtype.type}
-    return spaces.Discrete(counted(data["n"]), start=data["start"], **arguments)
 
 
 def _compact_bounds(array: Array) -> object:

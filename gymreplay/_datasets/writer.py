@@ -1,7 +1,5 @@
 """Writes a part on a thread of its own, so that the env's thread only copies rows."""
 
-from __future__ import annotations
-
 import queue
 import threading
 from collections.abc import Callable

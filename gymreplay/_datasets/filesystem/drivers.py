@@ -1,7 +1,5 @@
 """Finding the driver for a URI: pyarrow's own if it has one, and otherwise fsspec's."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import os

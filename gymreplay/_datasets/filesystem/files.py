@@ -3,8 +3,6 @@
 The format needs only what an object store offers: put a whole file, get it, list and delete.
 """
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

@@ -1,7 +1,5 @@
 """Where a dataset is: a local folder, or a URI."""
 
-from __future__ import annotations
-
 import os
 import re
 from pathlib import Path

@@ -86,9 +86,12 @@ def filter_datasets(
             kept.append(Kept(target, episodes["length"][own], episodes["score"][own]))
 
     counted = np.ones(len(episodes), bool) if choice.needs_whole_episodes else target_of >= 0
-    same_settings = all(
-        _sampling_settings(dataset) == _sampling_settings(datasets[0]) for dataset in datasets
-    )
+    limits = ("capacity", "max_episodes")  # A load of the target does not use them.
+    settings = [
+        {key: value for key, value in dataset.settings.items() if key not in limits}
+        for dataset in datasets
+    ]
+    same_settings = all(each == settings[0] for each in settings)
     return Outcome(
         episodes=len(episodes),
         steps=int(episodes["length"].sum()),
@@ -115,12 +118,6 @@ def _open(paths: Sequence[LocationLike]) -> list[_Source]:
         names = ", ".join(str(dataset.path) for dataset in datasets)
         raise InvalidInput(f"there are no steps in {names}; give a dataset that has some")
     return sources
-
-
-def _sampling_settings(dataset: Dataset) -> dict[str, object]:
-    """The settings that a load of the target uses."""
-    limits = ("capacity", "max_episodes")
-    return {key: value for key, value in dataset.settings.items() if key not in limits}
 
 
 def _write(
@@ -158,10 +155,9 @@ def _rows_of(source: _Source, chosen: Bools, first_lane: int) -> Iterator[Rows]:
     start = 0
     for rows in source.dataset.read():
         numbers = np.arange(start, start + len(rows), dtype=np.int64)
-        own = (
-            np.searchsorted(episode_starts, rows.records["lane"] * span + numbers, side="right") - 1
-        )
-        inside = (lanes[own] == rows.records["lane"]) & (firsts[own] <= numbers)
+        row_lanes = rows.records["lane"]
+        own = np.searchsorted(episode_starts, row_lanes * span + numbers, side="right") - 1
+        inside = (lanes[own] == row_lanes) & (firsts[own] <= numbers)
         keep = chosen[own] & inside & (numbers <= lasts[own])
         taken = selected(rows, keep)
         taken.records["flags"][(after_hole[own] & (numbers == firsts[own]))[keep]] |= GAP

@@ -152,8 +152,9 @@ def decode(column: Column, chunks: pa.ChunkedArray) -> tuple[Array, Array]:
     count = len(array)
 
     if column.dtype == object:
-        texts = array.to_pylist()
-        items = texts if column.encoding == "text" else [_from_json(text) for text in texts]
+        items = array.to_pylist()
+        if column.encoding == "json":
+            items = [json_codec.decode(json.loads(text)) for text in items]
         return present, objects(items)
     if column.encoding == "empty":
         return present, np.zeros(0, column.dtype).reshape(count, *column.shape)
@@ -183,7 +184,3 @@ def _bits(flags: Array) -> pa.Buffer:
 
 def _to_json(value: object) -> str:
     return json.dumps(json_codec.encode(value), ensure_ascii=False)
-
-
-def _from_json(text: str) -> object:
-    return json_codec.decode(json.loads(text))

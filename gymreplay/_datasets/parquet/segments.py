@@ -1,7 +1,5 @@
 """Segments: Parquet files whose row groups each hold consecutive rows, sorted by lane."""
 
-from __future__ import annotations
-
 import itertools
 import json
 from bisect import bisect_left, bisect_right
