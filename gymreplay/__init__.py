@@ -72,42 +72,25 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without NumPy and Gymnasium.
 _HOMES = {
-    "_buffer.buffer": ("ReplayBuffer",),
-    "_buffer.mix": ("Mix",),
-    "_buffer.load": ("load",),
-    "_errors": (
-        "ConfigError",
-        "DatasetError",
-        "GymReplayError",
-        "InvalidInput",
-        "MissingExtra",
-        "NotEnoughData",
-        "NotEnoughMemory",
-    ),
-    "_runs": ("from_config", "read_config"),
-    "_store.stats": ("Stats",),
-    "_transforms": ("Absorbing", "ClipReward", "Dequantize", "RandomShift", "Scale", "Stack"),
-    "_sampling": (
-        "Batch",
-        "Episodes",
-        "Hindsight",
-        "Prioritized",
-        "Sequences",
-        "Transitions",
-        "Unrolls",
-        "View",
-    ),
+    "Mix": "_buffer.mix",
+    "ReplayBuffer": "_buffer.buffer",
+    "Stats": "_store.stats",
+    "from_config": "_runs",
+    "load": "_buffer.load",
+    "read_config": "_runs",
 }
+_OTHER_HOMES = ("_errors", "_transforms", "_sampling")  # Each imports those before it.
 _SUBPACKAGES = ("distributed", "sb3", "formats", "wrappers")
 
 
 def __getattr__(name: str) -> Any:
     if name in _SUBPACKAGES:
         return importlib.import_module(f"{__name__}.{name}")
-    for home, names in _HOMES.items():
-        if name in names:
-            globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
-            return globals()[name]
+    if name in __all__:
+        for home in [_HOMES[name]] if name in _HOMES else _OTHER_HOMES:
+            if hasattr(module := importlib.import_module(f"{__name__}.{home}"), name):
+                globals()[name] = getattr(module, name)
+                return globals()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -68,8 +68,9 @@ def _lazy(function: Function, is_hot: bool) -> Function:
 
 def _compile(function: Callable[..., object], arguments: tuple[object, ...], is_hot: bool) -> Any:
     numba = _prepared_numba()
+    checks_bounds = numba.config.BOUNDSCHECK
     # numba names a cache file after the function, and checks only that function's own source.
-    suffix = "_checked" if _checks_bounds() else ""
+    suffix = "_checked" if checks_bounds else ""
     function.__qualname__ = f"{function.__name__}_{_checksum(function):08x}{suffix}"
     signature = tuple(map(numba.typeof, arguments))
     dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
@@ -83,7 +84,7 @@ def _compile(function: Callable[..., object], arguments: tuple[object, ...], is_
         assert given == signature, f"{dispatcher} was bound to {signature}, but got {given}"
         return entry(*later)
 
-    return dispatcher if not is_hot else checked if _checks_bounds() else entry
+    return dispatcher if not is_hot else checked if checks_bounds else entry
 
 
 def _optional_cache(function: Callable[..., object]) -> object:
@@ -99,12 +100,6 @@ def _optional_cache(function: Callable[..., object]) -> object:
                     self.flush()  # The index is written first, and could name an older file.
 
     return OptionalCache(function)
-
-
-def _checks_bounds() -> bool:
-    import numba
-
-    return bool(vars(numba.config)["BOUNDSCHECK"])
 
 
 def _prepared_numba() -> Any:

@@ -77,12 +77,11 @@ class Layout:
         self.action = Tree("action", action_space)
         self.declared = declared
         self.leaves = (*self.action.leaves, *self.obs.leaves)
-        fixed = [leaf for leaf in self.leaves if leaf.fixed]
         self.large = tuple(
             leaf for leaf in self.obs.leaves if leaf.fixed and leaf.nbytes >= LARGE_LEAF_BYTES
         )
         large = set(self.large)
-        self.small = tuple(leaf for leaf in fixed if leaf not in large)
+        self.small = tuple(leaf for leaf in self.leaves if leaf.fixed and leaf not in large)
         fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in (*self.small, *self.large)]
         self.record = np.dtype([*HEADER, *fields])
 

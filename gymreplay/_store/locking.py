@@ -30,6 +30,7 @@ from gymreplay._kernels.jit import compile_lock
 Result = TypeVar("Result")
 
 _IDLE, _READING, _CHANGING = range(3)
+_NOT_PICKLED = ("lock", "_state", "_deferred", "_check_read")
 
 
 class BufferBusy(GymReplayError, RuntimeError):
@@ -126,7 +127,7 @@ class LockedStore(ABC):
 
     def commit(self) -> None:
         """Write the staged rows, unless a call is under way: it may be reading the oldest ones."""
-        self.peek(_nothing)
+        self.peek(lambda: None)
 
     @property
     def is_interrupted(self) -> bool:
@@ -152,13 +153,6 @@ class LockedStore(ABC):
         with contextlib.ExitStack() as stack:  # It runs them all, whatever an earlier one raises.
             while self._deferred:
                 stack.callback(self._deferred.pop())
-
-
-_NOT_PICKLED = ("lock", "_state", "_deferred", "_check_read")
-
-
-def _nothing() -> None:
-    pass
 
 
 _stores: weakref.WeakSet[LockedStore] = weakref.WeakSet()

@@ -86,10 +86,9 @@ class Pool:
         counts["max_episodes"] = max_episodes or NO_LIMIT
         counts["history"] = _HISTORY
         self._view_counts(counts)
-        none = np.zeros(0, np.int64)
-        self.table = BlockTable(_stored_headers(_NO_ROWS), np.zeros(0, LANE), none, none)
+        self.table = BlockTable(_stored_headers(_NO_ROWS), np.zeros(0, LANE), _NO_SLOTS, _NO_SLOTS)
         self.eviction_state = EvictionState(
-            counts, np.zeros(16, EPISODE), none, none, none, np.zeros(0, bool)
+            counts, np.zeros(16, EPISODE), _NO_SLOTS, _NO_SLOTS, _NO_SLOTS, np.zeros(0, bool)
         )
         self._ring_entries = 0
         self._expected_slots, self._slots_that_fit = 0, NO_LIMIT
@@ -353,9 +352,8 @@ class Pool:
     def _allocate_ring(self, size: int) -> int:
         start = self._ring_entries
         if start + size > len(self.table.slots):
-            self.table = self.table._replace(
-                slots=zero_padded(self.table.slots, 2 * (start + size))
-            )
+            slots = zero_padded(self.table.slots, 2 * (start + size))
+            self.table = self.table._replace(slots=slots)
         self._ring_entries += size
         return start
 

@@ -80,8 +80,7 @@ def _stacked(name: str, space: Space, value: Any, to_array: ToArray) -> Any:
     parts = [_members(name, part, "an array with a leading axis") for part in tree.flatten(value)]
     copies = []
     for leaf, part in zip(tree.leaves, parts, strict=True):
-        is_empty = leaf.fixed and len(parts[0]) == len(part) == 0  # [] has no shape to check.
-        if is_empty:
+        if leaf.fixed and len(parts[0]) == len(part) == 0:  # [] has no shape to check.
             array = np.zeros((0, *leaf.shape), leaf.dtype)
         else:
             array = to_array(leaf, part, len(parts[0]))

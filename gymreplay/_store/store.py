@@ -3,7 +3,7 @@
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ from gymreplay._store.disk import SharedFiles
 from gymreplay._store.export import check_order, export_rows, lanes_named
 from gymreplay._store.extras import SparseColumns
 from gymreplay._store.layout import Layout, Leaf
-from gymreplay._store.locking import LockedStore
 from gymreplay._store.memory import BatchAllocator
 from gymreplay._store.memory_budget import FIXES, Budget, memory_left
 from gymreplay._store.pool import CURSOR, DROPPED, NARROWEST_ROW, CommitListener, Pool
@@ -40,7 +39,7 @@ class Commit(NamedTuple):
     rows: Ints
 
 
-class Store(LockedStore):
+class Store(locking.LockedStore):
     """Holds every row, and is the only way to add rows.
 
     Recording a step only appends bytes to `staged`, which needs no lock. Readers go through `read`,
@@ -159,8 +158,7 @@ class Store(LockedStore):
                 except BaseException as error:
                     with contextlib.suppress(MemoryError):
                         self._add_lanes(0)  # The listeners must see any lanes that were added.
-                    if _is_bare_memory_error(error):
-                        raise NotEnoughMemory(f"there is no memory for {count:,} lanes") from error
+                    _explain_memory_error(error, f"{count:,} lanes")
                     raise
 
     def _add_lanes(self, count: int) -> None:
@@ -213,8 +211,7 @@ class Store(LockedStore):
             except (MemoryError, DatasetError) as error:
                 if self._unfinished is None:
                     self.sparse.set_columns(columns)
-                if _is_bare_memory_error(error):
-                    raise _no_memory() from error
+                _explain_memory_error(error)
                 raise
             self._commit()
 
@@ -273,8 +270,7 @@ class Store(LockedStore):
             commit = Commit(rows, np.empty(count, np.int64), np.empty(count, np.int64))
         except (MemoryError, DatasetError, InvalidInput) as error:
             self._drop(staged_count)
-            if _is_bare_memory_error(error):
-                raise _no_memory() from error
+            _explain_memory_error(error)
             raise
         progress = self.pool.progress
         progress[CURSOR] = progress[DROPPED] = 0
@@ -316,7 +312,7 @@ class Store(LockedStore):
         pool.append(stored.records, commit.keys, commit.rows)
         freed = pool.freed_slots()
         if self._unpacked or self.sparse.columns:
-            self._write_columns(stored.records, stored.sparse, commit.rows, freed)
+            self._write_columns(stored, commit.rows, freed)
         for listener in self.listeners:
             listener.follow(freed)
         if len(freed):
@@ -333,17 +329,15 @@ class Store(LockedStore):
                 stacklevel=1,
             )
 
-    def _write_columns(
-        self, records: Array, sparse: Mapping[str, Sparse], rows: Ints, freed: Ints
-    ) -> None:
+    def _write_columns(self, source: Rows, rows: Ints, freed: Ints) -> None:
         if len(freed):
             for column in self._own_columns():
                 column.release(freed)
         all_kept = rows.min() >= 0
-        if records.itemsize > BARE_RECORD.itemsize:
+        if source.records.itemsize > BARE_RECORD.itemsize:
             for name, column in self._unpacked.items():
-                _write(column, rows, records[name], all_kept)
-        for name, (index, values) in sparse.items():
+                _write(column, rows, source.records[name], all_kept)
+        for name, (index, values) in source.sparse.items():
             _write(self.sparse.columns[name], rows[index], values, all_kept)
         self.sparse.seal_full_blocks(rows)
         if self.pool.frees_pages and (unreachable := self.pool.unreachable_ranges()):
@@ -412,12 +406,10 @@ def _write(column: Column, rows: Ints, values: Array, all_kept: bool) -> None:
         column.write(own_rows[kept], own_values[kept])
 
 
-def _is_bare_memory_error(error: BaseException) -> bool:
-    return isinstance(error, MemoryError) and not isinstance(error, GymReplayError)
-
-
-def _no_memory() -> NotEnoughMemory:
-    return NotEnoughMemory(f"there is no memory for the newest steps; {FIXES}")
+def _explain_memory_error(error: BaseException, wanted: str = f"the newest steps; {FIXES}") -> None:
+    """Raise NotEnoughMemory in place of a bare MemoryError."""
+    if isinstance(error, MemoryError) and not isinstance(error, GymReplayError):
+        raise NotEnoughMemory(f"there is no memory for {wanted}") from error
 
 
 def cut_markers(layout: Layout, lanes: Ints) -> Array:

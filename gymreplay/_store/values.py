@@ -70,10 +70,7 @@ def leaf_array(leaf: Leaf, value: object, count: int | None = None) -> Array:
         raise InvalidInput(f"{leaf.name} has the shape {array.shape}; give it the shape {shape}")
     if array.dtype == leaf.dtype:
         return array
-    if leaf.dtype.kind != "f":
-        cast = cast_exactly(array, leaf.dtype)
-    else:
-        cast = _round(leaf, array)
+    cast = _round(leaf, array) if leaf.dtype.kind == "f" else cast_exactly(array, leaf.dtype)
     if cast is None:
         raise InvalidInput(
             f"{leaf.name} is stored as {leaf.dtype}, which cannot hold {value!r:.80}; "
