@@ -58,9 +58,7 @@ class Episode:
         self, places: range, leaves: Sequence[Leaf], sparse: Collection[str] = ()
     ) -> Iterator[tuple[int, Rows]]:
         """Yield the rows at these places in groups of bounded size, each with its offset."""
-        first, last = self._row_numbers[
-            [places[0] + self._history_rows, places[-1] + self._history_rows]
-        ]
+        first, last = (self._row_numbers[places[at] + self._history_rows] for at in (0, -1))
         read, count = partial(read_headers, leaves=leaves, sparse=sparse), 0
         for rows in read_part(self._part, self._segments, read, range(int(first), int(last) + 1)):
             own = selected(rows, rows.records["lane"] == self._lane)

@@ -113,7 +113,7 @@ def table_page(catalog: Catalog, query: Mapping[str, str]) -> dict[str, JSON]:
 
 def table_row(catalog: Catalog, number: int) -> dict[str, JSON]:
     listed = catalog.episodes[number]
-    ending, is_partial = ENDINGS[listed["ending"]], bool(listed["flags"] & SPENT)
+    ending = ENDINGS[listed["ending"]]
     # During recording, only the finished episodes of the first part keep their numbers.
     is_stable = catalog.dataset.kind == "save" or (ending != "unfinished" and listed["part"] == 0)
     return {
@@ -123,7 +123,7 @@ def table_row(catalog: Catalog, number: int) -> dict[str, JSON]:
         "length": int(listed["length"]),
         "env": int(listed["env"]),
         "ending": ending,
-        "partial": is_partial,
+        "partial": bool(listed["flags"] & SPENT),
     }
 
 

@@ -25,8 +25,7 @@ _MAX_CHUNK_STEPS = 64
 def episode_plots(episode: Episode) -> list[dict[str, JSON]]:
     """A plot for the reward, and for each numeric action, state and extra."""
     layout, count = episode.layout, len(episode)
-    leaves = [leaf for leaf in layout.leaves if leaf.fixed]
-    leaves = [leaf for leaf in leaves if not is_picture(leaf.shape, leaf.dtype)]
+    leaves = [one for one in layout.leaves if one.fixed and not is_picture(one.shape, one.dtype)]
     lines: dict[str, dict[str, Array]] = defaultdict(dict)
     sizes: dict[str, int] = {}
 

@@ -59,7 +59,7 @@ def write_video(
     blank = as_panels(np.zeros((1, *leaf.shape), leaf.dtype), leaf.space)[0]
     canvas = Canvas(tiled(blank).shape[:2], overlay)
     gain = code_gain(each for number in numbers for each in _panels(catalog.open(number), leaf))
-    gain_remark = gain > 1 and f"Its bytes are small codes, so they are shown times {gain}."
+    gain_remark = f"Its bytes are small codes, so they are shown times {gain}." if gain > 1 else ""
     count, steps = 0, int(catalog.episodes["length"][numbers].sum())
 
     def frames(report: Callable[[int, int], None]) -> Iterator[Array]:
@@ -75,9 +75,7 @@ def write_video(
         write_frames(target, frames(report), fps, force)
     chosen = catalog.episodes[numbers]
     listed = list(zip(numbers, chosen["length"].tolist(), chosen["score"].tolist(), strict=True))
-    remarks = [
-        remark for remark in (episodes_remark, image_remark, gain_remark, rate_remark) if remark
-    ]
+    remarks = list(filter(None, (episodes_remark, image_remark, gain_remark, rate_remark)))
     return VideoSummary(listed, canvas.size, fps, count / fps, remarks)
 
 
@@ -110,7 +108,8 @@ def _choose_episodes(
 def _choose_image(catalog: Catalog, key: str | None) -> tuple[Leaf, str | None]:
     assert catalog.dataset.layout is not None
     leaves = catalog.dataset.layout.obs.leaves
-    images = {_key(leaf): leaf for leaf in leaves if is_picture(leaf.shape, leaf.dtype)}
+    pictures = (leaf for leaf in leaves if is_picture(leaf.shape, leaf.dtype))
+    images = {title(leaf.name).removeprefix("obs/"): leaf for leaf in pictures}
     if not images:
         raise InvalidInput(
             f"{catalog.dataset.path} has no images, only {', '.join(map(str, leaves)):.200}; "
@@ -128,10 +127,6 @@ def _choose_image(catalog: Catalog, key: str | None) -> tuple[Leaf, str | None]:
         if key in (name, leaf.name):
             return leaf, None
     raise InvalidInput(f"the observation has no image {key!r}; give --key one of: {names}")
-
-
-def _key(leaf: Leaf) -> str:
-    return title(leaf.name).removeprefix("obs/")
 
 
 def _choose_rate(catalog: Catalog, fps: float | None) -> tuple[float, str | None]:

@@ -79,21 +79,15 @@ def _write_movie(file: Path, frames: Iterable[Array], fps: float) -> None:
         if writer is not None:
             writer.release()
     # OpenCV raises nothing when it drops a frame or the disk fills.
-    if (readable := _count_frames(file)) != count:
-        raise OSError(f"only {readable:,} of its {count:,} frames can be read back")
-
-
-def _count_frames(file: Path) -> int:
-    import cv2
-
     with _silenced():
-        reader, count = cv2.VideoCapture(str(file), cv2.CAP_FFMPEG), 0
+        reader, readable = cv2.VideoCapture(str(file), cv2.CAP_FFMPEG), 0
         try:
             while reader.grab():
-                count += 1
+                readable += 1
         finally:
             reader.release()
-    return count
+    if readable != count:
+        raise OSError(f"only {readable:,} of its {count:,} frames can be read back")
 
 
 @contextlib.contextmanager

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from gymreplay._buffer.core import Settings, checked_settings
+from gymreplay._buffer.core import checked_settings
 from gymreplay._buffer.destination import Recordable
 from gymreplay._checks import check_bool, check_float, check_int, checked_seed
-from gymreplay._datasets.filesystem.locations import Location, as_location
+from gymreplay._datasets.filesystem.locations import as_location
 from gymreplay._datasets.settings import settings_to_data
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
@@ -129,35 +129,14 @@ class ShardedBuffer(Recordable):
         folder = None if path is None else as_location(path)
         if folder is not None:
             settings_to_data(settings)  # Its warnings would otherwise reach only an actor's log.
-        shard_settings: list[ShardSettings] = [
-            {
-                **settings,
-                "capacity": _share(self._capacity, count, at),
-                "compress": compress,
-                "seed": own,
-            }
-            for at, own in enumerate(seeds)
-        ]
         options = _SHARD_OPTIONS | dict(shard_options or {})
-        self._start(settings, limit, folder, shard_settings, options, flush_seconds)
 
-    def _start(
-        self,
-        settings: Settings,
-        limit: RateLimit,
-        folder: Location | None,
-        shard_settings: list[ShardSettings],
-        options: Mapping[str, object],
-        flush_seconds: float,
-    ) -> None:
         ray = load_ray()
         here = on_this_node()  # On its owner's node, since Ray ends it with its owner anyway.
         registry = ray.remote(num_cpus=0, scheduling_strategy=here, max_concurrency=10**6)(Registry)
         # Shards find it by name: Ray cannot reliably restart an actor that was given a handle.
         name = f"gymreplay-{uuid.uuid4().hex}"
-        self._registry: RegistryHandle = registry.options(name=name).remote(
-            len(shard_settings), settings, limit
-        )
+        self._registry: RegistryHandle = registry.options(name=name).remote(count, settings, limit)
         self._shards: list[ShardHandle] = []
         self._recorders = ShardDestination(
             self._registry, self._shards, self._is_rate_limited, self._timeout
@@ -166,7 +145,9 @@ class ShardedBuffer(Recordable):
             if folder is not None:
                 result(submit(self._registry.open_dataset, folder), self._timeout)
             shard = ray.remote(Shard).options(**options)
-            for number, own in enumerate(shard_settings):
+            for number, shard_seed in enumerate(seeds):
+                own = ShardSettings(**settings, compress=compress, seed=shard_seed)
+                own["capacity"] = _share(self._capacity, count, number)
                 self._shards.append(shard.remote(number, name, own, flush_seconds))
             self._call_all(lambda each: submit(each.stats))
         except BaseException:

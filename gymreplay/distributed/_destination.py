@@ -32,12 +32,8 @@ class ShardDestination:
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         """Senders are not copied: each process has its own."""
-        return ShardDestination, (
-            self._registry,
-            self._shards,
-            self._is_rate_limited,
-            self._timeout,
-        )
+        arguments = self._registry, self._shards, self._is_rate_limited, self._timeout
+        return ShardDestination, arguments
 
     def attach(self, source: Source) -> Transforms:
         refuse_fork(self._pid)

@@ -139,9 +139,8 @@ def _merge_distinct(request: Request, shares: Mapping[int, float], draws: _Draws
         if draw.probabilities is None:
             raise InvalidInput('a sharded buffer draws by="episode" only with replace=True')
         undrawn = max(1 - draw.probabilities.sum(), 0.0)
-        remaining.append(
-            [*(shares[shard] * (undrawn + draw.probabilities[::-1].cumsum()[::-1])), 0.0]
-        )
+        masses = shares[shard] * (undrawn + draw.probabilities[::-1].cumsum()[::-1])
+        remaining.append([*masses, 0.0])
         offsets.append(total)
         total += len(draw.probabilities)
     taken, indices = [0] * len(draws), []

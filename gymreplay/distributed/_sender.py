@@ -145,9 +145,8 @@ class Sender:
                 raise self._failure or InvalidInput(
                     "the sharded buffer is closed; close its recorders first"
                 )
-            if (
-                rows is not self._last_accepted
-            ):  # After a Ctrl-C in here the store offers them again.
+            # After a Ctrl-C in here the store offers them again.
+            if rows is not self._last_accepted:
                 self._unacked.append(rows)
                 self._last_accepted = rows
             self._changed.notify_all()

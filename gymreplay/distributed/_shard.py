@@ -180,7 +180,9 @@ class Shard:
     def _run(self, flush_seconds: float) -> None:
         try:
             self._load()
-            self._warm_up()
+            # Load torch and the kernels now, so that the learner's first batch need not wait.
+            with contextlib.suppress(Exception):  # The learner's own draw raises it again.
+                self._sampler.sample(1, self._sampler.view, True, None)
         except BaseException as error:
             self._loaded.set_exception(error)
             return
@@ -209,11 +211,6 @@ class Shard:
         self._has_dataset, self._flushed = True, self._row_counts()
         if lock is not None:
             stream_to_part(self._core, part, lock, _NEVER)
-
-    def _warm_up(self) -> None:
-        """Load torch and the kernels now, so that the learner's first batch need not wait."""
-        with contextlib.suppress(Exception):  # The learner's own draw raises it again.
-            self._sampler.sample(1, self._sampler.view, True, None)
 
 
 ShardHandle = NewType("ShardHandle", Shard)  # Call it through `submit`.

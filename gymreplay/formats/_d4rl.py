@@ -47,7 +47,6 @@ def _read_table(columns: Columns) -> Table:
     next_obs = take(columns, "next_observations", count) if has_next else None
     ends = take_terminals_and_timeouts(columns, count, has_next)
     extras = _take_infos(columns, count)
-    table = Table(obs, action, reward, *ends, next_obs, extras, has_gaps=False)
     if "discrete_action" in columns and "version" not in columns:
         note(
             "this is d3rlpy's file, with no version, and is read as its version 1 does; before "
@@ -55,7 +54,7 @@ def _read_table(columns: Columns) -> Table:
         )
     unused = {name if name.startswith(INFOS) else name.partition("/")[0] for name in columns}
     note_dropped(unused, "only infos/ with a row for each step become extras")
-    return table
+    return Table(obs, action, reward, *ends, next_obs, extras, has_gaps=False)
 
 
 def _take_infos(columns: Columns, count: int) -> dict[str, Info]:

@@ -152,8 +152,7 @@ def _step_types(name: str, column: LazyArray, count: int) -> Bools | None:
     if not _is_per_row(column, count) or not _is_numeric(column):
         return None
     kinds = numbers(column)
-    ends: Bools = (kinds == 2) | np.append(kinds[1:] == 0, False)
-    return ends
+    return np.asarray((kinds == 2) | np.append(kinds[1:] == 0, False))
 
 
 _Reader = Callable[[str, LazyArray, int], Bools | None]

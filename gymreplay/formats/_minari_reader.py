@@ -15,16 +15,10 @@ from gymreplay._datasets.limits import PastLimit
 from gymreplay._errors import DatasetError, InvalidInput
 from gymreplay._store.export import chunk_rows
 from gymreplay._store.layout import Layout, Leaf, Tree
-from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Bools, Ints, Sparse, objects
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, RESETS, Array, Ints, Sparse, objects
 from gymreplay._store.values import NUMERIC_KINDS, cast_exactly, leaf_array, storable_copy
 from gymreplay.formats import _minari_files as files
-from gymreplay.formats._arrays import (
-    Columns,
-    LazyArray,
-    flags,
-    numbers,
-    take_scalars,
-)
+from gymreplay.formats._arrays import Columns, LazyArray, flags, numbers, take_scalars
 from gymreplay.formats._files import Location, reading
 from gymreplay.formats._importer import ORIGIN, Importer, importing
 from gymreplay.formats._infos import INFOS, Info, as_text, read_infos
@@ -166,7 +160,12 @@ class _EpisodeReader:
             self._note("dropped an episode: it has no whole step")
             return
         reward = numbers(_per_step(columns, "rewards"))[:length]
-        terminated, truncated = self._ends(columns, length)
+        terminated, truncated = (
+            flags(name, _per_step(columns, name))[:length] for name in _PER_STEP[1:]
+        )
+        if not (terminated[-1] or truncated[-1]):
+            self._note("an episode that ends with neither flag is read as truncated")
+            truncated[-1] = True
         first = np.roll(terminated | truncated, 1)
         if first[1:].any():
             self._note("an episode that goes on after a termination or truncation is split there")
@@ -209,15 +208,6 @@ class _EpisodeReader:
             if not path.startswith(INFOS):
                 self._note(f"dropped {path}: it is neither in the spaces nor an info")
         return int(lengths[shortest])
-
-    def _ends(self, columns: Columns, length: int) -> tuple[Bools, Bools]:
-        terminated, truncated = (
-            flags(name, _per_step(columns, name))[:length] for name in _PER_STEP[1:]
-        )
-        if not (terminated[-1] or truncated[-1]):
-            self._note("an episode that ends with neither flag is read as truncated")
-            truncated[-1] = True
-        return terminated, truncated
 
     def _reset(self, episode: files.Episode) -> dict[str, object] | None:
         seed = options = None

@@ -48,9 +48,8 @@ def to_minari(buffer: ReplayBuffer, target: Location) -> Path:
         episode_type = require("minari.data_collector", "minari").EpisodeBuffer
         storage.update_episodes(episode_type(**fields) for fields in _episodes(exporter, infos))
         metadata_file = draft / "data" / files.METADATA
-        metadata = _metadata(core_of(buffer).schema.provenance) | json.loads(
-            metadata_file.read_bytes()
-        )
+        metadata = _metadata(core_of(buffer).schema.provenance)
+        metadata |= json.loads(metadata_file.read_bytes())
         metadata |= {"dataset_id": _dataset_id(folder), "minari_version": minari.__version__}
         step_infos = [name.removeprefix(EXTRAS) for name in infos if name.startswith(EXTRAS)]
         metadata_file.write_text(json.dumps(metadata | {files.STEP_INFOS: step_infos}))
@@ -149,11 +148,8 @@ def _values(exporter: Exporter, tree: Tree, rows: Ints) -> object:
 
 
 def _is_always_present(exporter: Exporter, name: str) -> bool:
-    present = exporter.extras[name].present
-    return bool(
-        present(exporter.next_rows).all()
-        and (name.startswith(EXTRAS) or present(exporter.rows).all())
-    )
+    needed = [exporter.next_rows] + ([] if name.startswith(EXTRAS) else [exporter.rows])
+    return all(exporter.extras[name].present(rows).all() for rows in needed)
 
 
 def _infos(
@@ -171,9 +167,8 @@ def _infos(
 
 def _reset(exporter: Exporter, row: Ints) -> tuple[dict[str, object], bool]:
     """The seed and options that Minari can hold, and whether nothing had to be dropped."""
-    if RESETS not in exporter.store.sparse.columns or not len(
-        found := exporter.sparse(RESETS, row).values
-    ):
+    has_resets = RESETS in exporter.store.sparse.columns
+    if not has_resets or not len(found := exporter.sparse(RESETS, row).values):
         return {}, True
     *earlier, call = found[0]
     seed, options = call.get("seed"), call.get("options")

@@ -165,19 +165,14 @@ def to_planet(buffer: ReplayBuffer, target: Location) -> None:
             "bit_depth": Chunked.of(np.int64(bits)),
         }
         note_unapplied([one for one in own if not isinstance(one, Dequantize)])
-        _note_losses(exporter, int((ends & ~exporter.terminated).sum()))
+        exporter.note_lost((), "planet")
+        exporter.note_late_starts()
+        finals = exporter.ends_run.sum()
+        note_count(finals, "final observation", "dropped {}: planet has no place for them")
+        note_count(
+            (ends & ~exporter.terminated).sum(),
+            "step",
+            "wrote nonterminal 0 for {} at timeouts, gaps and unfinished ends, which planet cannot "
+            "tell from terminations",
+        )
         write_npz(draft, arrays)
-
-
-def _note_losses(exporter: Exporter, other_ends: int) -> None:
-    exporter.note_lost((), "planet")
-    exporter.note_late_starts()
-    note_count(
-        exporter.ends_run.sum(), "final observation", "dropped {}: planet has no place for them"
-    )
-    note_count(
-        other_ends,
-        "step",
-        "wrote nonterminal 0 for {} at timeouts, gaps and unfinished ends, which planet cannot "
-        "tell from terminations",
-    )

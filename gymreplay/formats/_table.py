@@ -75,20 +75,15 @@ def import_table(
                 zeros = np.zeros_like(steps.step)
                 steps = dataclasses.replace(steps, first=~steps.follows, step=zeros)
             importer.append(steps)
-        _note_gaps(gaps, table.has_gaps)
+        cause = "where the observation is not the next one of the row before"
+        message = (
+            f"found a gap before {{}}, {cause}; nothing reads across a gap, and `step` counts only "
+            "the rows that are there"
+            if table.has_gaps
+            else f"began a new episode at {{}}, {cause}; the episode before reads truncated"
+        )
+        note_count(gaps, "row", message)
     return importer.buffer
-
-
-def _note_gaps(gaps: int, has_gaps: bool) -> None:
-    cause = "where the observation is not the next one of the row before"
-    note_count(
-        gaps,
-        "row",
-        f"found a gap before {{}}, {cause}; nothing reads across a gap, and `step` counts only "
-        "the rows that are there"
-        if has_gaps
-        else f"began a new episode at {{}}, {cause}; the episode before reads truncated",
-    )
 
 
 def _without_final_observations(table: Table) -> Table:

@@ -1,7 +1,6 @@
 """A dict of transitions, not necessarily consecutive: the usual form of imitation data."""
 
 import contextlib
-import dataclasses
 import pickle
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -64,14 +63,14 @@ def from_transitions(
         if "num_trajectories" in columns:
             origin["num_trajectories"] = take_whole_number(columns, "num_trajectories")
         table = _read_table(columns)
-        unwrapped_table = None if absorbing is False else unwrapped(table, required=bool(absorbing))
-        found = () if unwrapped_table is None else (Absorbing(),)
-        table = unwrapped_table or table
-        origin["steps"] = int(table.is_step.sum())
-        if unwrapped_table is not None:  # The buffer would otherwise append a second indicator.
+        found: list[Absorbing] = []
+        if absorbing is not False and (plain := unwrapped(table, required=bool(absorbing))):
+            table, found = plain, [Absorbing()]
+            # The buffer would otherwise append a second indicator.
             own = buffer_arguments.get("transforms", ())
             own = own if isinstance(own, list | tuple) else [own]
             buffer_arguments["transforms"] = [one for one in own if one != Absorbing()]
+        origin["steps"] = int(table.is_step.sum())
         buffer = import_table(table, origin, buffer_arguments, found)
     done = (table.terminated | table.truncated)[table.is_step]
     marked = int(done[:-1].sum()) + bool(len(done))
@@ -91,15 +90,15 @@ def _read_table(columns: Columns) -> Table:
     )
     reward = take_numbers(columns, "rewards", count)
     ends = take_terminals_and_timeouts(columns, count, has_next=True)
-    table = Table(obs, action, reward, *ends, next_obs)
+    extras = {}
     if "weights" in columns:
         weights = take_numbers(columns, "weights", count)
         if not (np.isfinite(weights) & (weights >= 0)).all():
             raise ValueError("weights must be finite and at least 0")
         if (weights != 1).any():
-            table = dataclasses.replace(table, extras={WEIGHT: Info(weights)})
+            extras[WEIGHT] = Info(weights)
     note_dropped(columns, "they are not part of the transitions format")
-    return table
+    return Table(obs, action, reward, *ends, next_obs, extras)
 
 
 @contextlib.contextmanager
