@@ -23,15 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(init)
-app.command()(configs)
-app.command()(schema)
-app.command()(record)
-app.command()(info)
-app.command()(view)
-app.command()(video)
-app.command()(verify)
-app.command()(convert)
+for command in (init, configs, schema, record, info, view, video, verify, convert):
+    app.command()(command)
 app.command("filter")(filter_episodes)
 
 

@@ -62,7 +62,7 @@ def convert(
 
     Whatever had to be assumed or dropped is printed as a note.
     """
-    from gymreplay import formats
+    from gymreplay import formats, load
     from gymreplay._checks import check_choice
     from gymreplay.formats._detect import detect
     from gymreplay.formats._files import whole_target
@@ -77,11 +77,12 @@ def convert(
     if to == "gymreplay" and target.endswith((".hdf5", ".h5", ".npz", ".pt")):
         complain(f"note: {path} will be a gymreplay folder; for another format, give --to")
     form = detect(source)
-    options = _source_options(form, ends, absorbing)
+    options: dict[str, Any] = _source_options(form, ends, absorbing)
     with warnings.catch_warnings():
         warnings.simplefilter("always", formats.ConversionWarning)
         warnings.showwarning = lambda message, *_, **__: complain(f"note: {message}")
-        buffer = _read(form, source, arguments | options)
+        read = load if form == "gymreplay" else getattr(formats, f"from_{form}")
+        buffer: ReplayBuffer = read(source, **arguments, **options)
         if add_absorbing:
             buffer = _with_absorbing(buffer, arguments)
         if subsample is not None:
@@ -120,14 +121,6 @@ def _source_options(form: str, ends: str | None, absorbing: bool | None) -> dict
         if value is not None:
             options[name] = value
     return options
-
-
-def _read(form: str, source: str, arguments: dict[str, Any]) -> "ReplayBuffer":
-    from gymreplay import formats, load
-
-    read = load if form == "gymreplay" else getattr(formats, f"from_{form}")
-    buffer: ReplayBuffer = read(source, **arguments)
-    return buffer
 
 
 def _with_absorbing(buffer: "ReplayBuffer", arguments: dict[str, Any]) -> "ReplayBuffer":

@@ -1,14 +1,11 @@
 """`gymreplay filter`: new datasets from the chosen episodes of others."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from gymreplay._cli.terminal import complain, say
 from gymreplay._errors import InvalidInput, counted
-
-if TYPE_CHECKING:
-    from gymreplay._datasets.filter.filter import Kept, Outcome
 
 
 def _option(metavar: str, text: str, *names: str) -> object:
@@ -50,11 +47,25 @@ def filter_episodes(
 
     say(f"Read {counted(outcome.episodes, 'episode')} and {counted(outcome.steps, 'step')}.")
     for target, kept in zip(targets, outcome.targets, strict=True):
-        _report(as_typed(target), kept)
+        lengths, returns = kept.lengths, kept.returns
+        say(
+            f"Kept {counted(len(lengths), 'episode')} and {counted(int(lengths.sum()), 'step')} "
+            f"in {as_typed(target)}: returns {returns.min():g} to {returns.max():g}, "
+            f"lengths {lengths.min():,} to {lengths.max():,}."
+        )
     total = sum(len(kept.lengths) for kept in outcome.targets)
     if choice.count is not None and total < choice.count:
         say(f"That is all there were, of the {choice.count:,} asked for.")
-    _report_exceptions(outcome, choice.needs_whole_episodes)
+
+    judged, unknown = choice.needs_whole_episodes, ": the whole return and length are unknown"
+    if outcome.evicted:
+        episodes = counted(outcome.evicted, "partly evicted episode")
+        say(f"Left out {episodes}{unknown}." if judged else f"Kept what is left of {episodes}.")
+    if outcome.running:
+        episodes = counted(outcome.running, "running episode")
+        say(f"Left out {episodes}{unknown}." if judged else f"Cut {episodes}: now truncated.")
+    if outcome.settings_from is not None:
+        say(f"The sources' buffer settings differ; those of {outcome.settings_from} were kept.")
 
 
 def _shares(split: str | None, targets: int) -> tuple[float, ...]:
@@ -70,24 +81,3 @@ def _shares(split: str | None, targets: int) -> tuple[float, ...]:
             "give one -o for each share"
         )
     return shares
-
-
-def _report(target: str, kept: "Kept") -> None:
-    lengths, returns = kept.lengths, kept.returns
-    say(
-        f"Kept {counted(len(lengths), 'episode')} and {counted(int(lengths.sum()), 'step')} "
-        f"in {target}: returns {returns.min():g} to {returns.max():g}, "
-        f"lengths {lengths.min():,} to {lengths.max():,}."
-    )
-
-
-def _report_exceptions(outcome: "Outcome", judged: bool) -> None:
-    unknown = ": the whole return and length are unknown"
-    if outcome.evicted:
-        episodes = counted(outcome.evicted, "partly evicted episode")
-        say(f"Left out {episodes}{unknown}." if judged else f"Kept what is left of {episodes}.")
-    if outcome.running:
-        episodes = counted(outcome.running, "running episode")
-        say(f"Left out {episodes}{unknown}." if judged else f"Cut {episodes}: now truncated.")
-    if outcome.settings_from is not None:
-        say(f"The sources' buffer settings differ; those of {outcome.settings_from} were kept.")

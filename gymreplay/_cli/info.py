@@ -11,6 +11,7 @@ from gymreplay._cli.terminal import complain, say, table
 from gymreplay._errors import one_line
 
 _MAX_WIDTH = 160
+_EPISODE_STATS = ("min_length", "mean_length", "max_length", "mean_return")
 
 
 def info(
@@ -29,9 +30,13 @@ def info(
     summary["size_on_disk"] = decimal(size)
     if summary["steps"]:
         summary["size_on_disk"] += f" ({size / summary['steps']:,.1f} bytes a step)"
-    if not summary["episodes"]:  # A mean return of 0 would read as a result.
-        summary |= dict.fromkeys(("min_length", "mean_length", "max_length", "mean_return"))
-    _mark_cut_episodes(summary)
+    episodes, complete = summary["episodes"], summary["complete_episodes"]
+    if not episodes:  # A mean return of 0 would read as a result.
+        summary |= dict.fromkeys(_EPISODE_STATS)
+    elif episodes > complete:
+        summary["episodes"] = f"{episodes:,} ({complete:,} complete, {episodes - complete:,} cut)"
+        for name in _EPISODE_STATS:
+            summary[name] = f"{_readable(summary[name])} (cut episodes included)"
     summary["transforms"] = ", ".join(summary["transforms"]) or None
     table([(name, _readable(value)) for name, value in summary.items()])
     if provenance:
@@ -42,14 +47,6 @@ def info(
             say("  (--json has these in full)")
     for warning in warnings:
         complain(f"warning: {warning}")
-
-
-def _mark_cut_episodes(summary: dict[str, Any]) -> None:
-    episodes, complete = summary["episodes"], summary["complete_episodes"]
-    if episodes > complete:
-        summary["episodes"] = f"{episodes:,} ({complete:,} complete, {episodes - complete:,} cut)"
-        for name in ("min_length", "mean_length", "max_length", "mean_return"):
-            summary[name] = f"{_readable(summary[name])} (cut episodes included)"
 
 
 def _summarise(path: str) -> dict[str, Any]:

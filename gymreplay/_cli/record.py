@@ -20,9 +20,6 @@ if TYPE_CHECKING:
 _BATCH_SIZE = 4  # small, since one item can be a whole episode of frames
 # Slurm and Kubernetes send SIGKILL 30 s after SIGTERM, by default.
 _STOP_SECONDS = 20
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
-]
 
 
 def record(
@@ -195,8 +192,10 @@ def _stop_requests() -> Iterator[threading.Event]:
             raise KeyboardInterrupt
         requested.set()
 
+    wanted = [signal.SIGINT, signal.SIGTERM]
     # Under nohup, a hangup is meant to be ignored.
-    wanted = [each for each in _SIGNALS if each.name != "SIGHUP" or not _is_ignored(each)]
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        wanted.append(signal.SIGHUP)
     previous = {number: signal.signal(number, handle) for number in wanted}
     try:
         yield requested
@@ -229,7 +228,3 @@ def _interrupt_if_stuck(stop: threading.Event) -> Iterator[None]:
     finally:
         is_over.set()
         thread.join()
-
-
-def _is_ignored(number: signal.Signals) -> bool:
-    return signal.getsignal(number) == signal.SIG_IGN

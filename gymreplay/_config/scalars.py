@@ -20,7 +20,7 @@ TOO_LARGE = f"a number can have {MAX_DIGITS} digits and reach 1e308; if this is 
 
 _NULLS = {"", "~", "null", "Null", "NULL", "None"}
 FLAGS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_SPECIAL_FLOATS = {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
+_WORDS = FLAGS | {".inf": math.inf, "+.inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 SUFFIXES = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9, "G": 10**9}
 
 _DIGITS = rf"[0-9](?:_?[0-9]){{0,{MAX_DIGITS - 1}}}"
@@ -47,10 +47,8 @@ def read_scalar(text: str) -> object:
     if text in _NULLS:
         return None
     lowered = text.lower()
-    if lowered in FLAGS:
-        return FLAGS[lowered]
-    if lowered in _SPECIAL_FLOATS:
-        return _SPECIAL_FLOATS[lowered]
+    if lowered in _WORDS:
+        return _WORDS[lowered]
     if _TOO_MANY_DIGITS.fullmatch(text):
         raise LimitExceeded(TOO_LARGE)
     if not NUMBER.fullmatch(text):
@@ -129,10 +127,8 @@ def _options(annotation: object) -> Sequence[object]:
 
 
 def _number(value: object) -> Fraction | None:
-    if isinstance(value, int):
+    if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return Fraction(value)
-    if isinstance(value, float):
-        return Fraction(value) if math.isfinite(value) else None
     if not isinstance(value, str):
         return None
     text, factor = value.strip(), 1

@@ -148,8 +148,6 @@ def parameter_names(target: Callable[..., object]) -> list[str]:
 
 
 def parameters_of(target: Callable[..., object]) -> list[inspect.Parameter]:
-    # For a Generic class, such as any wrapper, older Pythons show the signature of __new__.
-    is_class = inspect.isclass(target)
     try:
         parameters = list(inspect.signature(_constructor(target)).parameters.values())
     except ValueError:  # Compiled code may have no signature.
@@ -157,7 +155,7 @@ def parameters_of(target: Callable[..., object]) -> list[inspect.Parameter]:
             inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL),
             inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD),
         ]
-    return parameters[1:] if is_class else parameters
+    return parameters[1:] if inspect.isclass(target) else parameters
 
 
 def type_hints_of(target: Callable[..., object]) -> dict[str, object]:
@@ -172,4 +170,5 @@ def type_hints_of(target: Callable[..., object]) -> dict[str, object]:
 
 
 def _constructor(target: Callable[..., object]) -> Callable[..., object]:
+    # For a Generic class, such as any wrapper, older Pythons show the signature of __new__.
     return target.__init__ if inspect.isclass(target) else target

@@ -41,7 +41,9 @@ def make_policy(config: Config, env: AnyEnv) -> Policy:
         if not callable(act):
             raise places.error(("policy", "factory"), "must return a function of the observation")
     elif settings.function is None or settings.function.strip().lower() == "random":
-        return _random_policy(env.action_space, seed)
+        space = _sampleable(env.action_space)
+        space.seed(seed)
+        return lambda obs: (space.sample(), {})
     else:
         act = import_callable(settings.function, ("policy",), places)
         if inspect.isclass(act):
@@ -65,12 +67,6 @@ def _takes_one_argument(act: Callable[..., object]) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _random_policy(action_space: Space, seed: int) -> Policy:
-    space = _sampleable(action_space)
-    space.seed(seed)
-    return lambda obs: (space.sample(), {})
 
 
 def _sampleable(space: Space) -> Space:

@@ -29,13 +29,6 @@ _VECTOR_ARGUMENTS = (
 )
 
 
-def _single_game(description: Provenance) -> Provenance:
-    """Turn the provenance of ale-py's vector env into that of a `_SingleAtari`."""
-    kwargs = description.get("exact_kwargs", description["kwargs"])
-    own = {name: value for name, value in kwargs.items() if name not in _VECTOR_ARGUMENTS}
-    return {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
-
-
 class _SingleAtari(Env):
     """ale-py's vector env with one game. There, an explicit reset acts like an autoreset."""
 
@@ -72,12 +65,6 @@ class CannotRebuild(Exception):
 
 
 @dataclass(frozen=True)
-class _Wrapper:
-    entry_point: str
-    kwargs: Arguments | None  # None if the wrapper did not keep them
-
-
-@dataclass(frozen=True)
 class Recipe:
     """How to make one wrapped env."""
 
@@ -85,12 +72,12 @@ class Recipe:
     entry_point: str | None  # None if only Gymnasium's registry knows it
     env_module: str
     kwargs: Arguments
-    wrappers: tuple[_Wrapper, ...]
+    wrappers: list[tuple[str, Arguments | None]]  # entry points, with arguments if they were kept
 
     @property
     def modules(self) -> list[str]:
         """What `make` imports."""
-        named = [self.entry_point or self.env_module, *(each.entry_point for each in self.wrappers)]
+        named = [self.entry_point or self.env_module, *(name for name, _ in self.wrappers)]
         return [name.rsplit(":", 1)[0] for name in named]
 
     def make(self) -> Env:
@@ -138,16 +125,16 @@ class Recipe:
         # An entry point may apply wrappers of its own, and those are in the list too.
         present = [type(each) for each in unwrap(env)[0]]
         skipped = sum(not _is_passive(f"{kind.__module__}:{kind.__qualname__}") for kind in present)
-        for wrapper in self.wrappers[skipped:]:
-            kind = _load(wrapper.entry_point)
+        for entry_point, kwargs in self.wrappers[skipped:]:
+            kind = _load(entry_point)
             if not (isinstance(kind, type) and issubclass(kind, gym.Wrapper)):
-                raise CannotRebuild(f"{wrapper.entry_point} is not a Gymnasium wrapper")
-            if wrapper.kwargs is None and len(inspect.signature(kind.__init__).parameters) > 2:
+                raise CannotRebuild(f"{entry_point} is not a Gymnasium wrapper")
+            if kwargs is None and len(inspect.signature(kind.__init__).parameters) > 2:
                 raise CannotRebuild(
-                    f"{wrapper.entry_point} did not keep its arguments, as a wrapper does through "
+                    f"{entry_point} did not keep its arguments, as a wrapper does through "
                     "gymnasium.utils.RecordConstructorArgs"
                 )
-            env = kind(env, **(wrapper.kwargs or {}))
+            env = kind(env, **(kwargs or {}))
         return env
 
 
@@ -171,8 +158,10 @@ def read_recipes(sources: Sequence[Provenance]) -> dict[str | None, Recipe | str
 
 def _read_recipe(source: Provenance, description: Provenance) -> Recipe | str:
     vector_class = source.get("vector_class")
-    if description["env_class"] == ATARI_VECTOR_ENV:
-        description = _single_game(description)
+    if description["env_class"] == ATARI_VECTOR_ENV:  # It is replayed as a `_SingleAtari`.
+        kwargs = description.get("exact_kwargs", description["kwargs"])
+        own = {name: value for name, value in kwargs.items() if name not in _VECTOR_ARGUMENTS}
+        description = {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
     elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
         return (
             f"{vector_class} steps its envs as one, and a replay needs them one by one; record "
@@ -198,7 +187,7 @@ def _read_recipe(source: Provenance, description: Provenance) -> Recipe | str:
             arguments.append(decode_argument(entry.get("exact_kwargs", entry["kwargs"])))
         except ValueError as error:
             return f"{name} cannot be made again: {error}"
-    wrappers = tuple(map(_Wrapper, names[1:], arguments[1:]))
+    wrappers = list(zip(names[1:], arguments[1:], strict=True))
     return Recipe(str(env_id), entry_point, env_class.partition(":")[0], arguments[0], wrappers)
 
 

@@ -13,7 +13,7 @@ from gymreplay._datasets.reader import Dataset
 from gymreplay._errors import InvalidInput
 from gymreplay._runs.envs import Env
 from gymreplay._runs.replay.rebuild_env import CannotRebuild, Recipe, read_recipes
-from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.layout import Leaf
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import FIRST, GAP, RESETS, SPENT, START, TERMINATED, TRUNCATED, Rows
 from gymreplay._store.values import leaf_array
@@ -171,18 +171,17 @@ class Replay:
         try:
             if lane.stored_form is not None:
                 obs = lane.stored_form(obs, name == "obs")
-            values = _as_stored(tree, obs)
+            values = list(map(_copy, tree.leaves, tree.flatten(obs)))
         except InvalidInput as error:
             raise _Differs(
                 name, f"the env's observation does not fit the dataset: {error}"
             ) from error
-        for leaf, value in values:
+        for leaf, value in zip(tree.leaves, values, strict=True):
             _compare(name + leaf.name.removeprefix("obs"), row[leaf.name], value, leaf.fixed)
 
 
 def _each_row(rows: Rows) -> Iterator[_Row]:
-    names = rows.records.dtype.names or ()
-    columns = {name: rows.records[name] for name in names}
+    columns = {name: rows.records[name] for name in rows.records.dtype.names or ()}
     sparse = {
         name: dict(zip(index.tolist(), values, strict=True))
         for name, (index, values) in rows.sparse.items()
@@ -191,11 +190,6 @@ def _each_row(rows: Rows) -> Iterator[_Row]:
     for at in range(len(rows)):
         row = {name: column[at] for name, column in columns.items()}
         yield row | {name: values[at] for name, values in sparse.items() if at in values}
-
-
-def _as_stored(tree: Tree, obs: object) -> list[tuple[Leaf, Any]]:
-    parts = zip(tree.leaves, tree.flatten(obs), strict=True)
-    return [(leaf, _copy(leaf, part)) for leaf, part in parts]
 
 
 def _copy(leaf: Leaf, value: object) -> Any:

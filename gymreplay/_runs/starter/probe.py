@@ -94,12 +94,9 @@ def _read_arguments(arguments: Sequence[str]) -> Arguments:
 def _control_task(env_id: str, given: Arguments, places: Places) -> EnvFacts:
     env_id = f"{env_id.removesuffix('-v0')}-v0"
     try:
-        return _facts_with_preset(places, id=env_id, preset="dmc", kwargs=given)
+        return _facts_with_preset(places, env_id, "dmc", given)
     except ConfigError:  # This machine may be unable to render. Any other error is raised again.
-        facts = _facts_with_preset(
-            places, id=env_id, preset="dmc", kwargs={"pixels": False} | given
-        )
-        return replace(facts, added=frozenset(facts.kwargs.keys() - given.keys()))
+        return _facts_with_preset(places, env_id, "dmc", given, pixels=False)
 
 
 def _registered_env(env_id: str, given: Arguments, places: Places) -> EnvFacts:
@@ -115,9 +112,8 @@ def _registered_env(env_id: str, given: Arguments, places: Places) -> EnvFacts:
         if not _comes_from(env, "ale_py"):
             return _facts(env, _config(places, id=env_id, kwargs=given))
         has_noop = env.get_wrapper_attr("get_action_meanings")()[0] == "NOOP"
-    kwargs = given if has_noop else {"noop_max": 0} | given
-    facts = _facts_with_preset(places, id=env_id, preset="atari", kwargs=kwargs)
-    return replace(facts, added=frozenset(kwargs.keys() - given.keys()))
+    defaults = {} if has_noop else {"noop_max": 0}
+    return _facts_with_preset(places, env_id, "atari", given, **defaults)
 
 
 def _config(places: Places, **env: object) -> Config:
@@ -128,10 +124,12 @@ def _make(config: Config) -> Env:
     return EnvMaker(config.settings.env, (), config.places)()
 
 
-def _facts_with_preset(places: Places, **env_settings: object) -> EnvFacts:
-    config = _config(places, **env_settings)
+def _facts_with_preset(
+    places: Places, env_id: str, preset: str, given: Arguments, **defaults: object
+) -> EnvFacts:
+    config = _config(places, id=env_id, preset=preset, kwargs=defaults | given)
     with closing(_make(config)) as env:
-        return _facts(env, config)
+        return replace(_facts(env, config), added=frozenset(defaults.keys() - given.keys()))
 
 
 def _facts(env: Env, config: Config) -> EnvFacts:
@@ -161,8 +159,7 @@ def _facts(env: Env, config: Config) -> EnvFacts:
 
 
 def _comes_from(env: Env, package: str) -> bool:
-    ancestors = type(env.unwrapped).__mro__
-    return any(each.__module__.partition(".")[0] == package for each in ancestors)
+    return package in map(package_of, type(env.unwrapped).__mro__)
 
 
 def _hint(env_id: str) -> str:

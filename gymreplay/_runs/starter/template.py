@@ -28,8 +28,6 @@ _WHY_ADDED = {
     "pixels": "frames need EGL or OSMesa on the system",
 }
 
-_Leaf = tuple[KeyPath, Space]
-
 
 def name_for(text: str) -> str:
     """A name for a file or folder, from an id: ALE/Pong-v5 gives pong-v5."""
@@ -177,7 +175,7 @@ def _unused_output(name: str) -> str:
     return next(each for each in candidates if not os.path.lexists(each))
 
 
-def _leaves(space: Space, path: KeyPath = ()) -> Iterator[_Leaf]:
+def _leaves(space: Space, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Space]]:
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for key, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
             yield from _leaves(inner, (*path, key))
@@ -261,9 +259,8 @@ def _comment(text: str) -> str:
 
 def _wrapped(text: str) -> list[str]:
     """At most a few comment lines. Later ones are marked, so that none reads as a directive."""
-    visible = _comment(text)
     return textwrap.wrap(
-        visible, 100, subsequent_indent="#   ... ", max_lines=4, placeholder=" ..."
+        _comment(text), 100, subsequent_indent="#   ... ", max_lines=4, placeholder=" ..."
     )
 
 

@@ -5,14 +5,14 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from gymreplay import ReplayBuffer
 from gymreplay._buffer.core import core_of
 from gymreplay._config.config import Config
 from gymreplay._datasets.filesystem.files import writing
-from gymreplay._datasets.filesystem.locations import Location, as_location
+from gymreplay._datasets.filesystem.locations import as_location
 from gymreplay._datasets.manifest import Manifest
 from gymreplay._datasets.multi_writer import SharedDataset
 from gymreplay._datasets.reader import Dataset
@@ -55,11 +55,15 @@ def open_shared_recording(
         earlier = sum(held.values(), Tally())
         if earlier.steps and not resume:
             raise output_exists_error(config)
-        if count := len(_amounts(config, earlier)):
+        if amounts := _amounts(config, earlier):
             with blame_output(config), writing(dataset.folder):
-                dataset.ensure_parts(count)
-        held = {part: held.get(part, Tally()) for part in dataset.parts}
-        shares = _make_shares(config, held, dataset.manifest)
+                dataset.ensure_parts(len(amounts))
+        # Workers take the last parts, so that a single worker writes where a plain run would.
+        parts = dataset.parts[len(dataset.parts) - len(amounts) :]
+        shares = [
+            Share(worker, amount, part, held.get(part, Tally()), config, earlier, dataset.manifest)
+            for worker, (amount, part) in enumerate(zip(amounts, parts, strict=True))
+        ]
         progress = _Coordinator(config, dataset, buffer, shares, log).run(start, stop, earlier)
         stack.callback(progress.close)
         yield Recording(buffer, earlier, progress)
@@ -171,7 +175,7 @@ class _Coordinator:
             else:
                 engine.admit(worker)
         else:
-            self._error = message.error
+            self._error = message
 
     def _accept(self, worker: int, given: Manifest) -> None:
         """The first worker that is ready sets the dataset's schema. The others must match it."""
@@ -215,14 +219,3 @@ def _amounts(config: Config, earlier: Tally) -> list[int]:
     left = max(run.goal - earlier.of(run.unit), 0)
     each, extra = divmod(left, run.workers)
     return [each + (worker < extra) for worker in range(min(run.workers, left))]
-
-
-def _make_shares(config: Config, held: Mapping[Location, Tally], manifest: Manifest) -> list[Share]:
-    """Workers take the last parts, so that a single worker writes where a plain run would."""
-    earlier = sum(held.values(), Tally())
-    split = _amounts(config, earlier)
-    parts = list(held)[len(held) - len(split) :]
-    return [
-        Share(worker, amount, part, held[part], config, earlier, manifest)
-        for worker, (amount, part) in enumerate(zip(split, parts, strict=True))
-    ]

@@ -101,10 +101,14 @@ class Processes:
             if is_gone:
                 worker.kill()
                 del self._workers[number]
-                result = self._result_of(worker, self._shares[number])
+                share = self._shares[number]
+                result = self._result_of(worker, share)
                 yield number, result
                 if isinstance(result, Failure):
-                    self._replace(self._shares[number])
+                    self._retries[number] += 1
+                    retries = share.config.settings.run.retries
+                    if not self._is_stopping and self._retries[number] <= retries:
+                        self._start(share)
 
     def admit(self, worker: int) -> None:
         self._workers[worker].send(_GO)
@@ -141,14 +145,6 @@ class Processes:
         with _one_thread_each(), _sigint_blocked(), theirs:
             process.start()
             self._workers[share.worker] = _Worker(process, ours)
-
-    def _replace(self, share: Share) -> None:
-        self._retries[share.worker] += 1
-        if (
-            not self._is_stopping
-            and self._retries[share.worker] <= share.config.settings.run.retries
-        ):
-            self._start(share)
 
     def _result_of(self, worker: _Worker, share: Share) -> Result:
         result, code = worker.result, worker.process.exitcode or 0

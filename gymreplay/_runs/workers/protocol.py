@@ -54,13 +54,6 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class UserError:
-    """A GymReplayError, such as a mistake in the config. A retry would not help."""
-
-    error: GymReplayError
-
-
-@dataclass(frozen=True)
 class Failure:
     """A crash, an exception or a hang. `what` completes "Worker 3 ..."."""
 
@@ -69,7 +62,8 @@ class Failure:
     is_last: bool = False  # Do not retry, even if retries are left.
 
 
-Result = Finished | UserError | Failure
+# A GymReplayError is a mistake such as one in the config, so a retry would not help.
+Result = Finished | GymReplayError | Failure
 Message = Ready | Tally | Result  # a Tally is how much of the share is recorded so far
 
 

@@ -49,7 +49,8 @@ def shipped(config: Config) -> Iterator[tuple[Folders, dict[str, str]]]:
     targets = {working: Path("working")}
     if beside is not None:
         targets.setdefault(beside, Path("config"))
-    names = list(_names_in(config))
+    settings = config.resolved()
+    names = list(_texts([settings["env"], settings["wrappers"], settings["policy"]]))
     files = {
         subfolder / file.relative_to(folder): file
         for folder, subfolder in targets.items()
@@ -70,12 +71,6 @@ def _job_has_working_dir() -> bool:
     """Whether `ray job submit` brought one. Ray refuses a second."""
     job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
     return bool((job.get("runtime_env") or {}).get("working_dir"))
-
-
-def _names_in(config: Config) -> Iterator[str]:
-    settings = config.resolved()
-    for section in ("env", "wrappers", "policy"):
-        yield from _texts(settings[section])
 
 
 def _texts(data: object) -> Iterator[str]:

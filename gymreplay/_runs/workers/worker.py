@@ -20,15 +20,7 @@ from gymreplay._runs.loop import Tally, play
 from gymreplay._runs.policies import make_policy
 from gymreplay._runs.recording import run_recorder
 from gymreplay._runs.resuming import recorded_in_part
-from gymreplay._runs.workers.protocol import (
-    Channel,
-    Failure,
-    Finished,
-    Ready,
-    Result,
-    Share,
-    UserError,
-)
+from gymreplay._runs.workers.protocol import Channel, Failure, Finished, Ready, Result, Share
 from gymreplay._store.layout import Layout
 
 _REPORT_SECONDS = 0.1
@@ -44,7 +36,7 @@ def work(share: Share, channel: Channel) -> Result:
     except (Busy, Unreachable) as error:  # These may be temporary.
         return Failure(f"found that {error}")
     except GymReplayError as error:
-        return UserError(error)
+        return error
     except Exception as error:
         summary = f"failed with {traceback.format_exception_only(error)[-1].strip()}"
         return Failure(summary, traceback.format_exc())
