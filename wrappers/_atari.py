@@ -1,7 +1,5 @@
 """The standard Atari protocol."""
 
-from __future__ import annotations
-
 from functools import partial
 from typing import Any, Literal, SupportsFloat, overload
 
@@ -80,19 +78,15 @@ def _make_game(
 ) -> gym.Env:
     require("ale_py", "atari")
     opencv()
-    _require_atari_id(id)
+    spec = gym.registry.get(id)  # Gymnasium reports an unknown id itself.
+    if spec is not None and "game" not in spec.kwargs:
+        raise InvalidInput(f'{id} is not an Atari game; make_atari takes ids like "ALE/Pong-v5"')
     obs_type = "grayscale" if preprocessing["grayscale_obs"] else "rgb"
     env: gym.Env = gym.make(id, frameskip=1, obs_type=obs_type, **kwargs)
     env = AtariFrames(env, **preprocessing)
     if terminal_on_life_loss:
         env = LifeLossEnds(env)
     return FrameStackObservation(env, stack) if stack > 1 else env
-
-
-def _require_atari_id(id: str) -> None:
-    spec = gym.registry.get(id)  # Gymnasium reports an unknown id itself.
-    if spec is not None and "game" not in spec.kwargs:
-        raise InvalidInput(f'{id} is not an Atari game; make_atari takes ids like "ALE/Pong-v5"')
 
 
 class AtariFrames(AtariPreprocessing):

@@ -1,7 +1,5 @@
 """Detecting the wrappers beneath a recorder whose transforms the buffer can reapply."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -82,9 +80,7 @@ def _transform(wrapper: Any) -> Invertible | None:
     if type(wrapper) in (AbsorbingState, BitDepth, FrameStack, Quantize):
         transform: Invertible = wrapper._transform
         return transform
-    if type(wrapper) is FrameStackObservation:
-        return _gymnasium_stack(wrapper)
-    return None
+    return _gymnasium_stack(wrapper) if type(wrapper) is FrameStackObservation else None
 
 
 def _gymnasium_stack(wrapper: FrameStackObservation) -> Stack | None:
@@ -96,15 +92,11 @@ def _gymnasium_stack(wrapper: FrameStackObservation) -> Stack | None:
     if not repeats_first and any(np.any(part) for part in tree.flatten(wrapper.padding_value)):
         return None
     stack = Stack(int(wrapper.stack_size), padding="reset" if repeats_first else "zero")
-    return stack if _produces(stack, tree.space, wrapper.observation_space) else None
-
-
-def _produces(stack: Stack, inner_space: Space, outer_space: Space) -> bool:
     try:
-        stacked = transformed_space(inner_space, [stack])
+        stacked = transformed_space(tree.space, [stack])
     except InvalidInput:
-        return False
-    return _leaf_types(stacked) == _leaf_types(outer_space)
+        return None
+    return stack if _leaf_types(stacked) == _leaf_types(wrapper.observation_space) else None
 
 
 def _leaf_types(space: Space) -> list[tuple[object, ...]]:

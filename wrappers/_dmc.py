@@ -1,7 +1,5 @@
 """DeepMind Control, from pixels or from state."""
 
-from __future__ import annotations
-
 import difflib
 import importlib.util
 import warnings

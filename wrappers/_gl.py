@@ -1,7 +1,5 @@
 """Choosing an OpenGL back end on which dm_control can render."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import subprocess

@@ -1,7 +1,5 @@
 """What a recorder must know about a vector env, and workarounds for each kind's quirks."""
 
-from __future__ import annotations
-
 import multiprocessing
 import sys
 from collections.abc import Callable
@@ -14,12 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._transforms import Stack
-from gymreplay.wrappers._detection import (
-    Layer,
-    find_layers,
-    shared_layers,
-    unstacked_space,
-)
+from gymreplay.wrappers._detection import Layer, find_layers, shared_layers, unstacked_space
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import copied
 from gymreplay.wrappers._provenance import Description, describe, describe_wrappers

@@ -1,7 +1,5 @@
 """Extras: which names a recorder keeps, and reading them from a single or a batched info."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -132,8 +130,7 @@ def column(infos: object, key: str, num_envs: int) -> Column | None:
     """One entry of a vector env's info, batched or a list of dicts; None if no env has it."""
     if isinstance(infos, list):
         return _from_list([_entry(info, key) for info in infos])
-    all_envs = np.ones(num_envs, np.bool_)
-    return _batched_column(infos, key, all_envs)
+    return _batched_column(infos, key, np.ones(num_envs, np.bool_))
 
 
 def _batched_column(infos: object, key: str, present: Bools) -> Column | None:

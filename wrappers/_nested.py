@@ -1,9 +1,8 @@
 """Reading and replacing parts of nested observations and spaces, without mutating them."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Iterable, Mapping, MutableSequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -71,11 +70,7 @@ def copied(value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_make"):
         return value._make(copied(part) for part in value)
     is_array = hasattr(value, "__array__") and not isinstance(value, np.generic)
-    return _deep_copy(value) if is_array or isinstance(value, Mapping | MutableSequence) else value
-
-
-def _deep_copy(value: object) -> object:
-    try:
-        return copy.deepcopy(value)
-    except (TypeError, RuntimeError):  # It may be an info entry that is not even recorded.
-        return value
+    if is_array or isinstance(value, Mapping | MutableSequence):
+        with suppress(TypeError, RuntimeError):  # It may be an info entry that is never recorded.
+            return copy.deepcopy(value)
+    return value

@@ -1,7 +1,5 @@
 """Wrappers that change observations with the same transforms that sampling applies."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 import gymnasium as gym

@@ -1,7 +1,5 @@
 """Small channels-first frames, from an image observation or from `render()`."""
 
-from __future__ import annotations
-
 import importlib
 from types import ModuleType
 from typing import Any
@@ -42,7 +40,13 @@ class Pixels(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self._renders = shape is None
         self._channels_first = shape is not None and len(shape) == 3 and shape[2] not in (1, 3)
         if shape is None:
-            self._require_rendering()
+            if env.render_mode != "rgb_array":
+                raise InvalidInput(
+                    "Pixels needs a uint8 image observation or render(), but the observation is "
+                    f"{env.observation_space} and render_mode is {env.render_mode!r}; "
+                    'make the env with render_mode="rgb_array"'
+                )
+            self.metadata = {**env.metadata, "render_modes": ["rgb_array"]}
             channels = 3
         elif len(shape) == 2:
             channels = 1
@@ -52,15 +56,6 @@ class Pixels(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         self.observation_space = gym.spaces.Box(
             0, 255, (1 if grayscale else channels, *self._size), np.uint8
         )
-
-    def _require_rendering(self) -> None:
-        if self.env.render_mode != "rgb_array":
-            raise InvalidInput(
-                f"Pixels needs a uint8 image observation or render(), but the observation is "
-                f"{self.env.observation_space} and render_mode is {self.env.render_mode!r}; "
-                'make the env with render_mode="rgb_array"'
-            )
-        self.metadata = {**self.env.metadata, "render_modes": ["rgb_array"]}
 
     def observation(self, observation: Any) -> NDArray[np.uint8]:
         """The frame for this observation, always in new memory."""

@@ -1,7 +1,5 @@
 """Provenance: the description of an env and its resets that a dataset keeps."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import math

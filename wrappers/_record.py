@@ -1,7 +1,5 @@
 """The recorder of one env."""
 
-from __future__ import annotations
-
 import warnings
 from typing import Any, NoReturn, SupportsFloat
 

@@ -1,7 +1,5 @@
 """The recorder of a vector env."""
 
-from __future__ import annotations
-
 import itertools
 import warnings
 from typing import Any

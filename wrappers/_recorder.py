@@ -1,7 +1,5 @@
 """What `Record` and `RecordVector` share."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Generic

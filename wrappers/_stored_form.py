@@ -1,7 +1,5 @@
 """Undoing the found transforms, to get the form in which an observation is stored."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

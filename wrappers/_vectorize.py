@@ -1,7 +1,5 @@
 """One env or a vector env, from a preset's factory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 

@@ -1,7 +1,5 @@
 """Inspecting the wrappers around an env: which change observations, and whose space is wrong."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium as gym

@@ -129,7 +129,7 @@ class BufferCore:
 
     @property
     def _is_used(self) -> bool:
-        return bool(self.store.pool.total_steps or self._lanes.any_taken)
+        return bool(self.store.pool.total_steps or self._lanes.taken)
 
     def _set_schema(self, schema: Schema) -> None:
         store = self.store

@@ -1,7 +1,5 @@
 """Loading datasets into an empty buffer: a save, streams, or what is left of a damaged one."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

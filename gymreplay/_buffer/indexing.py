@@ -51,13 +51,12 @@ def read_field(store: Store, keys: Ints, name: str) -> Any:
     """One field, or one extra, of the steps with these keys."""
     pool, layout = store.pool, store.layout
     rows, next_rows = pool.rows_of(keys), pool.rows_of(keys + 1)
-    if layout is not None and name in ("obs", "next_obs"):
-        return _read_tree(store, layout.obs, rows if name == "obs" else next_rows)
-    if layout is not None and name == "action":
-        return _read_tree(store, layout.action, next_rows)
     match name:
         case "obs" | "next_obs" | "action":
-            return np.zeros(0)
+            if layout is None:
+                return np.zeros(0)
+            tree = layout.action if name == "action" else layout.obs
+            return _read_tree(store, tree, rows if name == "obs" else next_rows)
         case "reward":
             return pool.header("reward", next_rows)
         case "terminated" | "truncated":
@@ -124,9 +123,7 @@ def rewrite_extras(store: Store, keys: Ints, extras: Named, dry_run: bool = Fals
         places[column], values = extra_values(column, flat, keys.size, wanted=rows >= 0)
         sparse[column] = Sparse(rows[places[column]], values)
         if not of_obs and len(stepless := rows[places[column] & (next_rows < 0)]):
-            sparse[STEPLESS] = Sparse(
-                stepless[:1], objects([{}])
-            )  # Only so that the column is created.
+            sparse[STEPLESS] = Sparse(stepless[:1], objects([{}]))  # Only to create the column.
     if dry_run:
         store.sparse.admit(sparse, dry_run=True)
         return

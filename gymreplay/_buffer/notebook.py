@@ -3,8 +3,6 @@
 Nothing here samples, so looking at a buffer never changes its next batch.
 """
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import io
@@ -60,13 +58,10 @@ def _brief(view: View) -> str:
     """The view with only the arguments that differ from their defaults."""
     if not dataclasses.is_dataclass(view):
         return type(view).__name__
-    values = (
-        (field, getattr(view, field.name)) for field in dataclasses.fields(view) if field.repr
-    )
     arguments = [
         f"{field.name}={_shortened(getattr(value, '__name__', None) or repr(value), _LONGEST_CELL)}"
-        for field, value in values
-        if value != field.default
+        for field in dataclasses.fields(view)
+        if field.repr and (value := getattr(view, field.name)) != field.default
     ]
     return f"{type(view).__name__}({', '.join(arguments)})"
 

@@ -8,6 +8,7 @@ from gymreplay._buffer.core import LocalBuffer, core_of
 from gymreplay._buffer.indexing import pick
 from gymreplay._sampling import View
 from gymreplay._sampling.batch import PER_ITEM_FIELDS
+from gymreplay._sampling.batch_ops import map_leaves
 
 
 class Items:
@@ -24,21 +25,15 @@ class Items:
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
-        view = self._view
         sampler = core_of(self._buffer).sampler
-        fields = sampler.store.read(sampler.at_ranks, indices, view).as_dict()
-        if getattr(view, "time_major", False):
-            fields |= {
-                name: _batch_first(v) for name, v in fields.items() if name not in PER_ITEM_FIELDS
-            }
+        fields = sampler.store.read(sampler.at_ranks, indices, self._view).as_dict()
+        if getattr(self._view, "time_major", False):
+            for name in fields.keys() - PER_ITEM_FIELDS:
+                fields[name] = map_leaves(_batch_first, fields[name])
         return [pick(fields, place) for place in range(len(indices))]
 
 
 def _batch_first(values: Any) -> Any:
-    if isinstance(values, dict):
-        return {name: _batch_first(member) for name, member in values.items()}
-    if isinstance(values, tuple):
-        return tuple(map(_batch_first, values))
     if isinstance(values, list):
         return [list(item) for item in zip(*values, strict=True)]
     return values.transpose(0, 1)

@@ -1,6 +1,7 @@
 """Concatenating, reordering and padding batches, for `Mix` and sharded buffers."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -63,17 +64,19 @@ def lengthened(batch: Batch, steps: int, time_major: bool) -> Batch:
     return _changed(batch, pad) if more else batch
 
 
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    """Change every tensor and list among dicts and tuples."""
+    if isinstance(value, dict):
+        return {name: map_leaves(change, member) for name, member in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map_leaves(change, member) for member in value)
+    return change(value)
+
+
 def _changed(batch: Batch, change: Callable[[str, Any], Any]) -> Batch:
     """Apply `change(field name, value)` to every tensor and list."""
-
-    def visit(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: visit(name, member) for key, member in value.items()}
-        if isinstance(value, tuple):
-            return tuple(visit(name, member) for member in value)
-        return change(name, value)
-
-    return Batch(**{name: visit(name, value) for name, value in batch.as_dict().items()})
+    fields = batch.as_dict()
+    return Batch(**{name: map_leaves(partial(change, name), fields[name]) for name in fields})
 
 
 def _along(axis: int, nested: list[Any], change: Callable[[list[Any]], list[Any]]) -> list[Any]:

@@ -41,8 +41,6 @@ _GUESSES = 4
 _BLOCK = np.dtype([("bits", "i8"), ("before", "i8")])
 _LANE = np.dtype([(name, "i8") for name in ("scanned", "found", "evicted", "end", "rows_end")])
 
-NO_SLOTS = np.zeros(0, np.int64)
-
 
 class ItemRule(NamedTuple):
     """Views with equal rules share one index."""
@@ -64,7 +62,7 @@ class Index:
         self.count = 0
         self.marks = IndexArrays(np.zeros(0, _BLOCK), np.zeros(0, _LANE))
         self._pool = store.pool
-        self.follow(NO_SLOTS)
+        self.follow()
 
     def reserve(self) -> None:
         """Allocate for the pool's current size, so that `follow` need not."""
@@ -74,7 +72,7 @@ class Index:
         if len(lanes) < len(table.lanes):
             self.marks = self.marks._replace(lanes=zero_padded(lanes, len(table.lanes)))
 
-    def follow(self, freed: Ints) -> None:
+    def follow(self) -> None:
         """Catch up with any number of commits. Safe to interrupt and run again."""
         self.reserve()
         self.count = _scan(self._pool.table, self.marks, *self.rule)
@@ -118,9 +116,8 @@ class Indexes:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._commits = 0
-        self._by_rule: dict[
-            ItemRule, tuple[Index, int]
-        ] = {}  # With the commits that each has seen.
+        # Each with the number of commits that it has seen.
+        self._by_rule: dict[ItemRule, tuple[Index, int]] = {}
         self._random = random.Random(0)
         store.listeners.append(self)
 
@@ -143,7 +140,7 @@ class Indexes:
         elif seen == self._commits:
             return index
         else:
-            index.follow(NO_SLOTS)
+            index.follow()
         self._by_rule[rule] = index, self._commits
         return index
 

@@ -12,7 +12,7 @@ from gymreplay._kernels import hot_kernel, inlined, kernel
 from gymreplay._kernels.intrinsics import prefetch
 from gymreplay._kernels.random import Seeds, random_fraction
 from gymreplay._legacy import PublicClass
-from gymreplay._sampling.index import NO_SLOTS, Index, IndexArrays, ItemRule, is_item
+from gymreplay._sampling.index import Index, IndexArrays, ItemRule, is_item
 from gymreplay._sampling.sum_tree import (
     SumTree,
     descend,
@@ -79,7 +79,7 @@ class Priorities:
         self._scratch = np.empty(BLOCK, np.int64)
         # Recorded priorities that `follow` has read but not yet set, with their keys.
         self._recorded: list[tuple[Ints, Array]] = []
-        self.follow(NO_SLOTS)
+        self.follow(np.zeros(0, np.int64))
 
     def reserve(self) -> None:
         """Allocate for the pool's current size, so that `follow` need not."""
@@ -89,10 +89,8 @@ class Priorities:
             self._seen = zero_padded(self._seen, len(table.lanes))
         if len(self._blocks) < len(table.block_keys):
             masses = self._tree.sums[: len(self._blocks) * BLOCK]
-            tree, rows = (
-                make_tree(self._pool.allocated_rows, len(self._tree.least) > 0),
-                masses.nonzero()[0],
-            )
+            tree = make_tree(self._pool.allocated_rows, len(self._tree.least) > 0)
+            rows = masses.nonzero()[0]
             _set_masses(tree, rows, masses[rows])
             self._tree, self._blocks = tree, zero_padded(self._blocks, len(table.block_keys))
 
@@ -101,7 +99,7 @@ class Priorities:
         index, table = self.index, self._pool.table
         if len(self._blocks) < len(table.block_keys) or len(self._seen) < len(table.lanes):
             self.reserve()
-        index.follow(freed)
+        index.follow()
         if given := self._store.sparse.columns.get(PRIORITY):
             # Kept on the object, since the kernel below forgets which items were new.
             new = self._unseen_keys()

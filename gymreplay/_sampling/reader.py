@@ -14,13 +14,7 @@ from gymreplay._store.columns import ArrayColumn
 from gymreplay._store.gather import gather_steps
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
-from gymreplay._transforms import (
-    ObservationTransform,
-    RandomShift,
-    Read,
-    ReadContext,
-    Transform,
-)
+from gymreplay._transforms import ObservationTransform, RandomShift, Read, ReadContext, Transform
 from gymreplay._transforms.chain import has_absorbing, history_needed, transformed_reads
 from gymreplay._transforms.reward import reward_bounds
 
@@ -47,8 +41,9 @@ class Reader:
         self.low, self.high = reward_bounds(transforms)  # Views clip each reward to these.
         self.absorbing = has_absorbing(transforms)
         store.keep_history(history_needed(transforms))
-        self.transformed: set[str] = set()
-        self._obs_reads = self._chain(transforms)
+        reads = {leaf.name: self._stored(leaf) for leaf in self.layout.obs.leaves}
+        changed = transformed_reads(self.layout.obs, reads, transforms, ReadContext(store, seeds))
+        self.transformed, self._obs_reads = set(changed), list((reads | changed).values())
         self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
         self._packed = self._packed_pair(transforms)
         # One gather for obs and next_obs finds their shared frames in the cache. But the two
@@ -71,13 +66,6 @@ class Reader:
         if not (isinstance(obs, ArrayColumn) and isinstance(action, ArrayColumn)):
             return None
         return (obs, action) if obs.region is action.region is self.pool.region else None
-
-    def _chain(self, transforms: Sequence[Transform]) -> list[Read]:
-        tree, context = self.layout.obs, ReadContext(self.store, self.seeds)
-        reads = {leaf.name: self._stored(leaf) for leaf in tree.leaves}
-        changed = transformed_reads(tree, reads, transforms, context)
-        self.transformed.update(changed)
-        return list((reads | changed).values())
 
     def _stored(self, leaf: Leaf) -> Read:
         gather, tensor = self.store.columns[leaf.name].gather, self.tensor

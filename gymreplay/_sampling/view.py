@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from gymreplay._errors import InvalidInput
 from gymreplay._legacy import PublicClass
 from gymreplay._sampling.batch import Batch
-from gymreplay._sampling.index import Index, ItemRule
+from gymreplay._sampling.index import STEPS, Index, ItemRule
 from gymreplay._sampling.reader import Reader
 from gymreplay._store.rows import Ints
 
@@ -13,17 +13,17 @@ from gymreplay._store.rows import Ints
 class View(PublicClass, ABC):
     """The type of every view, for annotations and `isinstance`. It is not for subclassing."""
 
-    @abstractmethod
     def _rule(self, absorbing: bool) -> ItemRule:
         """Which rows start an item."""
+        return ItemRule(STEPS)
 
     @abstractmethod
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         """The batch of the items that start at these keys."""
 
-    @abstractmethod
     def _needs(self) -> str:
         """What one item needs, for error messages: "two steps in one episode"."""
+        return "one step"
 
     def _for_datasets(self) -> "View":
         """The view that a dataset stores in place of this one, since it cannot hold code."""

@@ -24,7 +24,6 @@ from gymreplay._transforms.transform import (
     as_tensor_like,
     checked_keys,
     fill_where,
-    torch_generator,
 )
 
 if TYPE_CHECKING:
@@ -75,9 +74,11 @@ class Dequantize(_FromBytes):
         return out.reshape(pixels.shape)
 
     def _apply_to_tensor(self, pixels: "Tensor", seed: int) -> "Tensor":
+        import torch
+
         levels = (pixels >> (8 - self.bits)).float()
         noise = levels.new_empty(levels.shape)
-        noise.random_(0, 2**_NOISE_BITS, generator=torch_generator(seed, pixels))
+        noise.random_(0, 2**_NOISE_BITS, generator=torch.Generator(pixels.device).manual_seed(seed))
         return levels.add_(noise, alpha=2.0**-_NOISE_BITS).mul_(2.0**-self.bits).sub_(0.5)
 
     def _undo(self, floats: Array) -> Array:

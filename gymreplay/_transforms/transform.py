@@ -16,7 +16,7 @@ from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.store import Store
 
 if TYPE_CHECKING:
-    from torch import Generator, Tensor
+    from torch import Tensor
 
 Keys = Sequence[str] | str | None
 Values: TypeAlias = "Array | Tensor"  # A tensor if the data is stored on a device.
@@ -129,9 +129,3 @@ def as_tensor_like(array: Values, tensor: Tensor) -> Tensor:
     import torch
 
     return torch.as_tensor(array, device=tensor.device)
-
-
-def torch_generator(seed: int, tensor: Tensor) -> Generator:
-    import torch
-
-    return torch.Generator(tensor.device).manual_seed(seed)

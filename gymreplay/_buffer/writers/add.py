@@ -10,12 +10,7 @@ from gymreplay._store.backends import Storage
 from gymreplay._store.layout import Layout
 from gymreplay._store.locking import BufferBusy
 from gymreplay._store.ragged import is_same
-from gymreplay._store.rows import (
-    EXTRAS,
-    GAP,
-    Rows,
-    Sparse,
-)
+from gymreplay._store.rows import EXTRAS, GAP, Rows, Sparse
 from gymreplay._store.store import Store
 from gymreplay._store.values import as_array, extra_values, guess_space, leaf_arrays
 

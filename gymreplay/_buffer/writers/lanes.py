@@ -13,18 +13,14 @@ class Lanes:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._taken: set[int] = set()
+        self.taken: set[int] = set()
         self.released: set[int] = set()  # Lanes that have had a writer, now closed.
-
-    @property
-    def any_taken(self) -> bool:
-        return bool(self._taken)
 
     def take(self, count: int, *, empty: bool = False) -> list[int]:
         """The lowest free lanes; with `empty`, only those with no rows."""
         with self._store.lock:
             in_use = self._store.pool.occupied_lanes().tolist() if empty else ()
-            unavailable = self._taken.union(in_use)
+            unavailable = self.taken.union(in_use)
             free = (lane for lane in itertools.count() if lane not in unavailable)
             return self._claim(list(itertools.islice(free, count)))
 
@@ -32,16 +28,16 @@ class Lanes:
         """This lane if it is free, else an empty one."""
         with self._store.lock:
             is_running = lane in self.released and self._store.pool.is_running(lane)
-            if lane in self._taken or lane >= _MOST_PREFERRED or is_running:
+            if lane in self.taken or lane >= _MOST_PREFERRED or is_running:
                 return self.take(1, empty=True)[0]
             return self._claim([lane])[0]
 
     def release(self, lanes: Sequence[int]) -> None:
         with self._store.lock:
-            self._taken.difference_update(lanes)
+            self.taken.difference_update(lanes)
             self.released.update(lanes)
 
     def _claim(self, lanes: list[int]) -> list[int]:
         self._store.add_lanes(max(lanes, default=0) + 1)
-        self._taken.update(lanes)
+        self.taken.update(lanes)
         return lanes

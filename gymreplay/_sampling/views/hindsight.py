@@ -10,7 +10,6 @@ from gymreplay._checks import check_choice, check_float, set_fields
 from gymreplay._errors import InvalidInput
 from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.extras import step_extras
-from gymreplay._sampling.index import STEPS, ItemRule
 from gymreplay._sampling.reader import Reader
 from gymreplay._sampling.view import View
 from gymreplay._sampling.views.episodes import steps_left
@@ -73,18 +72,12 @@ class Hindsight(View):
                     "give that function, or one goal-conditioned env (not a vector env)"
                 )
 
-    def _rule(self, absorbing: bool) -> ItemRule:
-        return ItemRule(STEPS)
-
-    def _needs(self) -> str:
-        return "one step"
-
     def _for_datasets(self) -> View:
         return Transitions(gamma=self.gamma)
 
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         achieved, desired = self._goal_leaves(reader)
-        pool, gather = reader.pool, reader.store.gather_on_host
+        pool, gather, dtype = reader.pool, reader.store.gather_on_host, reader.float_dtype
         random = reader.seeds.generator()
         chosen = random.random(len(keys)) < self.share
         goal_rows = pool.rows_of(self._goal_keys(reader, keys[chosen], random))
@@ -100,13 +93,9 @@ class Hindsight(View):
 
         batch = Transitions(gamma=self.gamma)._read(reader, keys)
         batch.relabelled = reader.tensor(chosen)
-        batch.reward = reader.tensor(
-            np.clip(reward, reader.low, reader.high).astype(reader.float_dtype)
-        )
+        batch.reward = reader.tensor(np.clip(reward, reader.low, reader.high).astype(dtype))
         batch.terminated = reader.tensor(terminated)
-        batch.discount = reader.tensor(
-            np.where(terminated, 0, self.gamma).astype(reader.float_dtype)
-        )
+        batch.discount = reader.tensor(np.where(terminated, 0, self.gamma).astype(dtype))
         for obs in (batch.obs, batch.next_obs):
             as_signed(obs[self.desired])[batch.relabelled] = as_signed(reader.cast(goals))
         return batch
@@ -163,6 +152,5 @@ def _for_each(function: Callable[..., Any], achieved: Array, goals: Array, infos
             return results
     except (TypeError, ValueError, AttributeError, IndexError):
         pass  # A real error is raised again below.
-    return np.array([function(*one) for one in zip(achieved, goals, infos, strict=True)]).reshape(
-        -1
-    )
+    steps = zip(achieved, goals, infos, strict=True)
+    return np.array([function(*step) for step in steps]).reshape(-1)

@@ -50,9 +50,6 @@ class Transitions(View):
     def _rule(self, absorbing: bool) -> ItemRule:
         return _RULES[absorbing]
 
-    def _needs(self) -> str:
-        return "one step"
-
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         count = len(keys)
         places, sums = np.empty((4, count), np.int64), np.empty((3, count))

@@ -72,12 +72,6 @@ class Unrolls(View):
             all_obs=check_bool("all_obs", self.all_obs),
         )
 
-    def _rule(self, absorbing: bool) -> ItemRule:
-        return ItemRule(STEPS)
-
-    def _needs(self) -> str:
-        return "one step"
-
     def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
         if self.by == "step":
             return index.draw(count, replace, reader.seeds)
