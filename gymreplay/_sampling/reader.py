@@ -46,8 +46,8 @@ class Reader:
         self.transformed, self._obs_reads = set(changed), list((reads | changed).values())
         self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
         self._packed = self._packed_pair(transforms)
-        # One gather for obs and next_obs finds their shared frames in the cache. But the two
-        # need shifts of their own, and halves of one tensor would share autograd's version count.
+        # Gathering obs and next_obs together is faster, since they share frames. RandomShift must
+        # treat them apart. On a device, editing one half of a tensor would break the other's graph.
         is_shifted = any(isinstance(transform, RandomShift) for transform in transforms)
         self._reads_pairs = transfer.on_host and store.storage.kind != "device" and not is_shifted
         is_ready = all(transfer.keeps_dtype(leaf.dtype) for leaf in self.layout.leaves)
@@ -104,12 +104,17 @@ class Reader:
             return cast(self._action_columns[0].gather(rows))
         return tree.unflatten([cast(column.gather(rows)) for column in self._action_columns])
 
+    def reward(self, rows: Ints) -> Any:
+        """The clipped rewards that led to these rows."""
+        rewards = np.clip(self.pool.header("reward", rows), self.low, self.high)
+        return self.tensor(rewards.astype(self.float_dtype))
+
     def extras(
         self, obs_rows: Ints, next_rows: Ints | None = None, key_rows: Ints | None = None
     ) -> tuple[Fields, Fields]:
         """The values and presence of these observations' extras, and their steps' extras.
 
-        `key_rows` are the rows that the steps' keys name, where those are not `obs_rows`.
+        Steps' extras are looked up by `key_rows`, if a view shows other rows than its steps' own.
         """
         values: Fields = {}
         present: Fields = {}

@@ -11,7 +11,7 @@ from gymreplay._store.rows import Ints
 
 
 class View(PublicClass, ABC):
-    """The type of every view, for annotations and `isinstance`. It is not for subclassing."""
+    """The type of every view, for annotations and `isinstance`. Its methods are private."""
 
     def _rule(self, absorbing: bool) -> ItemRule:
         """Which rows start an item."""

@@ -93,7 +93,7 @@ def _sum_steps(
     for row in obs_rows[:_ITEMS_AHEAD]:
         _prefetch_steps(table, row, n_step)
     for item, key in enumerate(keys):
-        # Only so far ahead: loads that all start at once do not overlap with the work below.
+        # Prefetch a few items ahead, so that their loads overlap with this item's sums.
         if item + _ITEMS_AHEAD < len(keys):
             _prefetch_steps(table, obs_rows[item + _ITEMS_AHEAD], n_step)
         row = obs_rows[item]
