@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gymreplay._buffer.buffer import ReplayBuffer
     from gymreplay._buffer.load import load
     from gymreplay._buffer.mix import Mix
+    from gymreplay._device.buffer import DeviceBuffer
     from gymreplay._errors import (
         ConfigError,
         DatasetError,
@@ -44,6 +45,7 @@ __all__ = [
     "ConfigError",
     "DatasetError",
     "Dequantize",
+    "DeviceBuffer",
     "Episodes",
     "GymReplayError",
     "Hindsight",
@@ -72,6 +74,7 @@ __all__ = [
 
 # Names load on first use, so that the command line starts without NumPy and Gymnasium.
 _HOMES = {
+    "DeviceBuffer": "_device.buffer",
     "Mix": "_buffer.mix",
     "ReplayBuffer": "_buffer.buffer",
     "Stats": "_store.stats",

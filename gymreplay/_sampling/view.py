@@ -47,3 +47,7 @@ def checked_view(view: object) -> View:
 def storable_view(view: View) -> View:
     """What a dataset notes in place of this view."""
     return view._for_datasets()
+
+
+def item_rule(view: View, absorbing: bool) -> ItemRule:
+    return view._rule(absorbing)

@@ -38,7 +38,7 @@ class Agreement:
         if look is not None:
             if items:
                 batch = buffer.sample(len(items), view, replace=False, transforms=look.transforms)
-                self._check_drawn(batch, items, view, look, distinct=True)
+                self.check_drawn(batch, items, view, look, distinct=True)
             return
         assert buffer.count(view) == len(items), view
         if not items:
@@ -50,9 +50,9 @@ class Agreement:
         assert sum(len(batch.key) for batch in batches) == len(items), view
         for number, batch in enumerate(batches):
             self._check_batch(batch, items[number * size :][:size], view, self.look)
-        self._check_drawn(buffer.sample(5, view), items, view, self.look)
+        self.check_drawn(buffer.sample(5, view), items, view, self.look)
         distinct = buffer.sample(min(len(items), 9), view, replace=False)
-        self._check_drawn(distinct, items, view, self.look, distinct=True)
+        self.check_drawn(distinct, items, view, self.look, distinct=True)
         asked = batches[-1].key.flip(0)[:4]
         self._check_batch(buffer.get(asked, view), items[::-1][: len(asked)], view, self.look)
 
@@ -103,7 +103,7 @@ class Agreement:
             expected = along_time(rows) | along_time(seen)
             self._check_fields(flat(self.buffer.episode(index)), expected, f"episode({index})")
 
-    def _check_drawn(self, batch, items, view, look, distinct=False):
+    def check_drawn(self, batch, items, view, look, distinct=False):
         if isinstance(view, gr.Episodes):
             by_label = {header(item.steps[0])["key"]: item for item in items}
         else:

@@ -1,0 +1,1 @@
+"""`DeviceBuffer`: a replay buffer in plain torch, which never waits for its device."""

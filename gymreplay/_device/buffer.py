@@ -1,0 +1,282 @@
+"""`DeviceBuffer`: checks its arguments, and passes each call on to a `DeviceCore`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+import numpy as np
+import torch
+
+from gymreplay._buffer.buffer import ReplayBuffer
+from gymreplay._buffer.core import checked_settings, core_of
+from gymreplay._checks import check_bool, check_choice, check_float, check_int, checked_seed
+from gymreplay._device import to_host
+from gymreplay._device.core import DeviceCore, device_view
+from gymreplay._device.inputs import StepChecker, guess_batched_space, leaves_of, to_device
+from gymreplay._device.ring import Ring, Transition, rows_differ
+from gymreplay._errors import InvalidInput
+from gymreplay._kernels.random import Seeds
+from gymreplay._sampling import Batch, Prioritized, Transitions, View
+from gymreplay._sampling.device_transfer import checked_device
+from gymreplay._sampling.sampler import no_priorities
+from gymreplay._sampling.view import checked_view
+from gymreplay._schema import Schema
+from gymreplay._store.device import resolve_device
+from gymreplay._store.layout import Layout, Space
+from gymreplay._store.rows import EXTRAS
+from gymreplay._store.stats import Stats
+from gymreplay._transforms import Transform
+from gymreplay._transforms.chain import checked_transforms
+
+if TYPE_CHECKING:
+    from gymreplay._datasets.filesystem.locations import LocationLike
+
+_TRANSITIONS = Transitions()
+
+
+class DeviceBuffer:
+    """A replay buffer that never leaves its device, for thousands of envs on a GPU.
+
+    One `RecordVector` or `add_batch` feeds it, with a fixed number of envs and spaces of a fixed
+    shape. Its batches have the same fields and values as those of `ReplayBuffer`.
+
+    Recording, `sample` and `update_priorities` do not wait for the device, except that `sample`
+    does until it first finds an item. So values are checked on the device: a bad step or priority
+    is left out, and the next call that waits (`len`, `count`, `stats`, `save`, `to_host`) raises.
+
+    Args:
+        capacity: Steps held, over all envs. All memory is allocated when recording starts. Where
+            episodes are shorter than 32 steps it holds fewer.
+        view: What `sample` returns by default: `Transitions` or `Sequences`.
+        device: Any torch device, or "auto". Recorded tensors must be on it.
+        dtype: As for `ReplayBuffer`.
+        transforms: As for `ReplayBuffer`.
+        priority: Prioritised replay (PER) for `view`.
+        seed: Seeds the draws, and the noise of transforms.
+    """
+
+    def __init__(
+        self,
+        capacity: int | float,
+        view: View = _TRANSITIONS,
+        *,
+        device: torch.device | str | int = "auto",
+        dtype: Any = "float32",
+        transforms: Sequence[Transform] = (),
+        priority: Prioritized | None = None,
+        seed: int | None = None,
+    ) -> None:
+        settings = checked_settings(
+            check_int("capacity", capacity), view, dtype, transforms, priority
+        )
+        device_view(view)
+        place = resolve_device(checked_device(device))
+        self._core = DeviceCore(settings, place, Seeds(checked_seed(seed)).next())
+        self._beta = 0.0
+        if priority is not None:
+            self.beta = priority.beta
+
+    @property
+    def capacity(self) -> int:
+        """The maximum number of steps."""
+        return self._core.settings["capacity"] or 0
+
+    @property
+    def view(self) -> View:
+        """What `sample` returns by default."""
+        return self._core.settings["view"]
+
+    @property
+    def device(self) -> torch.device:
+        """Where the steps are stored, and where batches arrive."""
+        return self._core.device
+
+    @property
+    def observation_space(self) -> Space | None:
+        """The space of a batch's observations, after all transforms. None until it is known."""
+        return self._core.schema.observation_space(self._core.settings["transforms"])
+
+    @property
+    def action_space(self) -> Space | None:
+        """The action space. None until it is known."""
+        layout = self._core.schema.layout
+        return None if layout is None else layout.action.space
+
+    @property
+    def beta(self) -> float:
+        """The exponent of the importance weights. Assign to it to anneal it."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        if self._core.settings["priority"] is None:
+            raise no_priorities()
+        self._beta = check_float("beta", beta, 0, 1)
+        self._core.beta.fill_(self._beta)
+
+    @property
+    def stats(self) -> Stats:
+        """Counts of steps and episodes, their lengths and returns, and memory."""
+        ring, priorities = self._checked_ring(), self._core.priorities
+        if ring is None:
+            return Stats(0, 0, 0, 0, 0, 0.0, 0, 0.0, 0)
+        return to_host.measure(
+            ring, ring.nbytes + (priorities.masses.data.nbytes if priorities else 0)
+        )
+
+    def __len__(self) -> int:
+        """The number of steps held."""
+        ring = self._checked_ring()
+        return 0 if ring is None else int(ring.total - ring.head)
+
+    def __bool__(self) -> bool:
+        """Whether it holds a step. Like `len`, this waits for the device."""
+        return len(self) > 0
+
+    def __repr__(self) -> str:
+        envs = f" of {self._core.ring.num_envs:,} envs" if self._core.ring else ""
+        return f"<DeviceBuffer for {self.capacity:,} steps{envs} on {self.device}, {self.view}>"
+
+    def count(self, view: View | None = None) -> int:
+        """How many items the view has now."""
+        return self._core.count(device_view(self.view if view is None else checked_view(view)))
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        mask: Any = None,
+        final_obs: Literal["required", "missing"] = "required",
+    ) -> None:
+        """Store one step of every env, as `ReplayBuffer.add_batch` does.
+
+        The first call fixes the spaces and the number of envs, and allocates the memory. Later
+        calls can be compiled.
+        """
+        is_missing = check_choice("final_obs", final_obs, ("required", "missing")) == "missing"
+        core = self._core
+        if core.has_recorder:
+            raise InvalidInput(
+                "this buffer is fed by a RecordVector; give add_batch one of its own"
+            )
+        if not isinstance(extras, Mapping | None) and not hasattr(extras, "items"):
+            raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
+        is_first = core.ring is None
+        ring = core.ring or self._allocate(obs, action, reward)
+        try:
+            check = StepChecker(ring)
+            named = {} if extras is None else dict(extras.items())
+            step = Transition(
+                check.leaves(ring.layout.obs, obs),
+                check.leaves(ring.layout.action, action),
+                check.reward(reward),
+                check.leaves(ring.layout.obs, next_obs),
+                check.flags("terminated", terminated),
+                check.flags("truncated", truncated),
+                check.extras(EXTRAS, {k: (v, None) for k, v in named.items() if v is not None}),
+                {},
+            )
+            chosen = torch.ones_like(ring.running) if mask is None else check.flags("mask", mask)
+        except InvalidInput:
+            if is_first:  # A refused first call must not fix the spaces.
+                core.schema, core.ring, core.priorities = Schema(), None, None
+            raise
+        after_gap = torch.zeros_like(chosen)
+        for name, last in leaves_of(ring, ring.layout.obs, ring.last_rows()).items():
+            after_gap = after_gap | rows_differ(last, step.obs[name])
+        core.append(step, check.accepted(chosen), after_gap, is_final_obs_missing=is_missing)
+
+    def _allocate(self, obs: Any, action: Any, reward: Any) -> Ring:
+        shape = to_device("reward", reward, self.device).shape
+        if len(shape) != 1 or not shape[0]:
+            raise InvalidInput(
+                f"reward must have one number for each env, not shape {tuple(shape)}"
+            )
+        spaces = guess_batched_space("obs", obs), guess_batched_space("action", action)
+        return self._core.allocate(Schema(Layout(*spaces, declared=False)), shape[0])
+
+    def sample(
+        self,
+        n: int,
+        view: View | None = None,
+        *,
+        replace: bool = True,
+        transforms: Sequence[Transform] | None = None,
+    ) -> Batch:
+        """A batch of `n` items, as from `ReplayBuffer.sample`."""
+        chain = None if transforms is None else checked_transforms(transforms)
+        chosen = device_view(self.view if view is None else checked_view(view))
+        return self._core.sample(check_int("n", n), chosen, check_bool("replace", replace), chain)
+
+    def update_priorities(self, key: Any, priority: Any) -> None:
+        """Set items' priorities, usually to their absolute TD errors. Evicted keys are ignored."""
+        core = self._core
+        if core.settings["priority"] is None:
+            raise no_priorities()
+        keys = to_device("key", key, self.device).flatten()
+        values = to_device("priority", priority, self.device)
+        if keys.dtype != torch.int64:
+            raise InvalidInput(f"key must be a batch's `key`, kept as int64, not {keys.dtype}")
+        if values.ndim and values.numel() != keys.numel():
+            raise InvalidInput(
+                f"priority has the shape {tuple(values.shape)}; give one number for each of the "
+                f"{keys.numel()} keys"
+            )
+        if core.ring is None or core.priorities is None:
+            raise InvalidInput("the buffer is empty, so these keys are not from it")
+        if keys.numel():
+            core.priorities.update(
+                keys, values.to(core.ring.float_dtype).flatten().expand(len(keys))
+            )
+
+    def to_host(self, **arguments: Any) -> ReplayBuffer:
+        """A `ReplayBuffer` of the same steps, keys and priorities, with every view and storage.
+
+        Its arguments default to this buffer's, except that batches arrive on the CPU.
+        """
+        ring, core = self._checked_ring(), self._core
+        settings: dict[str, Any] = {**core.settings}
+        if (priority := core.settings["priority"]) is not None:
+            settings["priority"] = dataclasses.replace(priority, beta=self._beta)
+        host = ReplayBuffer(**(settings | arguments))
+        if host.stats.total_steps:
+            host.close()
+            raise InvalidInput("the dataset at path= already holds steps; give a new folder")
+        if ring is None:
+            return host
+        state, chunks = to_host.export(ring)
+        if core.priorities is not None and priority is not None:
+            line, is_item, masses = core.priorities.of_items()
+            chosen = is_item.cpu().numpy()
+            state["priority_keys"] = line.keys.flatten().cpu().numpy()[chosen]
+            state["priority_masses"] = masses.cpu().numpy()[chosen]
+            highest = float(core.priorities.highest)
+            state["priority_settings"] = np.array([priority.alpha, priority.eps, highest])
+        core_of(host).adopt_schema(core.schema)
+        core_of(host).restore(state, chunks)
+        return host
+
+    def save(self, path: LocationLike) -> None:
+        """Write the steps and priorities as an ordinary dataset, for `gr.load`."""
+        self.to_host().save(path)
+
+    def __reduce__(self) -> NoReturn:
+        raise InvalidInput("a DeviceBuffer cannot be pickled or copied; use save() or to_host()")
+
+    def _checked_ring(self) -> Ring | None:
+        if self._core.ring is not None:
+            self._core.ring.faults.raise_any()
+        return self._core.ring
+
+
+def device_core_of(buffer: DeviceBuffer) -> DeviceCore:
+    """The only way in to its parts from another package."""
+    return buffer._core

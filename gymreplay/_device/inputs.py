@@ -1,0 +1,203 @@
+"""Checks of a step's values. Shapes, dtypes and devices raise at once; bad values mark rows."""
+
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from gymreplay._device.faults import Fault
+from gymreplay._device.ring import Extras, Ring, Tensors, any_in_row
+from gymreplay._errors import InvalidInput
+from gymreplay._store.device import upload
+from gymreplay._store.extras import PRIORITY, WEIGHT
+from gymreplay._store.layout import Space, Tree
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
+from gymreplay._store.values import as_array, guess_space
+
+
+def to_device(name: str, value: Any, device: torch.device) -> Tensor:
+    """A tensor must be there already. NumPy values are uploaded without waiting."""
+    if not isinstance(value, Tensor | np.ndarray) and hasattr(value, "__dlpack__"):
+        value = from_dlpack(value)  # JAX and Warp arrays, without a copy.
+        value = value.numpy() if value.device.type == "cpu" else value
+    if not isinstance(value, Tensor):
+        array = as_array(name, value)
+        is_too_wide = device.type == "mps" and array.dtype == np.float64
+        return upload(device, np.array(array, np.float32 if is_too_wide else array.dtype.type))
+    if value.device != device:
+        raise InvalidInput(
+            f"{name} is on {value.device}, but the buffer is on {device}; move it with "
+            f'.to(buffer.device), or make the buffer with device="{value.device}"'
+        )
+    return value.detach()
+
+
+def guess_batched_space(name: str, value: Any) -> Space:
+    """As `guess_space`, without reading a value from the device."""
+    if isinstance(value, Mapping):
+        members = {key: guess_batched_space(f"{name}/{key}", value[key]) for key in value}
+        return spaces.Dict(members)
+    if isinstance(value, tuple):
+        return spaces.Tuple(guess_batched_space(f"{name}/{i}", one) for i, one in enumerate(value))
+    if isinstance(value, Tensor):
+        dtype = torch.float32 if value.dtype == torch.bfloat16 else value.dtype
+        value = np.zeros((1, *value.shape[1:]), str(dtype).removeprefix("torch."))
+    return guess_space(name, value, batched=True)
+
+
+class StepChecker:
+    """Converts the values of one step. `refused` gathers the envs whose values cannot be stored."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._refused: list[tuple[Fault, Tensor]] = []
+
+    def rows(self, name: str, value: Any, shape: tuple[int, ...] | None = ()) -> Tensor:
+        """A tensor with a row of this shape (None: of any shape) for each env."""
+        tensor, count = to_device(name, value, self._ring.device), self._ring.num_envs
+        if tensor.ndim and len(tensor) != count:
+            raise InvalidInput(
+                f"{name} has {len(tensor)} rows, but the buffer records {count} envs; that number "
+                "is fixed, so skip envs with mask=, or use gr.ReplayBuffer"
+            )
+        if not tensor.ndim or (shape is not None and tuple(tensor.shape[1:]) != shape):
+            raise InvalidInput(
+                f"{name} has the shape {tuple(tensor.shape)}; give it {(count, *(shape or ()))}"
+            )
+        if tensor.is_complex():
+            raise InvalidInput(f"{name} must be real numbers, not {tensor.dtype}")
+        return tensor
+
+    def flags(self, name: str, value: Any) -> Tensor:
+        return self.rows(name, value).bool()
+
+    def reward(self, value: Any) -> Tensor:
+        return self.rows("reward", value).to(self._ring.float_dtype)
+
+    def leaves(self, tree: Tree, value: Any) -> dict[str, Tensor]:
+        parts = zip(tree.leaves, tree.flatten(value), strict=True)
+        return {
+            leaf.name: self._cast(
+                leaf.name,
+                self.rows(leaf.name, part, leaf.shape),
+                self._ring.stored_dtype(leaf.dtype),
+            )
+            for leaf, part in parts
+        }
+
+    def _cast(self, name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Integers must fit exactly. Floats are rounded, as on the host, but may not overflow."""
+        if values.dtype == dtype:
+            return values
+        cast = values.to(dtype)
+        if dtype.is_floating_point:
+            is_wrong = cast.isinf() & ~values.isinf()
+            if (
+                name.startswith("obs")
+                and values.is_floating_point()
+                and values.itemsize > cast.itemsize
+            ):
+                _warn_of_rounding(name, values.dtype, dtype)
+        else:
+            is_wrong = cast.to(values.dtype) != values
+            if values.dtype.is_signed != dtype.is_signed:  # The way back would miss a wrapped sign.
+                is_wrong |= (values if values.dtype.is_signed else cast) < 0
+        self._refused.append((Fault.VALUE, any_in_row(is_wrong)))
+        return cast
+
+    def extras(self, prefix: str, named: Mapping[str, tuple[Any, Any]]) -> Extras:
+        """`named` has each extra's rows, and which are present (None: all)."""
+        extras = {}
+        for short, (value, present) in named.items():
+            if not isinstance(short, str) or not short:
+                raise InvalidInput(f"an extra's name must be text, not {short!r}")
+            name = prefix + short
+            try:
+                values = self.rows(name, value, None)
+            except InvalidInput as error:
+                if not isinstance(value, Tensor) and "numbers" in str(error):
+                    raise InvalidInput(f"{error}. gr.ReplayBuffer also stores text") from None
+                raise
+            present = None if present is None else self.flags(name, present)
+            self._check_column(name, values)
+            if name in (WEIGHT, PRIORITY):
+                is_wrong = ~((values >= 0) & values.isfinite())
+                self._refused.append(
+                    (Fault.FACTOR, is_wrong if present is None else is_wrong & present)
+                )
+            extras[name] = values, present
+        return extras
+
+    def _check_column(self, name: str, values: Tensor) -> None:
+        held, shape = self._ring.extras.get(name), tuple(values.shape[1:])
+        wanted = () if name in (WEIGHT, PRIORITY) else shape if held is None else held.shape
+        if shape != wanted:
+            raise InvalidInput(
+                f"{name} holds numbers of shape {wanted}, but got shape {shape}; keep one shape "
+                "for each name"
+            )
+        short = name.partition("/")[2]
+        if (OBS_EXTRAS if name.startswith(EXTRAS) else EXTRAS) + short in self._ring.extras:
+            raise InvalidInput(
+                f"the extra {short!r} is recorded both for steps and for observations; rename one"
+            )
+
+    def accepted(self, mask: Tensor) -> Tensor:
+        """`mask` without the envs whose values were refused, which are noted as faults."""
+        for fault, is_wrong in self._refused:
+            self._ring.faults.note(fault, mask & is_wrong)
+            mask = mask & ~is_wrong
+        self._refused = []
+        return mask
+
+
+def make_columns(ring: Ring, extras: Extras) -> None:
+    """Create or widen the columns that these extras need."""
+    for name, (values, _) in extras.items():
+        held = ring.extras.get(name)
+        dtype = torch.float32 if values.dtype == torch.bfloat16 else values.dtype
+        if held is not None and held.dtype != dtype:
+            dtype = _common_dtype(ring, held.dtype, dtype)
+        if held is None or held.dtype != dtype:
+            require_eager(f"the first value of {name}")
+            shape = tuple(values.shape[1:])
+            with ring.allocating(ring.scratch * (math.prod(shape) * dtype.itemsize + 1)):
+                column = ring.column(shape, dtype)
+                if held is not None:
+                    column.data.copy_(held.data.view(held.dtype).to(dtype).view(column.data.dtype))
+                else:
+                    ring.present[name] = ring.column((), torch.bool)
+            ring.extras[name] = column
+
+
+def _common_dtype(ring: Ring, one: torch.dtype, other: torch.dtype) -> torch.dtype:
+    """By NumPy's rule: torch would keep an int64 in a float32."""
+    names = (str(dtype).removeprefix("torch.") for dtype in (one, other))
+    return ring.stored_dtype(np.result_type(*names))
+
+
+def require_eager(what: str) -> None:
+    if torch.compiler.is_compiling():
+        raise InvalidInput(
+            f"{what} allocates memory, which cannot be compiled; make one such call before "
+            "torch.compile"
+        )
+
+
+def _warn_of_rounding(name: str, given: torch.dtype, stored: torch.dtype) -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            f"{name} is {given} but its space says {stored}, so it is rounded; declare the space "
+            "with the wider dtype to store it exactly",
+            stacklevel=1,
+        )
+
+
+def leaves_of(ring: Ring, tree: Tree, rows: Tensor) -> Tensors:
+    return {leaf.name: ring.leaves[leaf.name].gather(rows) for leaf in tree.leaves}
