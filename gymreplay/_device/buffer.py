@@ -11,11 +11,13 @@ import torch
 
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import checked_settings, core_of
+from gymreplay._buffer.destination import Recordable
 from gymreplay._checks import check_bool, check_choice, check_float, check_int, checked_seed
 from gymreplay._device import to_host
 from gymreplay._device.core import DeviceCore, device_view
 from gymreplay._device.inputs import StepChecker, guess_batched_space, leaves_of, to_device
 from gymreplay._device.ring import Ring, Transition, rows_differ
+from gymreplay._device.writer import DeviceDestination
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._sampling import Batch, Prioritized, Transitions, View
@@ -36,7 +38,7 @@ if TYPE_CHECKING:
 _TRANSITIONS = Transitions()
 
 
-class DeviceBuffer:
+class DeviceBuffer(Recordable):
     """A replay buffer that never leaves its device, for thousands of envs on a GPU.
 
     One `RecordVector` or `add_batch` feeds it, with a fixed number of envs and spaces of a fixed
@@ -163,7 +165,7 @@ class DeviceBuffer:
         """
         is_missing = check_choice("final_obs", final_obs, ("required", "missing")) == "missing"
         core = self._core
-        if core.has_recorder:
+        if core.schema.layout is not None and core.schema.layout.declared:
             raise InvalidInput(
                 "this buffer is fed by a RecordVector; give add_batch one of its own"
             )
@@ -271,12 +273,10 @@ class DeviceBuffer:
     def __reduce__(self) -> NoReturn:
         raise InvalidInput("a DeviceBuffer cannot be pickled or copied; use save() or to_host()")
 
+    def _destination(self) -> DeviceDestination:
+        return DeviceDestination(self._core)
+
     def _checked_ring(self) -> Ring | None:
         if self._core.ring is not None:
             self._core.ring.faults.raise_any()
         return self._core.ring
-
-
-def device_core_of(buffer: DeviceBuffer) -> DeviceCore:
-    """The only way in to its parts from another package."""
-    return buffer._core

@@ -66,7 +66,8 @@ class DevicePriorities:
         self._ring, self.rule, self._settings = ring, rule, settings
         with ring.allocating(8 * ring.scratch):
             self.masses = ring.column((), ring.float_dtype)
-            self.highest = torch.ones((), dtype=ring.float_dtype, device=ring.device)
+            # Not a scalar: torch.compile loses writes to a 0-dimensional float64 on the CPU.
+            self.highest = torch.ones(1, dtype=ring.float_dtype, device=ring.device)
         # Sums of masses must stay finite where there is only float32.
         self._limit = HIGHEST_PRIORITY if ring.float_dtype == torch.float64 else 1e12
 

@@ -1,0 +1,228 @@
+"""What a recorder writes to, when its buffer is a `DeviceBuffer`."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gymreplay._buffer.writers.env_writer import Named
+from gymreplay._buffer.writers.vector_writer import EnvResets
+from gymreplay._buffer.writers.vector_writer import Extras as HostExtras
+from gymreplay._device.core import DeviceCore
+from gymreplay._device.inputs import StepChecker
+from gymreplay._device.ring import Extras, Ring, Tensors, Transition, where_rows
+from gymreplay._errors import InvalidInput
+from gymreplay._schema import Source
+from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Bools
+from gymreplay._store.values import as_array, extra_parts, join_values
+from gymreplay._transforms.chain import Transforms
+
+# Each name has one row for each env, and which of those are present (None: all).
+GivenExtras = Mapping[str, tuple[Any, Any]]
+
+
+class PackedAction(NamedTuple):
+    leaves: Tensors
+    check: StepChecker  # Knows which envs' actions were refused.
+
+
+class DeviceWriter:
+    """Tracks each env's episode with masks on the device, so it never waits for it."""
+
+    def __init__(self, core: DeviceCore, ring: Ring) -> None:
+        self._core, self.ring = core, ring
+        with torch.inference_mode(False):
+            self.running = torch.zeros_like(ring.running)  # Includes envs that await a first step.
+            self._obs = {
+                leaf.name: ring.leaves[leaf.name].gather(ring.lanes)
+                for leaf in ring.layout.obs.leaves
+            }
+        self._obs_extras: dict[str, tuple[Tensor, Tensor]] = {}  # Of the episodes' first `_obs`.
+
+    def begin(self, mask: Tensor, obs: object, obs_extras: GivenExtras) -> None:
+        """Start an episode in the chosen envs, and cut those that were running there."""
+        self.cut(mask)
+        check = StepChecker(self.ring)
+        leaves = check.leaves(self.ring.layout.obs, obs)
+        extras = check.extras(OBS_EXTRAS, obs_extras)
+        for name, held in self._obs.items():
+            held.copy_(where_rows(mask, leaves[name], held))
+        self._hold_extras(mask, extras)
+        self.running |= check.accepted(mask)
+
+    def _hold_extras(self, mask: Tensor, extras: Extras) -> None:
+        held = {name: (values, has & ~mask) for name, (values, has) in self._obs_extras.items()}
+        for name, (values, present) in extras.items():
+            present = mask if present is None else mask & present
+            before, had = held.get(name, (values, present))
+            dtype = torch.promote_types(values.dtype, before.dtype)
+            held[name] = where_rows(mask, values.to(dtype), before.to(dtype)), had | present
+        self._obs_extras = held
+
+    def pack_action(self, actions: object) -> PackedAction:
+        check = StepChecker(self.ring)
+        leaves = check.leaves(self.ring.layout.action, actions)
+        return PackedAction({name: values.clone() for name, values in leaves.items()}, check)
+
+    def append(
+        self,
+        mask: Tensor,
+        action: PackedAction,
+        obs: object,
+        outcome: tuple[object, object, object],
+        extras: GivenExtras,
+        obs_extras: GivenExtras,
+        *,
+        is_final_obs_missing: bool = False,
+    ) -> None:
+        """Store a step of each chosen env. `outcome` is the rewards and the two flags."""
+        check, (reward, terminated, truncated) = action.check, outcome
+        step = Transition(
+            self._obs,
+            action.leaves,
+            check.reward(reward),
+            check.leaves(self.ring.layout.obs, obs),
+            check.flags("terminated", terminated),
+            check.flags("truncated", truncated),
+            {**check.extras(EXTRAS, extras), **check.extras(OBS_EXTRAS, obs_extras)},
+            self._obs_extras,
+        )
+        mask = mask & self.running
+        accepted = check.accepted(mask)
+        self.cut(mask & ~accepted)
+        self._core.append(step, accepted, is_final_obs_missing=is_final_obs_missing)
+        self.running &= ~(accepted & (step.terminated | step.truncated))
+        for name, held in self._obs.items():
+            held.copy_(where_rows(accepted, step.next_obs[name], held))
+
+    def cut(self, mask: Tensor) -> None:
+        self.ring.cut(mask)
+        self.running &= ~mask
+
+    def close(self) -> None:
+        self.cut(torch.ones_like(self.running))
+        self._core.has_recorder = False
+
+
+class UploadingWriter:
+    """A `BatchWriter` for envs whose values are on the host, which therefore has their masks."""
+
+    def __init__(self, on_device: DeviceWriter) -> None:
+        self.on_device = on_device
+        self.running = np.zeros(on_device.ring.num_envs, bool)
+        self._is_closed = False
+
+    def begin(
+        self,
+        mask: Bools,
+        obs: object,
+        obs_extras: HostExtras | None = None,
+        resets: EnvResets | None = None,
+    ) -> None:
+        self.running = self.running & ~mask
+        self.on_device.begin(self._mask(mask), obs, self._dense(obs_extras))
+        self.running = self.running | mask
+
+    def pack_action(self, actions: object) -> PackedAction:
+        return self.on_device.pack_action(actions)
+
+    def append(
+        self,
+        mask: Bools,
+        actions: PackedAction,
+        obs: object,
+        rewards: object,
+        terminated: object,
+        truncated: object,
+        extras: HostExtras | None = None,
+        obs_extras: HostExtras | None = None,
+    ) -> None:
+        outcome, named = (rewards, terminated, truncated), map(self._dense, (extras, obs_extras))
+        self.on_device.append(self._mask(mask), actions, obs, outcome, *named)
+        ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
+        self.running = self.running & ~(mask & ended)
+
+    def check_extras(self, extras: Named) -> GivenExtras:
+        """Validate and copy values that have one row for each env, ready for `append`."""
+        dense = self._dense({name: (rows, None) for name, rows in extras.items()})
+        checked = StepChecker(self.on_device.ring).extras(EXTRAS, dense)
+        return {
+            name.removeprefix(EXTRAS): (values.clone(), present)
+            for name, (values, present) in checked.items()
+        }
+
+    def cut(self, mask: Bools | None = None) -> None:
+        mask = np.ones_like(self.running) if mask is None else mask
+        self.running = self.running & ~mask
+        self.on_device.cut(self._mask(mask))
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed, self.running = True, np.zeros_like(self.running)
+            self.on_device.close()
+
+    def _mask(self, mask: Bools) -> Tensor:
+        return StepChecker(self.on_device.ring).flags("mask", mask)
+
+    def _dense(self, extras: HostExtras | None) -> GivenExtras:
+        """A list may have None where an env has no value, and a tensor may not."""
+        dense, count = {}, len(self.running)
+        for name, (rows, present) in (extras or {}).items():
+            if isinstance(rows, list | tuple) or getattr(rows, "dtype", None) == np.dtype(object):
+                present, parts = extra_parts(name, rows, count, present)
+                if not parts:
+                    continue
+                values = join_values(name, parts, as_objects=False)
+                rows = np.zeros((count, *values.shape[1:]), values.dtype)
+                rows[present] = values
+            if rows is not None:
+                dense[name] = rows, present
+        return dense
+
+
+class DeviceDestination:
+    def __init__(self, core: DeviceCore) -> None:
+        self._core = core
+
+    @property
+    def is_in_memory_only(self) -> bool:
+        return True
+
+    def attach(self, source: Source) -> Transforms:
+        core, num_envs = self._core, source.provenance["num_envs"]
+        if num_envs is None:
+            self.open_writer()
+        self._require_free()
+        schema = core.schema.with_source(source)
+        if core.ring is None:
+            core.allocate(schema, num_envs)
+        elif num_envs != core.ring.num_envs:
+            raise InvalidInput(
+                f"this env has {num_envs} envs, but the buffer records {core.ring.num_envs}; that "
+                "number is fixed, so give it a buffer of its own"
+            )
+        core.schema = schema
+        return schema.found
+
+    def open_writer(self) -> Any:
+        raise InvalidInput(
+            "a DeviceBuffer records a vector env, through RecordVector; use gr.ReplayBuffer for "
+            'one env, with storage="device" to keep its observations there'
+        )
+
+    def open_vector_writer(self, num_envs: int) -> UploadingWriter:
+        core = self._core
+        assert core.ring is not None
+        self._require_free()
+        core.has_recorder = True
+        return UploadingWriter(DeviceWriter(core, core.ring))
+
+    def _require_free(self) -> None:
+        layout = self._core.schema.layout
+        if self._core.has_recorder or (layout is not None and not layout.declared):
+            raise InvalidInput(
+                "a DeviceBuffer is fed by one RecordVector or by add_batch, and this one is taken; "
+                "close the other recorder, or give this env a buffer of its own"
+            )
