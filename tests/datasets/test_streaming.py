@@ -217,7 +217,7 @@ def test_recording_waits_for_a_slow_disk(tmp_path, monkeypatch):
 
     thread = threading.Thread(target=record)
     thread.start()
-    eventually(lambda: len(added) >= 8)
+    eventually(lambda: len(added) >= 6)  # The seventh step fills a second group, and may wait.
     thread.join(0.2)
     ahead = len(added)
     disk.set()

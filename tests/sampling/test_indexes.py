@@ -116,7 +116,8 @@ def test_after_reserve_following_allocates_nothing(monkeypatch):
     assert len(buffer) == 2
     buffer._store.pool.add_slots(100)
     buffer._sampler.priorities.reserve()
-    for module, name in ((index, "padded"), (priorities, "padded"), (priorities, "make_tree")):
-        monkeypatch.delattr(module, name)
+    for module in (index, priorities):
+        monkeypatch.delattr(module, "zero_padded")
+    monkeypatch.delattr(priorities, "make_tree")
     add_counter(buffer, 0, 998, start=2)
     assert buffer.sample(3).probability.tolist() == pytest.approx([1 / 1000] * 3)
