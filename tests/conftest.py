@@ -41,6 +41,24 @@ def pytest_runtest_setup(item):
         pytest.skip(str(error))
 
 
+def pytest_generate_tests(metafunc):
+    """Runs a test on every device, unless it lists its own. Only such tests import torch here."""
+    marks = metafunc.definition.iter_markers("parametrize")
+    if "device" in metafunc.fixturenames and not any("device" in mark.args[0] for mark in marks):
+        from support.pretend_device import DEVICES
+
+        metafunc.parametrize("device", DEVICES, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    """A `torch.device`: pretend CUDA, pretend MPS, and each real one that this machine has."""
+    from support.pretend_device import using
+
+    with using(request.param) as device:
+        yield device
+
+
 @pytest.fixture
 def command(monkeypatch, capsys):
     """Runs `gymreplay ARGUMENTS` in this process, and returns its exit status and output."""
