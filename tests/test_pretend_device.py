@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-
 from support.pretend_device import pretend, watch
 
 WAITS = {

@@ -32,15 +32,22 @@ def resolve_device(device: str | torch.device) -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
 
 
-def upload(device: torch.device, array: Array) -> torch.Tensor:
-    """Copy to a device. On CUDA it uses pinned memory, so that the copy overlaps other work."""
+def upload(device: torch.device, values: Array | torch.Tensor) -> torch.Tensor:
+    """Copy from the host. On CUDA it uses pinned memory, so that the host need not wait.
+
+    On MPS it blocks, since a copy in the background would not keep its source alive.
+    """
     import torch
 
-    tensor = torch.from_numpy(array)
-    if device.type == "cuda":
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and not torch.compiler.is_compiling():
         # torch keeps the pinned block until the copy has finished.
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def lacks_float64(device: torch.device) -> bool:
+    return device.type == "mps"
 
 
 class DeviceColumn:

@@ -14,6 +14,7 @@ from gymreplay._transforms.transform import (
     ObservationTransform,
     Read,
     ReadContext,
+    Seed,
     Values,
     checked_keys,
     fill_where,
@@ -39,7 +40,7 @@ class Absorbing(ObservationTransform):
     def __post_init__(self) -> None:
         set_fields(self, keys=checked_keys(self.keys))
 
-    def _apply(self, vectors: Values, seed: int = 0) -> Values:
+    def _apply(self, vectors: Values, seed: Seed = 0) -> Values:
         """Append a zero."""
         shape = (*vectors.shape[:-1], vectors.shape[-1] + 1)
         if isinstance(vectors, np.ndarray):

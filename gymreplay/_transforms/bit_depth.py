@@ -1,7 +1,9 @@
 """Transforms from stored bytes to floats."""
 
+import copy
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from gymnasium import spaces
@@ -12,27 +14,31 @@ from gymreplay._kernels import kernel
 from gymreplay._kernels.intrinsics import finish_streams, mix_32, stream_16
 from gymreplay._kernels.parallel import parallel_for
 from gymreplay._kernels.random import random_word
+from gymreplay._store.device import lacks_float64, upload
 from gymreplay._store.layout import Leaf, Space
 from gymreplay._store.memory import BatchAllocator
 from gymreplay._store.rows import Array, Ints
+from gymreplay._transforms.tensor_noise import pixel_noise
 from gymreplay._transforms.transform import (
     Keys,
     ObservationTransform,
     Read,
     ReadContext,
+    Seed,
     Values,
-    as_tensor_like,
     checked_keys,
     fill_where,
 )
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 # A level and its noise then fit float32's 24 bits, so a pixel never rounds up to the next level.
 _NOISE_BITS = 16
 _NOISE_RUN = 4096  # Pixels that share one pair of hash keys.
 _STREAMING_PIXELS = 4 << 20  # Larger outputs would not fit the CPU cache, so they bypass it.
+_ON_HOST = (np.ndarray, np.generic)  # Not a union, which torch.compile cannot trace.
 
 
 class _FromBytes(ObservationTransform):
@@ -58,9 +64,9 @@ class Dequantize(_FromBytes):
     def __post_init__(self) -> None:
         set_fields(self, bits=check_int("bits", self.bits, most=8), keys=checked_keys(self.keys))
 
-    def _apply(self, pixels: Values, seed: int, allocator: BatchAllocator | None = None) -> Values:
+    def _apply(self, pixels: Values, seed: Seed, allocator: BatchAllocator | None = None) -> Values:
         """Dequantise, with noise determined by `seed`."""
-        if not isinstance(pixels, np.ndarray | np.generic):
+        if not isinstance(pixels, _ON_HOST):
             return self._apply_to_tensor(pixels, seed)
         out = _floats(pixels.size, allocator)
         flat = np.require(np.asarray(pixels), requirements=["C", "W"]).ravel()
@@ -68,18 +74,16 @@ class Dequantize(_FromBytes):
         def expand(first_run: int, last_run: int) -> None:
             hashes = np.empty(_NOISE_RUN // 2, np.uint32)
             scratch = hashes, hashes.view(np.uint16), np.empty(_NOISE_RUN, np.float32)
-            _dequantize(flat, first_run, last_run, self.bits, seed, *scratch, out)
+            _dequantize(flat, first_run, last_run, self.bits, int(seed), *scratch, out)
 
         parallel_for(expand, -(-len(flat) // _NOISE_RUN), out.nbytes)
         return out.reshape(pixels.shape)
 
-    def _apply_to_tensor(self, pixels: "Tensor", seed: int) -> "Tensor":
-        import torch
-
-        levels = (pixels >> (8 - self.bits)).float()
-        noise = levels.new_empty(levels.shape)
-        noise.random_(0, 2**_NOISE_BITS, generator=torch.Generator(pixels.device).manual_seed(seed))
-        return levels.add_(noise, alpha=2.0**-_NOISE_BITS).mul_(2.0**-self.bits).sub_(0.5)
+    def _apply_to_tensor(self, pixels: "Tensor", seed: Seed) -> "Tensor":
+        """Every operation is exact, so the result has the same bits as the kernel's."""
+        noise = pixel_noise(seed, pixels.numel(), _NOISE_RUN, pixels.device).view(pixels.shape)
+        floats = (pixels >> (8 - self.bits)).float().add_(noise, alpha=2.0**-_NOISE_BITS)
+        return floats.mul_(2.0**-self.bits).sub_(0.5)
 
     def _undo(self, floats: Array) -> Array:
         """The bytes that gave these floats, with their low bits cleared. Exact."""
@@ -114,21 +118,23 @@ class Scale(_FromBytes):
     def __post_init__(self) -> None:
         set_fields(self, keys=checked_keys(self.keys))
 
+    def _apply(
+        self, pixels: Values, seed: Seed = 0, allocator: BatchAllocator | None = None
+    ) -> Values:
+        if not isinstance(pixels, np.ndarray):
+            floats = pixels.float()
+            # CUDA divides by a Python number through its reciprocal, which rounds differently.
+            return floats.div_(floats.new_full((), 255))
+        out, flat = _floats(pixels.size, allocator), pixels.ravel()
+        parallel_for(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
+        return out.reshape(pixels.shape)
+
     def _leaf_space(self, leaf: Leaf) -> Space:
         return spaces.Box(0.0, 1.0, leaf.shape, np.float32)
 
     def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
-        def read(rows: Ints, batch_axis: int) -> Values:
-            pixels = inner(rows, batch_axis)
-            if not isinstance(pixels, np.ndarray):
-                # CUDA divides by a number through its reciprocal, which rounds differently.
-                return pixels.float().div_(as_tensor_like(np.array([255], np.float32), pixels))
-            out = _floats(pixels.size, context.store.allocator)
-            flat = pixels.ravel()
-            parallel_for(lambda a, b: _scale(flat[a:b], out[a:b]), len(flat), out.nbytes)
-            return out.reshape(pixels.shape)
-
-        return read
+        allocator = context.store.allocator
+        return lambda rows, batch_axis: self._apply(inner(rows, batch_axis), allocator=allocator)
 
 
 @dataclass(frozen=True)
@@ -140,6 +146,10 @@ class Levels(_FromBytes):
     dtype: str = "float32"
     keys: Keys = None
 
+    # Set on the copy that `_for_leaf` makes: the table as numbers, and on each device.
+    _levels: ClassVar[tuple[float, ...]]
+    _uploaded: ClassVar[dict["torch.device", "Tensor"]]
+
     def __post_init__(self) -> None:
         low, high = check_float("low", self.low), check_float("high", self.high)
         check_choice("dtype", self.dtype, ("float16", "float32", "float64"))
@@ -150,10 +160,28 @@ class Levels(_FromBytes):
     def _table(self) -> Array:
         return (self.low + (self.high - self.low) * (np.arange(256) / 255)).astype(self.dtype)
 
-    def _apply(self, pixels: Values, seed: int = 0) -> Values:
-        if isinstance(pixels, np.ndarray | np.generic):
+    def _for_leaf(self, stored: Leaf, earlier: Sequence[ObservationTransform]) -> "Levels":
+        bound = copy.copy(self)
+        set_fields(bound, _levels=tuple(self._table().tolist()), _uploaded={})
+        return bound
+
+    def _table_on(self, device: "torch.device") -> "Tensor":
+        import torch
+
+        is_too_wide = self.dtype == "float64" and lacks_float64(device)
+        dtype = torch.float32 if is_too_wide else getattr(torch, self.dtype)
+        if torch.compiler.is_compiling():  # It becomes a constant of the graph.
+            return torch.tensor(self._levels, dtype=dtype, device=device)
+        if device not in self._uploaded:
+            self._uploaded[device] = upload(device, torch.tensor(self._levels, dtype=dtype))
+        return self._uploaded[device]
+
+    def _apply(self, pixels: Values, seed: Seed = 0) -> Values:
+        if isinstance(pixels, _ON_HOST):
             return np.asarray(self._table()[np.asarray(pixels)])
-        return as_tensor_like(self._table(), pixels)[pixels.long()]
+        return (
+            self._table_on(pixels.device).index_select(0, pixels.flatten().int()).view(pixels.shape)
+        )
 
     def _undo(self, floats: Array) -> Array:
         """The nearest level."""

@@ -2,16 +2,19 @@
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, overload
 
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array
 from gymreplay._transforms.absorbing import Absorbing
-from gymreplay._transforms.random_shift import RandomShift
+from gymreplay._transforms.random_shift import RandomShift, shift_images
 from gymreplay._transforms.reward import ClipReward
 from gymreplay._transforms.stack import Stack
-from gymreplay._transforms.transform import ObservationTransform, Read, ReadContext
+from gymreplay._transforms.transform import ObservationTransform, Read, ReadContext, Seed, Values
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Transform = ObservationTransform | ClipReward
 Transforms = tuple[Transform, ...]
@@ -24,9 +27,18 @@ class BoundTransform(NamedTuple):
     before: Leaf
     after: Leaf
 
-    def apply(self, values: Array, seed: int = 0) -> Array:
-        """Not for a `Stack`, which needs earlier frames: see `join_frames`."""
-        return cast("Array", self.transform._apply(values, seed))
+    @overload
+    def apply(self, values: Array, seed: int = 0) -> Array: ...
+    @overload
+    def apply(self, values: "Tensor", seed: Seed = 0) -> "Tensor": ...
+    def apply(self, values: Values, seed: Seed = 0) -> Values:
+        """Not for a `Stack`, which needs earlier frames (see `join_frames`), or a `RandomShift`."""
+        return self.transform._apply(values, seed)
+
+    def shift(self, images: "Tensor", shifts: "Tensor") -> "Tensor":
+        """Apply a `RandomShift`. `shifts` is (*batch axes, 2), on the images' device."""
+        assert isinstance(self.transform, RandomShift)
+        return shift_images(images, self.transform._planes_of(self.before), shifts)
 
     def undo(self, values: Array) -> Array:
         return self.transform._undo(values)

@@ -14,6 +14,7 @@ from gymreplay._checks import check_bool, check_int, set_fields
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels import kernel
 from gymreplay._kernels.intrinsics import copy_bytes
+from gymreplay._store.device import upload
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Ints
 from gymreplay._transforms.stack import Stack
@@ -105,10 +106,8 @@ class RandomShift(ObservationTransform):
             given = getattr(images, "shape", type(images).__name__)
             raise InvalidInput(f"RandomShift takes a tensor of shape (B, ..., H, W), not {given}")
         shifts = torch.randint(-self.pad, self.pad + 1, (len(images), 2))
-        planes = images.reshape(
-            len(images), *planes_of(tuple(images.shape[1:]), self.channels_last)
-        )
-        return _shift_tensor(planes, shifts).reshape(images.shape)
+        planes = planes_of(tuple(images.shape[1:]), self.channels_last)
+        return shift_images(images, planes, upload(images.device, shifts))
 
     def _accepts(self, leaf: Leaf) -> bool:
         return len(leaf.shape) >= 2 + bool(self.channels_last)
@@ -148,8 +147,11 @@ class RandomShift(ObservationTransform):
     def _leaf_space(self, leaf: Leaf) -> Space:
         return leaf.space
 
+    def _planes_of(self, leaf: Leaf) -> Planes:
+        return self._planes or planes_of(leaf.shape, self.channels_last)
+
     def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
-        count, height, width, channels = self._planes or planes_of(leaf.shape, self.channels_last)
+        count, height, width, channels = planes = self._planes_of(leaf)
 
         def read(rows: Ints, batch_axis: int) -> Values:
             images = inner(rows, batch_axis)
@@ -157,8 +159,7 @@ class RandomShift(ObservationTransform):
             drawn = context.seeds.generator().integers(-self.pad, self.pad + 1, (*sizes, 2))
             shifts = np.broadcast_to(drawn, (*rows.shape, 2)).reshape(-1, 2).copy()
             if not isinstance(images, np.ndarray):
-                planes = images.reshape(rows.size, count, height, width, channels)
-                return _shift_tensor(planes, shifts).reshape(images.shape)
+                return shift_images(images, planes, upload(images.device, shifts))
             pixel = channels * images.itemsize
             lines = images.ravel().view(np.uint8).reshape(rows.size, count, height, width * pixel)
             out = context.store.allocator.take(images.nbytes)
@@ -168,19 +169,20 @@ class RandomShift(ObservationTransform):
         return read
 
 
-def _shift_tensor(planes: "Tensor", shifts: Values) -> "Tensor":
-    """`planes` is (N, planes, H, W, C) and `shifts` (N, 2)."""
+def shift_images(images: "Tensor", layout: Planes, shifts: "Tensor") -> "Tensor":
+    """`shifts` has a row (down, across) for each image, and is on the images' device."""
     import torch
 
-    shifts = torch.as_tensor(shifts, device=planes.device)
-    dtype, planes = planes.dtype, as_signed(planes)
+    shifts = shifts.reshape(-1, 2)
+    planes = as_signed(images).reshape(len(shifts), *layout)
     for axis in (2, 3):
         size = planes.shape[axis]
         sources = torch.arange(size, device=planes.device) + shifts[:, axis - 2, None]
         shape = [len(planes), 1, 1, 1, 1]
         shape[axis] = size
         planes = planes.gather(axis, sources.clamp(0, size - 1).view(shape).expand(planes.shape))
-    return planes.view(dtype) if planes.dtype != dtype else planes
+    shifted = planes.reshape(images.shape)
+    return shifted if shifted.dtype == images.dtype else shifted.view(images.dtype)
 
 
 @kernel

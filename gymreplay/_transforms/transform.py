@@ -11,6 +11,7 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._legacy import PublicClass
+from gymreplay._store.device import upload
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._store.store import Store
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 Keys = Sequence[str] | str | None
 Values: TypeAlias = "Array | Tensor"  # A tensor if the data is stored on a device.
+Seed: TypeAlias = "int | Tensor"  # With tensors, it may be an int64 on their device.
 
 # read(rows, batch_axis) returns one leaf at those rows, in new memory. PADDING rows are zeros.
 Read = Callable[[Ints, int], Values]
@@ -48,8 +50,8 @@ class ObservationTransform(PublicClass, ABC):
     def _reader(self, inner: Read, leaf: Leaf, context: ReadContext) -> Read:
         """Wrap `inner`, which reads the leaf before this transform."""
 
-    def _apply(self, values: Values, seed: int) -> Values:
-        """Transform an array or a tensor. Needed if a wrapper applies it to each observation."""
+    def _apply(self, values: Values, seed: Seed) -> Values:
+        """Transform an array, or a tensor without waiting for its device. Must compile."""
         raise NotImplementedError
 
     def _undo(self, values: Array) -> Array:
@@ -108,12 +110,25 @@ def is_under(leaf: Leaf, key: str) -> bool:
 
 
 def fill_where(values: Values, where: Bools, value: float) -> None:
-    """`values[where] = value`, for an array or a tensor."""
+    """`values[where] = value`, for an array, or for a tensor without waiting for its device."""
     if where.any():
         if isinstance(values, np.ndarray):
             values[where] = value
         else:
-            as_signed(values)[as_tensor_like(where, values)] = value
+            mask = where.reshape(where.shape + (1,) * (values.ndim - where.ndim))
+            as_signed(values).masked_fill_(upload(values.device, mask), value)
+
+
+def put_where(values: Values, where: Bools, new: Values) -> None:
+    """Like `fill_where`, with a new value for each place. Those may be on the host."""
+    if isinstance(values, np.ndarray):
+        values[where] = new
+    elif where.any():
+        # By position, since the host would wait for the device to count a mask.
+        places = upload(values.device, np.array(where.nonzero())).unbind()
+        if isinstance(new, np.ndarray) or new.device != values.device:
+            new = upload(values.device, new)
+        as_signed(values).index_put_(places, as_signed(new))
 
 
 def as_signed(tensor: Tensor) -> Tensor:
@@ -123,9 +138,3 @@ def as_signed(tensor: Tensor) -> Tensor:
     import torch
 
     return tensor.view(getattr(torch, f"int{8 * tensor.element_size()}"))
-
-
-def as_tensor_like(array: Values, tensor: Tensor) -> Tensor:
-    import torch
-
-    return torch.as_tensor(array, device=tensor.device)

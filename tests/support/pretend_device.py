@@ -243,7 +243,7 @@ def _check_index(tensor, index, assigned):
 
 
 def _is_one_mask(indices):
-    """Assigning a number from the host through one mask is a `masked_fill_`, which does not wait."""
+    """Assigning a host number through one mask is a `masked_fill_`, which does not wait."""
     return len(indices) == 1 and getattr(indices[0], "dtype", None) in (torch.bool, np.dtype(bool))
 
 

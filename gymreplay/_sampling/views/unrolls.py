@@ -25,7 +25,7 @@ from gymreplay._store.addressing import (
 from gymreplay._store.columns import MaskedColumn
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import STEPPED, TERMINATED, Array, Bools, Ints
-from gymreplay._transforms.transform import as_signed, as_tensor_like
+from gymreplay._transforms.transform import put_where
 
 
 @dataclass(frozen=True)
@@ -139,12 +139,12 @@ def _actions(reader: Reader, rows: Ints, ended: Bools, choices: int) -> Any:
     """The actions that led to these rows, and random ones past a termination."""
     leaves, count = [], int(ended.sum())
     for leaf in reader.layout.action.leaves:
-        actions = reader.store.columns[leaf.name].gather(rows)
-        if count and isinstance(actions, np.ndarray):
-            actions[ended] = _random_actions(reader, leaf, count, choices)
-        elif count:
-            drawn = as_tensor_like(_random_actions(reader, leaf, count, choices), actions)
-            as_signed(actions)[as_tensor_like(ended, actions)] = as_signed(drawn.to(actions.dtype))
+        column = reader.store.columns[leaf.name]
+        actions = column.gather(rows)
+        if count:
+            drawn = _random_actions(reader, leaf, count, choices)
+            is_array = isinstance(drawn, np.ndarray)
+            put_where(actions, ended, drawn.astype(column.dtype) if is_array else drawn)
         leaves.append(reader.cast(actions))
     return reader.layout.action.unflatten(leaves)
 
@@ -162,7 +162,7 @@ def _random_actions(reader: Reader, leaf: Leaf, count: int, choices: int) -> Any
         return random.uniform(space.low, space.high, size)
     # This space has no uniform distribution, so use the actions of random steps.
     keys = reader.indexes.get(ItemRule(STEPS)).draw(count, True, reader.seeds)
-    return reader.store.gather_on_host(leaf, reader.pool.rows_of(keys + 1))
+    return reader.store.columns[leaf.name].gather(reader.pool.rows_of(keys + 1))
 
 
 def _episode_starts(reader: Reader) -> tuple[Index, Ints]:
