@@ -10,8 +10,9 @@ from gymreplay._buffer import indexing, notebook
 from gymreplay._buffer.core import BufferCore, LocalBuffer, checked_settings
 from gymreplay._buffer.torch_dataset import Items
 from gymreplay._buffer.writers.add import episode_steps, guess_layout, trial_writer
+from gymreplay._buffer.writers.batch_step import checked_rewards, checked_step
 from gymreplay._buffer.writers.row_builder import build_rows
-from gymreplay._checks import check_bool, check_float, check_int, checked_seed
+from gymreplay._checks import check_bool, check_choice, check_float, check_int, checked_seed
 from gymreplay._errors import InvalidInput
 from gymreplay._kernels.random import Seeds
 from gymreplay._legacy import PublicClass
@@ -267,6 +268,36 @@ class ReplayBuffer(PublicClass, LocalBuffer):
             trial_writer(layout).add(obs, action, next_obs, outcome, extras, step)
             self._core.adopt(layout)
         self._core.add_writers.add(obs, action, next_obs, outcome, extras, step, lane)
+
+    def add_batch(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        extras: Mapping[str, Any] | None = None,
+        mask: Any = None,
+        final_obs: Literal["required", "missing"] = "required",
+    ) -> None:
+        """`add` for N envs at once: every value has N rows, and row i goes to lane i.
+
+        `mask` chooses the rows to store; the other envs' episodes go on. Where an episode ends,
+        `next_obs` must be its final observation. If it is the next episode's first, pass
+        `final_obs="missing"`: a terminated step is then stored with `next_obs = obs`, and a
+        truncated one is dropped, so that the step before it reads `truncated`.
+        """
+        choice = check_choice("final_obs", final_obs, ("required", "missing"))
+        store, reward = self._store, checked_rewards(reward)
+        layout = store.layout or guess_layout(obs, action, batched=True)
+        values = obs, action, reward, next_obs, terminated, truncated
+        step = checked_step(store, layout, values, extras, mask, choice == "missing")
+        if store.layout is None:
+            store.check(step.extras)  # So that a bad first call does not set the spaces.
+            self._core.adopt(layout)
+        self._core.add_writers.add_batch(step)
 
     def add_episode(
         self,

@@ -48,8 +48,8 @@ class Store(locking.LockedStore):
     Other packages may use the following, and the locking methods of `LockedStore`:
 
     - Set-up: `set_layout`, `add_lanes`, `keep_history`, `expect_history` and `become_copy`.
-    - Writing: `check`, `stage`, `staged`, `append`, `cut_all` and `commit_in_background`. After
-      staging, a writer must commit if `commit_every_step` is set. Call `note_change` before
+    - Writing: `check`, `admit`, `stage`, `staged`, `append`, `cut_all` and `commit_in_background`.
+      After staging, a writer must commit if `commit_every_step` is set. Call `note_change` before
       writing to a column directly.
     - Reading, under the lock: `pool` (rows' headers and lanes), `columns` (by leaf name), `sparse`
       (extras and text), `gather_on_host`, `export`, `stats` and `allocator` (memory for batches).
@@ -172,11 +172,15 @@ class Store(locking.LockedStore):
             self.staged.append(data)
             return
         with self.lock:
-            if not self.sparse.fits(sparse):
-                sparse = self.change(self.sparse.admit, sparse)
-            elif len(self.staged) * self.sparse.width > _CHUNK_BYTES:
-                self.commit()
-            self.staged.append((data, sparse))
+            self.staged.append((data, self.admit(sparse)))
+
+    def admit(self, sparse: dict[str, Sparse]) -> dict[str, Sparse]:
+        """The values as they must be staged. The caller holds the lock until it has done that."""
+        if not self.sparse.fits(sparse):
+            return self.change(self.sparse.admit, sparse)
+        if len(self.staged) * self.sparse.width > _CHUNK_BYTES:
+            self.commit()
+        return sparse
 
     def check(self, sparse: dict[str, Sparse]) -> None:
         """Raise if `stage` would refuse these values."""

@@ -82,6 +82,39 @@ class Twins:
             self.model.write(source, frame, action, reward, next_frame, flags, values, place)
             frame, place = next_frame, None
 
+    def add_batch(self, ends, extras=(), mask=None, gaps=(), final_obs="required"):
+        """`ends` has each env's flags. The envs in `gaps` start from a new frame."""
+        model, lanes = self.model, range(len(ends))
+        for lane in sorted(lanes, key=lambda lane: lane in model.taken):  # Free lanes go first.
+            model.adder(lane)
+        rows, dropped = [], []
+        for lane, flags in zip(lanes, ends, strict=True):
+            source = model.adder(lane)
+            follows = source.is_running and lane not in gaps
+            frame = source.stretch.frames[-1] if follows else next(self.numbers)
+            action, reward, next_frame, values = self._invent_step(extras)
+            rows.append((self.look.raw(frame), action, reward, self.look.raw(next_frame), values))
+            if mask is not None and not mask[lane]:
+                continue
+            if final_obs == "missing" and flags == TRUNCATES:
+                dropped.append(source)
+                continue
+            reached = frame if final_obs == "missing" and any(flags) else next_frame
+            model.write(source, frame, action, reward, reached, flags, values)
+        for source in dropped:
+            model.cut(source)
+        obs, actions, rewards, next_obs, values = zip(*rows, strict=True)
+        self.buffer.add_batch(
+            self._stacked(obs),
+            np.array(actions),
+            np.array(rewards),
+            self._stacked(next_obs),
+            *np.array(ends).T,
+            extras=stack_extras(values, extras) or None,
+            mask=mask,
+            final_obs=final_obs,
+        )
+
     def add_episode(self, lane, steps, terminated, extras=()):
         first = next(self.numbers)
         invented = [self._invent_step(extras) for _ in range(steps)]
@@ -89,7 +122,7 @@ class Twins:
         frames = [first, *next_frames]
         obs = [self.look.raw(frame) for frame in frames]
         self.buffer.add_episode(
-            stack_extras(obs, obs[0]) if self.look.images else np.stack(obs),
+            self._stacked(obs),
             np.array(actions),
             np.array(rewards),
             terminated=terminated,
@@ -168,6 +201,9 @@ class Twins:
     def check_direct_reads(self):
         self.agreement.check_indexing()
         self.agreement.check_episodes()
+
+    def _stacked(self, obs):
+        return stack_extras(obs, obs[0]) if self.look.images else np.stack(obs)
 
     def _invent_step(self, extras):
         number = next(self.numbers)

@@ -1,7 +1,11 @@
-"""The writers behind `add` and `add_episode`, which take steps without a recorder."""
+"""The writers behind `add`, `add_batch` and `add_episode`, which need no recorder."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
+from gymreplay._buffer.writers.batch_step import BatchStep
+from gymreplay._buffer.writers.batch_writer import BatchWriter
 from gymreplay._buffer.writers.env_writer import EnvWriter, Named, Packed, named_values
 from gymreplay._buffer.writers.lanes import Lanes
 from gymreplay._buffer.writers.row_builder import Steps
@@ -11,7 +15,7 @@ from gymreplay._store.layout import Layout
 from gymreplay._store.locking import BufferBusy
 from gymreplay._store.ragged import is_same
 from gymreplay._store.rows import EXTRAS, GAP, Rows, Sparse
-from gymreplay._store.store import Store
+from gymreplay._store.store import Store, cut_markers
 from gymreplay._store.values import as_array, extra_values, guess_space, leaf_arrays
 
 Outcome = tuple[object, bool, bool]  # A step's reward, `terminated` and `truncated`.
@@ -35,8 +39,6 @@ class AddWriter:
         store, layout = self._store, self._store.layout
         assert layout is not None
         pool, lane = store.pool, self.writer.lane
-        if pool.heads[lane] == pool.tails[lane]:
-            return
         if is_open := pool.is_running(lane):
             rows = pool.rows_of(pool.tails[[lane]] - 1)
             leaves = [store.gather_on_host(leaf, rows)[0] for leaf in layout.obs.leaves]
@@ -95,12 +97,20 @@ def _same(one: Packed, other: Packed) -> bool:
 
 
 class AddWriters:
-    """An `AddWriter` for each `lane` that `add` and `add_episode` have been given."""
+    """The writers of the lanes that `add`, `add_batch` and `add_episode` have been given.
+
+    A lane belongs to its `AddWriter` or to the `BatchWriter`, whichever was used last. The other
+    takes over by reading the lane's last row from the store.
+    """
 
     def __init__(self, store: Store, lanes: Lanes) -> None:
         self._store, self._lanes = store, lanes
+        # For each of the caller's lanes: the store's lane, and the key where its own rows begin.
+        self._claims: dict[int, tuple[int, int]] = {}
         self._by_lane: dict[int, AddWriter] = {}
+        self._batch: BatchWriter | None = None
         self._adding: set[int] = set()  # Lanes with an `add` under way.
+        self._batch_rows = 0  # The lanes below this have an `add_batch` under way.
         self._breaks = store.breaks
 
     def add(
@@ -113,13 +123,13 @@ class AddWriters:
         step: int | None,
         lane: int,
     ) -> None:
-        add_writer = self._by_lane.get(lane)
-        if add_writer is None or self._breaks != self._store.breaks:
-            add_writer = self._store.change(self._add_writer, lane)
-        if lane in self._adding:
+        if lane in self._adding or lane < self._batch_rows:
             raise BufferBusy
         try:
             self._adding.add(lane)
+            add_writer = self._by_lane.get(lane)
+            if add_writer is None or self._breaks != self._store.breaks:
+                add_writer = self._store.change(self._add_writer, lane)
             add_writer.add(obs, action, next_obs, outcome, extras, step)
             self._adding.discard(lane)
             add_writer.unfinished = None  # Last, so that a retry after any line is recognised.
@@ -127,10 +137,27 @@ class AddWriters:
             self._adding.discard(lane)
             raise
 
+    def add_batch(self, step: BatchStep) -> None:
+        count = len(step.reward)
+        if self._batch_rows or (self._adding and min(self._adding.copy(), default=count) < count):
+            raise BufferBusy
+        try:
+            self._batch_rows = count
+            batch = self._batch
+            if batch is None or batch.count != count or batch.breaks != self._store.breaks:
+                batch = self._store.change(self._batch_writer, count)
+            batch.add(step)
+            self._batch_rows = 0
+            batch.unfinished = None  # Last, as in `add`.
+        except BaseException:
+            self._batch_rows = 0
+            raise
+
     def add_episode(self, rows: Rows, lane: int) -> None:
         """The caller must hold the store for writing. A running episode in `lane` is not cut."""
-        add_writer = self._add_writer(lane)
-        if add_writer.writer.running or lane in self._adding:
+        is_busy = lane in self._adding or lane < self._batch_rows
+        add_writer = None if is_busy else self._add_writer(lane)
+        if add_writer is None or add_writer.writer.running:
             add_writer = self._add_writer(_OVERFLOW_LANE)
         rows.records["lane"] = add_writer.writer.lane
         if not add_writer.writer.has_written:
@@ -139,16 +166,49 @@ class AddWriters:
         add_writer.catch_up()
 
     def _add_writer(self, lane: int) -> AddWriter:
-        if self._breaks != self._store.breaks:  # The next step in each lane starts an episode.
-            for add_writer in self._by_lane.values():
-                add_writer.writer.cut()
-            self._breaks = self._store.breaks
+        self._follow_breaks()
         if lane not in self._by_lane:
-            add_writer = AddWriter(self._store, self._lanes.take_preferred(lane))
-            if add_writer.writer.lane == lane and lane not in self._lanes.released:
-                add_writer.catch_up()  # A loaded buffer continues where it was saved.
+            if self._batch is not None and lane < self._batch.count:
+                self._batch.breaks = None
+            ((own, origin),) = self._claim([lane])
+            add_writer = AddWriter(self._store, own)
+            if self._store.pool.tails[own] > origin:
+                add_writer.catch_up()
             self._by_lane[lane] = add_writer
         return self._by_lane[lane]
+
+    def _batch_writer(self, count: int) -> BatchWriter:
+        self._follow_breaks()
+        self._by_lane = {lane: writer for lane, writer in self._by_lane.items() if lane >= count}
+        if self._batch is not None and self._batch.count == count:
+            self._batch.catch_up()
+        else:
+            self._store.add_lanes(count)
+            lanes, origins = np.array(self._claim(range(count)), np.int64).T
+            self._batch = BatchWriter(self._store, lanes, origins)
+        return self._batch
+
+    def _claim(self, lanes: Sequence[int]) -> list[tuple[int, int]]:
+        new, pool = [lane for lane in lanes if lane not in self._claims], self._store.pool
+        for lane, own in zip(new, self._lanes.take_preferred(new), strict=True):
+            # A loaded buffer continues where it was saved. Another source's rows are not ours.
+            continues = own == lane and lane not in self._lanes.released
+            self._claims[lane] = own, int((pool.heads if continues else pool.tails)[own])
+        return [self._claims[lane] for lane in lanes]
+
+    def _follow_breaks(self) -> None:
+        """After the store has cut episodes, the next step in each lane starts a new one."""
+        store = self._store
+        if self._breaks == store.breaks:
+            return
+        for add_writer in self._by_lane.values():
+            add_writer.writer.cut()
+        if self._batch is not None:
+            assert store.layout is not None
+            others = [own for lane, (own, _) in self._claims.items() if lane not in self._by_lane]
+            running = np.intersect1d(store.pool.running_lanes(), np.array(others, np.int64))
+            store.append(Rows(cut_markers(store.layout, running)))  # Commits the cuts above too.
+        self._breaks = store.breaks
 
 
 def guess_layout(obs: object, action: object, *, batched: bool) -> Layout:

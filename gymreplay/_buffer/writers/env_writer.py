@@ -10,7 +10,7 @@ import numpy as np
 from gymreplay._buffer.writers.row_builder import SparseValues, merge_sparse
 from gymreplay._checks import check_bool
 from gymreplay._errors import InvalidInput
-from gymreplay._store.layout import Leaf, Tree
+from gymreplay._store.layout import Layout, Leaf, Tree
 from gymreplay._store.rows import (
     EXTRAS,
     FIRST,
@@ -40,15 +40,20 @@ _pack_header = struct.Struct(HEADER_FORMAT).pack
 _pack_step_header = struct.Struct(HEADER_FORMAT.replace("ii", "8x")).pack
 
 
+def staging_limit(layout: Layout, num_envs: int) -> int:
+    """How many steps of these envs to stage before a commit."""
+    # Part of a commit's cost is per lane, so even many envs stage a few steps.
+    most = max(_MOST_STAGED // num_envs, _FEWEST_STAGED)
+    return max(1, min(_STAGED_BYTES // (layout.record.itemsize * num_envs), most))
+
+
 class Writer(ABC):
     """Stages rows in a store. Subclasses commit them once `_limit` steps are staged."""
 
     def __init__(self, store: Store, num_envs: int, on_close: Callable[[], None]) -> None:
         assert store.layout is not None
         self._store, self._layout, self._on_close = store, store.layout, on_close
-        # Part of a commit's cost is per lane, so even many envs stage a few steps.
-        most = max(_MOST_STAGED // num_envs, _FEWEST_STAGED)
-        self._limit = max(1, min(_STAGED_BYTES // (store.layout.record.itemsize * num_envs), most))
+        self._limit = staging_limit(store.layout, num_envs)
         self._all_fixed = all(leaf.fixed for leaf in store.layout.leaves)
         self._is_closed = False
 

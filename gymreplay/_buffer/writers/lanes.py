@@ -24,13 +24,19 @@ class Lanes:
             free = (lane for lane in itertools.count() if lane not in unavailable)
             return self._claim(list(itertools.islice(free, count)))
 
-    def take_preferred(self, lane: int) -> int:
-        """This lane if it is free, else an empty one."""
+    def take_preferred(self, lanes: Sequence[int]) -> list[int]:
+        """For each of these lanes: itself if it is free, else an empty one."""
         with self._store.lock:
-            is_running = lane in self.released and self._store.pool.is_running(lane)
-            if lane in self.taken or lane >= _MOST_PREFERRED or is_running:
-                return self.take(1, empty=True)[0]
-            return self._claim([lane])[0]
+            free = set(self._claim([lane for lane in lanes if self._is_free(lane)]))
+            missing = len(lanes) - len(free)
+            others = iter(self.take(missing, empty=True) if missing else ())
+            return [lane if lane in free else next(others) for lane in lanes]
+
+    def _is_free(self, lane: int) -> bool:
+        pool = self._store.pool
+        if lane in self.taken or lane >= max(_MOST_PREFERRED, pool.lane_count):
+            return False
+        return not (lane in self.released and pool.is_running(lane))
 
     def release(self, lanes: Sequence[int]) -> None:
         with self._store.lock:
