@@ -12,9 +12,16 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Array, Bools, Ints
 from gymreplay._transforms import Stack
+from gymreplay.wrappers._conventions import (
+    Conventions,
+    is_ale,
+    is_envpool,
+    is_gymnasiums_native,
+    takes_reset_mask,
+)
 from gymreplay.wrappers._detection import Layer, find_layers, shared_layers, unstacked_space
 from gymreplay.wrappers._infos import column
-from gymreplay.wrappers._nested import copied
+from gymreplay.wrappers._nested import copied, on_host
 from gymreplay.wrappers._provenance import Description, describe, describe_wrappers
 from gymreplay.wrappers._wrapper_chain import passes_through, unwrap
 
@@ -31,17 +38,16 @@ _VISITOR = "_gymreplay_visitor"
 class VectorSource:
     """A vector env's autoreset mode, found transforms, provenance and quirks."""
 
-    def __init__(self, envs: VectorEnv) -> None:
+    def __init__(self, envs: Any, conventions: Conventions) -> None:
         wrappers, core = unwrap(envs)
         self._core = core
-        self._num_envs = envs.num_envs
-        ale = sys.modules.get("ale_py.vector_env")
-        self.is_ale = ale is not None and isinstance(core, ale.AtariVectorEnv)
+        self._num_envs, self.mode = conventions.num_envs, conventions.mode
+        self.is_ale, self.is_envpool = is_ale(core), is_envpool(core)
         if self.is_ale:
             _refuse_ale_options(core)
-        self.mode = _autoreset_mode(envs, core)
-        has_sub_envs = isinstance(core, SyncVectorEnv | AsyncVectorEnv)
-        self.honours_reset_mask = has_sub_envs or self.is_ale
+        if self.is_envpool:
+            _refuse_subsets("EnvPool", core.config["batch_size"] or core.num_envs, core.num_envs)
+        self.honours_reset_mask = takes_reset_mask(core)
         self.keeps_observations = all(passes_through(wrapper) for wrapper in wrappers)
         self.outer_info_keys = [
             wrapper._stats_key
@@ -62,13 +68,15 @@ class VectorSource:
         descriptions = [description for _, description in inspected] or [describe(core)]
         self.provenance = {
             **descriptions[0],
-            "num_envs": envs.num_envs,
+            "num_envs": self._num_envs,
             "autoreset_mode": self.mode.value,
             "vector_class": type(core).__name__,
             "vector_wrappers": describe_wrappers(wrappers),
         }
         if any(description != descriptions[0] for description in descriptions):
             self.provenance["sub_envs"] = descriptions
+        if conventions.loses_final_obs:
+            self.provenance["final_obs"] = "missing"
         self._game_starts: Array | None = None
 
     def guard_final_observations(self) -> None:
@@ -82,7 +90,7 @@ class VectorSource:
         Those written in JAX keep a pending autoreset after an explicit `reset`.
         """
         core = self._core
-        return np.array(core.prev_done, np.bool_) if _is_gymnasiums_native(core) else None
+        return np.array(core.prev_done, np.bool_) if is_gymnasiums_native(core) else None
 
     def steps_taken(self) -> Ints:
         """The number of steps of each sub-environment since it was first instrumented."""
@@ -94,16 +102,19 @@ class VectorSource:
             )
         return np.array(counts, np.int64)
 
-    def seeds(self, seed: Any, mask: Bools) -> list[Any]:
-        """The seed that a reset gives to each env."""
+    def seeds(self, seed: Any, ids: Ints) -> list[Any]:
+        """The seed that a reset of the envs `ids` gives to each env."""
         seeds: list[Any] = [None] * self._num_envs
-        if seed is None:
+        if seed is None or self.is_envpool:  # EnvPool is seeded when it is made.
             return seeds
+        seed = on_host(seed)
         # ale-py numbers the envs that are reset; Sync and Async number them all.
-        places = np.flatnonzero(mask) if self.is_ale else np.arange(self._num_envs)
+        places = np.unique(ids) if self.is_ale else np.arange(self._num_envs)
         if np.ndim(seed) == 0:
             stride = 1 if self.honours_reset_mask else 0  # a native env has one generator
             seed = [int(seed) + stride * rank for rank in range(len(places))]
+        elif len(seed) == len(ids) and not self.honours_reset_mask:
+            places = ids  # As ManiSkill takes them.
         if len(seed) != len(places):
             raise InvalidInput(f"reset got {len(seed)} seeds for {len(places)} envs")
         for place, one in zip(places, seed, strict=True):
@@ -129,37 +140,18 @@ def _inspect(env: gym.Env) -> tuple[list[Layer], Description]:
     return find_layers(env), describe(env)
 
 
-def _is_gymnasiums_native(core: object) -> bool:
-    """These keep the envs that have just ended in `prev_done`, and reset them at the next step."""
-    modules = (kind.__module__ for kind in type(core).__mro__)
-    return hasattr(core, "prev_done") and any(one.startswith("gymnasium.envs.") for one in modules)
+def _refuse_subsets(package: str, batch_size: int, num_envs: int) -> None:
+    if batch_size != num_envs:
+        raise InvalidInput(
+            f"{package}'s batch_size={batch_size} returns a changing subset of the "
+            f"{num_envs} envs, and cannot be recorded; leave batch_size out"
+        )
 
 
 def _refuse_ale_options(core: Any) -> None:
-    if core.batch_size != core.num_envs:
-        raise InvalidInput(
-            f"ale-py's batch_size={core.batch_size} returns a changing subset of the "
-            f"{core.num_envs} envs, and cannot be recorded; leave batch_size out"
-        )
+    _refuse_subsets("ale-py", core.batch_size, core.num_envs)
     if core.spec is not None and core.spec.kwargs.get("life_loss_info"):
         raise InvalidInput(_NO_LIFE_LOSS_INFO)
-
-
-def _autoreset_mode(envs: VectorEnv, core: Any) -> AutoresetMode:
-    """ale-py writes its mode into the metadata that all vector envs share, so that is ignored."""
-    mode = getattr(core, "autoreset_mode", None)
-    if mode is None and envs.metadata is not VectorEnv.metadata:
-        mode = envs.metadata.get("autoreset_mode")
-    if mode is None and _is_gymnasiums_native(core):  # phys2d/Pendulum-v0 does not say
-        return AutoresetMode.NEXT_STEP
-    try:
-        return AutoresetMode(mode)
-    except ValueError:
-        raise InvalidInput(
-            f"{type(core).__name__} does not say how it resets (its autoreset_mode is {mode!r}); "
-            'give it metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.NEXT_STEP}, or '
-            "the mode that it follows"
-        ) from None
 
 
 def in_a_worker() -> bool:

@@ -9,7 +9,9 @@ import numpy as np
 from gymreplay._errors import InvalidInput
 from gymreplay._store.ragged import is_series
 from gymreplay._store.rows import Bools
-from gymreplay._store.values import DEEPEST_NESTING, Ragged
+from gymreplay._store.values import DEEPEST_NESTING, NUMERIC_KINDS, Ragged
+from gymreplay.wrappers._conventions import whole_step_info
+from gymreplay.wrappers._nested import is_tensor, on_host
 
 Names = str | Iterable[str]
 
@@ -46,7 +48,7 @@ class ExtraNames:
         if ended and self._steps >= _STEPS_BEFORE_WARNING:
             self.warn_of_unseen()
 
-    def warn_of_unseen(self) -> None:
+    def warn_of_unseen(self, stacklevel: int = 3) -> None:
         """Warns once of each name that no recorded step has had."""
         if not self._steps:
             return
@@ -55,7 +57,7 @@ class ExtraNames:
             warnings.warn(
                 f"{argument} has {name!r}, but no recorded step has had a value of that name; "
                 'check its spelling ("episode/r" names info["episode"]["r"])',
-                stacklevel=3,
+                stacklevel=stacklevel,
             )
 
     def refuse_taken(self, annotations: Iterable[str]) -> None:
@@ -160,7 +162,7 @@ def _has_entry(infos: Info, name: str) -> bool:
 
 def _masked(infos: Info, name: object, present: Bools) -> Bools:
     mask = infos.get(f"_{name}")  # ale-py has no masks.
-    return present if mask is None else present & np.asarray(mask, np.bool_)
+    return present if mask is None else present & np.asarray(on_host(mask), np.bool_)
 
 
 def _unbatched(infos: Info, name: str, present: Bools) -> Column | None:
@@ -175,6 +177,8 @@ def _rows(name: object, values: Any, num_envs: int) -> Any:
     """One value for each env, whether present or not."""
     if isinstance(values, Mapping):
         return _dicts(values, num_envs)
+    if not isinstance(values, np.ndarray) and is_tensor(values):
+        values = on_host(values)
     if not is_series(values):
         return [values] * num_envs
     if len(values) != num_envs:
@@ -213,11 +217,15 @@ def columns(
     Under SAME_STEP, the step's own entries of an env that `was_reset` are in "final_info", except
     for `outer_keys`, which vector wrappers always write at the top level.
     """
-    picked = {}
+    picked, whole = {}, None if was_reset is None else whole_step_info(infos)
     for key in keys:
-        found = column(infos, key, num_envs)
-        if was_reset is not None and key.partition("/")[0] not in outer_keys:
-            found = _either(was_reset, column(infos, f"final_info/{key}", num_envs), found)
+        if was_reset is None or key.partition("/")[0] in outer_keys:
+            found = column(infos, key, num_envs)
+        elif whole is not None:
+            found = column(whole, key, num_envs)
+        else:
+            final = column(infos, f"final_info/{key}", num_envs)
+            found = _either(was_reset, final, column(infos, key, num_envs))
         if found is not None:
             rows, present = found
             if isinstance(rows, list):
@@ -226,7 +234,24 @@ def columns(
     return picked
 
 
+def _are_alike(one: object, other: object) -> bool:
+    """Whether they are arrays of numbers with the same shape and dtype."""
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        return False
+    return (one.shape, one.dtype) == (other.shape, other.dtype) and one.dtype.kind in NUMERIC_KINDS
+
+
 def _either(choice: Bools, if_true: Column | None, if_false: Column | None) -> Column | None:
+    first, second = if_true or if_false, if_false or if_true
+    if first is None or second is None:
+        return None
+    if _are_alike(first[0], second[0]):  # Thousands of envs need no loop.
+        present = np.where(
+            choice, first[1] & (if_true is not None), second[1] & (if_false is not None)
+        )
+        rows = second[0].copy()
+        rows[choice] = first[0][choice]
+        return (rows, present) if present.any() else None
     values = []
     for index, chosen in enumerate(choice):
         source = if_true if chosen else if_false

@@ -9,6 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from gymreplay._store.layout import Space
+from gymreplay._store.values import as_array
 
 Path = tuple[Any, ...]
 
@@ -51,6 +52,23 @@ def as_bytes(space: Space, paths: Iterable[Path]) -> Space:
     for path in paths:
         space = with_space(space, path, spaces.Box(0, 255, value_at(space, path).shape, np.uint8))
     return space
+
+
+def on_host(value: Any) -> Any:
+    """`value` with NumPy arrays in place of tensors, from any device. They may share memory."""
+    if isinstance(value, np.ndarray):
+        return value
+    if isinstance(value, Mapping):
+        return {key: on_host(part) for key, part in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map(on_host, value))
+    return as_array("a tensor", value) if is_tensor(value) else value
+
+
+def is_tensor(value: object) -> bool:
+    """Whether it is an array of another library than NumPy, such as torch or JAX."""
+    is_array = hasattr(value, "__dlpack__") or hasattr(value, "detach")
+    return is_array and not isinstance(value, np.ndarray | Mapping)
 
 
 def copied(value: Any) -> Any:

@@ -11,7 +11,7 @@ from gymreplay._transforms import Absorbing, Dequantize, Levels, Stack
 from gymreplay._transforms.chain import bind, transformed_space
 from gymreplay._transforms.stack import join_frames, padding_for
 from gymreplay._transforms.transform import Keys, checked_keys, is_under
-from gymreplay.wrappers._nested import as_bytes, key_of, value_at, with_space, with_value
+from gymreplay.wrappers._nested import as_bytes, key_of, on_host, value_at, with_space, with_value
 from gymreplay.wrappers._wrapper_chain import DeclaredSpaces, one_env
 
 # Keeps BitDepth's noise apart from the env's own random numbers under the same seed.
@@ -60,7 +60,7 @@ class BitDepth(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         """The observation at this bit depth."""
         for bound in self._bound:
             leaf = bound.before
-            pixels = np.asarray(value_at(observation, leaf.path), np.uint8)
+            pixels = np.asarray(on_host(value_at(observation, leaf.path)), np.uint8)
             if self._transform is None:
                 transformed = pixels & self._kept_bits
             else:
@@ -96,7 +96,7 @@ class Quantize(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         """The observation with each pixel at its nearest level."""
         for bound in self._bound:
             leaf = bound.before
-            image = np.asarray(value_at(observation, leaf.path))
+            image = np.asarray(on_host(value_at(observation, leaf.path)))
             if np.isnan(image).any():
                 raise InvalidInput(f"Quantize has no level for the NaN in {leaf.name}")
             rounded = bound.apply(bound.undo(image))
@@ -139,7 +139,7 @@ class AbsorbingState(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         """The observation with its indicator."""
         for bound in self._bound:
             leaf = bound.before
-            state = np.asarray(value_at(observation, leaf.path), leaf.dtype)
+            state = np.asarray(on_host(value_at(observation, leaf.path)), leaf.dtype)
             observation = with_value(observation, leaf.path, bound.apply(state))
         return observation
 
@@ -184,7 +184,7 @@ class FrameStack(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         obs, info = self.env.reset(seed=seed, options=options)
         for leaf, frames in zip(self._leaves, self._frames, strict=True):
             try:
-                frames[:] = padding_for(self._transform, value_at(obs, leaf.path))
+                frames[:] = padding_for(self._transform, on_host(value_at(obs, leaf.path)))
             except ValueError:
                 self._spaces.check(self.env, obs)
                 raise
@@ -197,7 +197,7 @@ class FrameStack(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
             flat = frames.reshape(-1)  # With more axes, NumPy shifts through a temporary copy.
             flat[: flat.size - frames[0].size] = flat[frames[0].size :]
             try:
-                frames[-1] = value_at(observation, leaf.path)
+                frames[-1] = on_host(value_at(observation, leaf.path))
             except ValueError:
                 self._spaces.check(self.env, observation)
                 raise

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from gymreplay._checks import check_int
 from gymreplay._errors import InvalidInput, MissingExtra
+from gymreplay.wrappers._nested import on_host
 from gymreplay.wrappers._wrapper_chain import one_env
 
 _LONGEST_SIDE = 16_384
@@ -59,7 +60,7 @@ class Pixels(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
 
     def observation(self, observation: Any) -> NDArray[np.uint8]:
         """The frame for this observation, always in new memory."""
-        image = self._rendered() if self._renders else np.asarray(observation, np.uint8)
+        image = self._rendered() if self._renders else np.asarray(on_host(observation), np.uint8)
         if self._channels_first:
             image = image.transpose(1, 2, 0)
         if self._to_grey:
@@ -74,7 +75,7 @@ class Pixels(gym.ObservationWrapper, gym.utils.RecordConstructorArgs):
         return image.reshape(height, width, -1).transpose(2, 0, 1).copy()
 
     def _rendered(self) -> NDArray[np.uint8]:
-        image: NDArray[np.uint8] = np.asarray(self.env.render())
+        image: NDArray[np.uint8] = np.asarray(on_host(self.env.render()))
         if image.dtype != np.uint8 or image.ndim != 3 or image.shape[2] not in (3, 4):
             raise InvalidInput(
                 f"Pixels needs render() to give a uint8 (H, W, 3) array, but it gave "

@@ -35,7 +35,7 @@ _REPEATS = {
 def describe(env: EnvOrVector) -> Description:
     """The id, arguments, wrappers (innermost first) and step rate; None where unknown."""
     wrappers, core = unwrap(env)
-    spec = getattr(core, "spec", None)
+    spec = _registration(core)
     return {
         "env_id": None if spec is None else spec.id,
         "env_class": _import_name(type(core)),
@@ -44,6 +44,12 @@ def describe(env: EnvOrVector) -> Description:
         "wrappers": describe_wrappers(wrappers),
         "fps": _steps_per_second(wrappers, core),
     }
+
+
+def _registration(core: object) -> Any:
+    """The env's `spec` if that is Gymnasium's. EnvPool's is a class of its own."""
+    spec = getattr(core, "spec", None)
+    return spec if all(hasattr(spec, name) for name in ("id", "entry_point", "kwargs")) else None
 
 
 def describe_wrappers(wrappers: Sequence[object]) -> list[Description]:
@@ -175,7 +181,7 @@ def _steps_per_second(wrappers: Sequence[object], core: Any) -> float | None:
 
 def _core_rate(core: Any) -> float | None:
     if hasattr(core, "ale"):
-        arguments = {} if core.spec is None else core.spec.kwargs
+        arguments = getattr(_registration(core), "kwargs", {})
         skip = getattr(core, "_frameskip", arguments.get("frameskip"))
         return _ATARI_FPS / skip if isinstance(skip, int) else None
     is_cartpole = type(core).__module__ == "gymnasium.envs.classic_control.cartpole"

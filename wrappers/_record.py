@@ -14,6 +14,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._transforms import Stack
 from gymreplay.wrappers._detection import find_layers
 from gymreplay.wrappers._infos import ExtraNames, Names, pick
+from gymreplay.wrappers._nested import on_host
 from gymreplay.wrappers._provenance import (
     UNSEEDED,
     ResetCall,
@@ -60,7 +61,8 @@ class Record(Recorder[Buffer], gym.Wrapper):
         super().__init__(env)
         extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
         provenance = {**describe(env), "num_envs": None, "autoreset_mode": None}
-        self._attach(env, buffer, extras, find_layers(env), stacked, provenance)
+        spaces = env.observation_space, env.action_space
+        self._attach(env, spaces, buffer, extras, find_layers(env), stacked, provenance)
         self._writer = destination_of(buffer).open_writer()
         self._autoresets = [one for one in unwrap(env)[0] if isinstance(one, Autoreset)]
         self._annotations: dict[str, object] = {}
@@ -90,7 +92,7 @@ class Record(Recorder[Buffer], gym.Wrapper):
     @recording.setter
     def recording(self, value: bool) -> None:
         """Takes one bool."""
-        flag = np.asarray(value)
+        flag = np.asarray(on_host(value))
         if flag.dtype != np.bool_ or flag.shape:
             raise InvalidInput(f"recording must be one bool, not {value!r}")
         self._recording, self._fast_path = bool(flag), False

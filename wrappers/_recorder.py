@@ -41,9 +41,12 @@ class ResetNeeded(GymReplayError, gym.error.ResetNeeded):
 class Recorder(Generic[Buffer]):
     """The link between an env and a buffer. Subclasses track episodes and write the steps."""
 
+    _caller_level = 3  # The `stacklevel` in `_attach` of the line that made the recorder.
+
     def _attach(
         self,
         env: EnvOrVector,
+        spaces: tuple[Space, Space],
         buffer: Buffer,
         extras: ExtraNames,
         layers: Sequence[Layer],
@@ -51,11 +54,7 @@ class Recorder(Generic[Buffer]):
         provenance: Provenance,
     ) -> None:
         """Register the env's spaces, found transforms and provenance with the buffer."""
-        seen_space: Space
-        if isinstance(env, gym.vector.VectorEnv):
-            seen_space, action_space = env.single_observation_space, env.single_action_space
-        else:
-            seen_space, action_space = env.observation_space, env.action_space
+        seen_space, action_space = spaces
         layers, provenance = with_declared_stack(layers, seen_space, stacked), with_id(provenance)
         destination = destination_of(buffer)
         if in_a_worker() and destination.is_in_memory_only:
@@ -63,11 +62,14 @@ class Recorder(Generic[Buffer]):
                 "this recorder is in a vector env's worker process, so its steps never reach the "
                 "parent's buffer; put RecordVector around the vector env, or with "
                 "Stable-Baselines3 use gymreplay.sb3.ReplayBuffer",
-                stacklevel=3,
+                stacklevel=self._caller_level,
             )
         if any(vars(inner).get("buffer") is buffer for inner in unwrap(env)[0]):
             twice = "this env already records into this buffer, so each step will be stored twice"
-            warnings.warn(f"{twice}; from_config's env needs no Record of yours", stacklevel=3)
+            warnings.warn(
+                f"{twice}; from_config's env needs no Record of yours",
+                stacklevel=self._caller_level,
+            )
         stored_space = layers[-1].inner_space if layers else seen_space
         found = tuple(layer.transform for layer in reversed(layers))
         source = Source(seen_space, stored_space, action_space, found, provenance)
@@ -76,12 +78,12 @@ class Recorder(Generic[Buffer]):
             warnings.warn(
                 f"stacked={stacked!r} has no effect, since this buffer already stores observations "
                 "whole; give the recorder a new buffer, with no observation_space",
-                stacklevel=3,
+                stacklevel=self._caller_level,
             )
         self.buffer, self._extras, self._env_names = buffer, extras, env_names(provenance)
         # None if observations are stored as the agent sees them.
         self._stored = (
             StoredForm(to_undo, stored_space, provenance["num_envs"]) if to_undo else None
         )
-        self._spaces = DeclaredSpaces(env)
+        self._spaces = DeclaredSpaces(env, is_vector=provenance["num_envs"] is not None)
         self._is_closed = False

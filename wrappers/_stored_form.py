@@ -10,7 +10,7 @@ from gymreplay._store.rows import Array, Bools
 from gymreplay._transforms import Stack
 from gymreplay._transforms.chain import BoundTransform, Transforms, bind
 from gymreplay._transforms.stack import StackCheck
-from gymreplay.wrappers._nested import value_at, with_value
+from gymreplay.wrappers._nested import on_host, value_at, with_value
 
 
 class StoredForm:
@@ -51,7 +51,7 @@ class StoredForm:
 
     def _array(self, obs: object, leaf: Leaf) -> Array:
         try:
-            value = np.asarray(value_at(obs, leaf.path))
+            value = np.asarray(on_host(value_at(obs, leaf.path)))
         except (LookupError, TypeError, ValueError) as error:
             raise InvalidInput(f"the env returned no array for {leaf.name} ({error!r})") from error
         expected = self._batch_shape + leaf.shape

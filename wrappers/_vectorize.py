@@ -7,7 +7,7 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from gymreplay._checks import check_choice, check_int
-from gymreplay._errors import InvalidInput
+from gymreplay.wrappers._conventions import checked_mode
 
 
 def one_or_many(
@@ -20,13 +20,7 @@ def one_or_many(
     if max_episode_steps is not None:
         factory = partial(_time_limited, factory, check_int("max_episode_steps", max_episode_steps))
     check_choice("vectorization_mode", vectorization_mode, ("sync", "async"))
-    try:
-        mode = AutoresetMode(autoreset_mode)
-    except ValueError:
-        choices = ", ".join(repr(known.value) for known in AutoresetMode)
-        raise InvalidInput(
-            f"autoreset_mode must be one of {choices}, not {autoreset_mode!r}"
-        ) from None
+    mode = checked_mode(autoreset_mode)
     if num_envs is None:
         return factory()
     factories = [factory] * check_int("num_envs", num_envs)

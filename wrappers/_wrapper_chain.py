@@ -38,6 +38,13 @@ def unwrap(env: EnvOrVector) -> tuple[list[Any], Any]:
     return wrappers, env
 
 
+def attribute(env: EnvOrVector, name: str, *default: object) -> Any:
+    """`getattr` of the outermost level that has `name`: Gymnasium's wrappers pass few names on."""
+    wrappers, core = unwrap(env)
+    owner = next((wrapper for wrapper in wrappers if hasattr(wrapper, name)), core)
+    return getattr(owner, name, *default)
+
+
 def one_env(wrapper: object, env: EnvOrVector) -> gym.Env:
     """Return `env`, or reject a vector env with a more helpful error than Gymnasium's."""
     if isinstance(env, VectorEnv):
@@ -63,8 +70,12 @@ def passes_through(wrapper: Any) -> bool:
 class DeclaredSpaces:
     """The observation shapes that an env and each of its wrappers declared when it was wrapped."""
 
-    def __init__(self, env: EnvOrVector) -> None:
-        self._declared = [_shapes(_space(level)) for level in _levels(env)]
+    def __init__(self, env: EnvOrVector, *, is_vector: bool = False) -> None:
+        self._name = "single_observation_space" if is_vector else "observation_space"
+        self._declared = self._read(_levels(env))
+
+    def _read(self, levels: list[EnvOrVector]) -> list[Shapes]:
+        return [_shapes(attribute(level, self._name, None)) for level in levels]
 
     def check(self, env: EnvOrVector, obs: object, num_envs: int | None = None) -> None:
         """Raises if `obs` has another shape than was declared, and names the cause."""
@@ -74,6 +85,11 @@ class DeclaredSpaces:
                 found = tuple(np.shape(value_at(obs, path)))
             except (LookupError, TypeError, ValueError):
                 return
+            if batch and found[1:] == shape and found[:1] not in ((), batch):
+                raise InvalidInput(
+                    f"{key_of(('obs', *path))} has {found[0]} rows, but num_envs is {num_envs}; "
+                    "the env must return one row for each env, always in the same order"
+                ) from None
             if found != batch + shape:
                 cause = self._cause(_levels(env), path, found[len(batch) :])
                 raise InvalidInput(
@@ -83,7 +99,7 @@ class DeclaredSpaces:
 
     def _cause(self, levels: list[EnvOrVector], path: Path, found: tuple[int, ...]) -> str:
         names = [type(level).__name__ for level in levels]
-        now = [_shapes(_space(level)) for level in levels]
+        now = self._read(levels)
         changed = [
             name for name, old, new in zip(names, self._declared, now, strict=False) if old != new
         ]
@@ -113,16 +129,11 @@ def _levels(env: EnvOrVector) -> list[EnvOrVector]:
     return [*wrappers, core]
 
 
-def _space(env: EnvOrVector) -> object:
-    name = "single_observation_space" if isinstance(env, VectorEnv) else "observation_space"
-    return getattr(env, name, None)
-
-
 def _shapes(space: object, path: Path = ()) -> Shapes:
     """Unlike `Tree`, it accepts spaces that cannot be stored, which a wrapper may replace."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         members = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
         parts = [_shapes(member, (*path, key)) for key, member in members]
         return {key: shape for part in parts for key, shape in part.items()}
-    shape = getattr(space, "shape", None)
+    shape = getattr(space, "shape", None) if isinstance(space, spaces.Space) else None
     return {} if shape is None else {path: tuple(shape)}

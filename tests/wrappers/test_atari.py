@@ -94,6 +94,7 @@ def test_vector_pong(kind, mode):
         ("breakout", {"episodic_life": True, "grayscale": False, "stack_num": 2}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*gives no .final_info")
 def test_native_vector_env(game, options, mode):
     inner = AtariVectorEnv(game, 2, autoreset_mode=mode, **options)
     AtariVectorEnv("pong", 1, autoreset_mode="SameStep" if mode == "NextStep" else "NextStep")

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
 TRACED = {
     *("_record.py", "_record_vector.py", "_recorder.py", "stack.py", "wrapper_envs.py"),
     *("env_writer.py", "vector_writer.py", "row_builder.py", "add.py", "_buffer.py"),
+    "_host_driver.py",
 }
 LENGTH = 4
 

@@ -158,14 +158,16 @@ def read_recipes(sources: Sequence[Provenance]) -> dict[str | None, Recipe | str
 
 def _read_recipe(source: Provenance, description: Provenance) -> Recipe | str:
     vector_class = source.get("vector_class")
+    if source.get("final_obs") == "missing":
+        return 'it was recorded with final_obs="missing", so its last steps are not the true ones'
     if description["env_class"] == ATARI_VECTOR_ENV:  # It is replayed as a `_SingleAtari`.
         kwargs = description.get("exact_kwargs", description["kwargs"])
         own = {name: value for name, value in kwargs.items() if name not in _VECTOR_ARGUMENTS}
         description = {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
     elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
         return (
-            f"{vector_class} steps its envs as one, and a replay needs them one by one; record "
-            'with vectorization_mode="sync" or "async"'
+            f"{vector_class} steps its envs as one, and a replay needs them one by one; if the "
+            'env comes from make_vec, record with vectorization_mode="sync" or "async"'
         )
     for wrapper in source.get("vector_wrappers", ()):
         if not _is_passive(wrapper["entry_point"]):

@@ -1,0 +1,355 @@
+"""Follows a vector env's episodes on the host, and writes their steps to a buffer there."""
+
+import itertools
+import warnings
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from gymreplay._buffer.destination import Recordable, destination_of
+from gymreplay._buffer.writers.row_builder import Leaves
+from gymreplay._buffer.writers.vector_writer import Extras
+from gymreplay._errors import InvalidInput
+from gymreplay._store.layout import Tree
+from gymreplay._store.rows import Array, Bools, Ints
+from gymreplay._store.values import as_array
+from gymreplay._transforms import Stack
+from gymreplay.wrappers._conventions import (
+    NO_FINAL_INFO,
+    Conventions,
+    Options,
+    PartialReset,
+    check_step_result,
+    final_info,
+    final_observation,
+    prepare_reset,
+    reset_ids,
+)
+from gymreplay.wrappers._gymnasium_compat import VectorSource
+from gymreplay.wrappers._infos import ExtraNames, columns
+from gymreplay.wrappers._nested import copied, on_host
+from gymreplay.wrappers._observation_rows import (
+    changed_rows,
+    has_rows,
+    spread,
+    with_final_observations,
+    with_rows,
+)
+from gymreplay.wrappers._provenance import (
+    UNSEEDED,
+    ResetCall,
+    log_reset,
+    reset_call,
+    unrecorded_steps,
+)
+from gymreplay.wrappers._recorder import LEFT_OUT, Recorder, ResetNeeded
+
+Step = tuple[Any, Any, Any, Any, dict[str, Any]]
+
+_OTHERS_CHANGED = (
+    "reset(env_ids=...) also changed the observations of other envs, as observation noise does; "
+    "the agent acts on the new ones, so those envs' episodes are cut too"
+)
+
+
+class HostDriver(Recorder[Recordable]):
+    """What `RecordVector` does with a `ReplayBuffer` or a `ShardedBuffer`."""
+
+    _caller_level = 4
+
+    def __init__(
+        self,
+        envs: Any,
+        buffer: Recordable,
+        conventions: Conventions,
+        extras: ExtraNames,
+        stacked: int | Stack | None,
+    ) -> None:
+        self.env: VectorEnv = envs  # Or any object like one.
+        self._conventions = conventions
+        self._count = count = conventions.num_envs
+        self._source = source = VectorSource(envs, conventions)
+        spaces = conventions.observation_space, conventions.action_space
+        self._attach(envs, spaces, buffer, extras, source.layers, stacked, source.provenance)
+        self._tree = Tree("obs", conventions.observation_space)
+        source.guard_final_observations()
+        self._writer = destination_of(buffer).open_vector_writer(count)
+        self.recording = np.ones(count, np.bool_)
+        self._annotations: dict[str, tuple[object, Bools | None]] = {}
+        # Envs that may not step until they are reset explicitly.
+        self._halted = np.ones(count, np.bool_)
+        # Envs whose next step is an autoreset, and those for which it may be.
+        self._restarting = np.zeros(count, np.bool_)
+        self._may_restart = np.zeros(count, np.bool_)
+        self._all_envs = np.ones(count, np.bool_)
+        # Envs that a failed call may have moved. They are cut at the next call, not at once, so
+        # that a flush in between lets a dataset tell these episodes from finished ones.
+        self._failed: Bools | None = None
+        # Each env's resets since its last recorded step, which a replay needs.
+        self._resets: dict[int, list[ResetCall]] = {}
+        # In any other env, values may be on a device, and a partial reset may change other envs,
+        # which only their observations reveal.
+        is_known = source.honours_reset_mask and source.keeps_observations
+        self._keeps_obs = conventions.loses_final_obs or not is_known
+        self._last_obs: object = None
+        self._checks_mode = conventions.is_mode_given and source.mode is not AutoresetMode.SAME_STEP
+        keys = (*extras.of_steps, *extras.of_observations)
+        self._expects_final_info = not conventions.keeps_step_info and any(
+            key.partition("/")[0] not in source.outer_info_keys for key in keys
+        )
+
+    def annotate(self, extras: dict[str, Any]) -> None:
+        self._extras.refuse_taken(extras)
+        marked = {name: self._extras.marked_rows(name, rows) for name, rows in extras.items()}
+        self._annotations.update(self._writer.check_extras(marked))
+
+    def reset(
+        self, seed: Any, options: Options, chosen: PartialReset | None
+    ) -> tuple[Any, dict[str, Any]]:
+        ids, mask = reset_ids(chosen, self._count), np.zeros(self._count, np.bool_)
+        mask[ids] = True
+        reset_env, seeds = (
+            prepare_reset(self.env, seed, options, chosen),
+            self._source.seeds(seed, ids),
+        )
+        how = None if chosen is None else chosen.name
+        passed_on = {key: value for key, value in (options or {}).items() if key != how}
+        names = itertools.cycle(self._env_names)
+        calls = [reset_call(one, passed_on, next(names)) for one in seeds]
+        if self._is_closed:  # Closing released its lanes.
+            self._halted = self._all_envs
+            destination = destination_of(self.buffer)
+            self._writer, self._is_closed = destination.open_vector_writer(self._count), False
+        if self._failed is not None:
+            self._recover(self._failed, ~mask)
+        try:
+            self._halt(mask)
+            obs, infos = reset_env()
+            ids = np.flatnonzero(mask) if self._source.honours_reset_mask else ids
+            self._record_reset(mask, ids, how, on_host(obs), infos, calls)
+        except BaseException:
+            self._failed = self._all_envs if self._keeps_obs else mask
+            raise
+        return obs, infos
+
+    def step(self, actions: Any) -> Step:
+        # On small arrays, count_nonzero is several times quicker than any().
+        if self._is_closed or np.count_nonzero(self._halted):
+            raise ResetNeeded(
+                f"cannot step: envs {np.flatnonzero(self._halted | self._is_closed).tolist()} are "
+                "in no episode (not reset yet, ended with autoreset disabled, stopped by an error, "
+                "or closed); call reset()"
+            )
+        packed, result = self._writer.pack_action(actions), None
+        if self._failed is not None:
+            self._recover(self._failed, self._all_envs)
+        try:
+            annotations, self._annotations = self._annotations, {}
+            is_unsure = self._source.may_reset_twice and self._may_restart.any()
+            steps_before = self._source.steps_taken() if is_unsure else None
+            result = self.env.step(actions)
+            if steps_before is not None:
+                self._restarting = self._source.steps_taken() == steps_before
+                self._writer.cut(self._restarting)
+                self._may_restart[:] = False
+            self._record(packed, annotations, *result)
+        except BaseException as error:
+            self._failed = self._all_envs  # Before any call, which a second Ctrl-C can interrupt.
+            if result is not None and isinstance(error, InvalidInput):
+                self._halted = self._all_envs
+                self._spaces.check(self.env, result[0], self._count)
+            elif result is not None and isinstance(error, TypeError):
+                check_step_result(result)
+            raise
+        return result
+
+    def close(self) -> None:
+        self._halted, self._is_closed = self._all_envs, True
+        self._writer.close()
+
+    def warn_of_unseen(self) -> None:
+        self._extras.warn_of_unseen(stacklevel=4)
+
+    def _recover(self, failed: Bools, continuing: Bools) -> None:
+        """Cut the episodes of the envs that `failed`, and mark their autoreset state unknown."""
+        self._leave_out(failed)
+        self._restarting, self._may_restart = self._restarting & ~failed, self._may_restart | failed
+        self._last_obs = self._failed = None
+        if (failed & continuing & self.recording & ~self._halted).any():
+            warnings.warn(LEFT_OUT, stacklevel=4)
+
+    def _record_reset(
+        self,
+        mask: Bools,
+        ids: Ints,
+        how: str | None,
+        obs: object,
+        infos: object,
+        calls: list[ResetCall],
+    ) -> None:
+        """`how` is the argument that named the envs of a partial reset."""
+        try:
+            if len(ids) < self._count and has_rows(self._tree, obs, len(ids)):  # As in EnvPool.
+                obs, infos = spread(obs, ids, self._count), spread(infos, ids, self._count)
+                if self._last_obs is not None:
+                    obs = with_rows(self._tree, self._last_obs, obs, mask)
+            elif self._last_obs is not None and not mask.all():
+                mask = self._really_reset(mask, how, obs)
+                self._halt(mask)
+            self._source.confirm_restarts(infos, mask, explicit=True)
+            self._begin(mask, obs, infos, calls)
+        except InvalidInput:
+            self._spaces.check(self.env, obs, self._count)
+            raise
+        if self._source.may_reset_twice:
+            self._may_restart |= self._restarting & mask
+        self._restarting = self._restarting & ~mask
+        if (pending := self._source.pending_autoresets()) is not None:
+            self._restarting = pending
+            self._writer.cut(pending)
+        self._halted = self._halted & ~mask
+        self._last_obs = copied(obs) if self._keeps_obs else None
+
+    def _record(
+        self,
+        packed: Leaves,
+        annotations: Extras,
+        obs: object,
+        rewards: object,
+        terminated: object,
+        truncated: object,
+        infos: object,
+    ) -> None:
+        mode, names = self._source.mode, self._extras
+        if self._keeps_obs:
+            obs = on_host(obs)
+        terminated, truncated = as_array("terminated", terminated), as_array("truncated", truncated)
+        ended = np.logical_or(terminated, truncated)
+        if ended.shape != self._all_envs.shape:
+            raise InvalidInput(
+                f"terminated and truncated have the shapes {terminated.shape} and "
+                f"{truncated.shape}; give each the shape ({self._count},)"
+            )
+        if self._checks_mode and np.count_nonzero(ended):
+            self._check_mode(obs, infos, ended)
+        restarted = ended if mode is AutoresetMode.SAME_STEP else self._restarting
+        any_restarted = np.count_nonzero(restarted) > 0
+        if any_restarted:
+            self._source.confirm_restarts(infos, restarted)
+        # The envs for which `obs` and `infos` are those of a reset, and not of their step.
+        was_reset = ended if any_restarted and mode is AutoresetMode.SAME_STEP else None
+
+        if np.count_nonzero(self.recording) < self._count:
+            self._leave_out(~(self.recording | self._restarting))
+        if was_reset is not None and np.count_nonzero(ended & self._writer.running):
+            next_obs = self._before_autoreset(obs, infos, terminated, ended)
+        elif self._stored is not None:
+            next_obs = self._stored(obs, False, self._writer.running)
+        else:
+            next_obs = obs
+        mask = self._writer.running  # Excludes envs that are autoresetting.
+        if self._conventions.keeps_step_info:
+            was_reset = None
+        extras = self._entries(infos, names.of_steps, was_reset)
+        if annotations:
+            extras = {**extras, **self._marked(annotations)}
+        obs_extras = self._entries(infos, names.of_observations, was_reset)
+        self._writer.append(
+            mask, packed, next_obs, rewards, terminated, truncated, extras, obs_extras
+        )
+        if names.unseen:
+            steps, has_ended = int(np.count_nonzero(mask)), bool((ended & mask).any())
+            names.note(_present_names({**extras, **obs_extras}, mask), steps, ended=has_ended)
+        if self._resets:
+            self._resets = {env: calls for env, calls in self._resets.items() if not mask[env]}
+
+        if any_restarted:
+            is_of_step = mode is AutoresetMode.SAME_STEP and self._conventions.keeps_step_info
+            self._begin(restarted, obs, {} if is_of_step else infos, None)
+        if mode is AutoresetMode.NEXT_STEP:
+            self._restarting = ended
+        elif mode is AutoresetMode.DISABLED:
+            self._halted = ended
+        if self._keeps_obs:
+            self._last_obs = copied(obs)
+
+    def _before_autoreset(
+        self, obs: object, infos: object, terminated: Array, ended: Bools
+    ) -> object:
+        """For SAME_STEP: each env's `next_obs` in stored form. Leaves out steps that have none."""
+        checked = self._writer.running
+        if self._conventions.loses_final_obs:
+            self._leave_out(checked & ended & (terminated == 0))
+            obs = with_rows(self._tree, obs, self._last_obs, checked & ended)
+            checked = checked & ~ended  # A repeated stack does not continue the one before.
+        else:
+            obs = with_final_observations(self._tree, obs, infos, checked & ended)
+        if self._expects_final_info and final_info(infos) is None:
+            self._expects_final_info = False
+            warnings.warn(NO_FINAL_INFO, stacklevel=5)
+        return obs if self._stored is None else self._stored(obs, False, checked)
+
+    def _check_mode(self, obs: object, infos: object, ended: Bools) -> None:
+        """A final observation that differs from `obs` shows that the env has reset already."""
+        if final_observation(infos) is None:
+            return
+        finals = with_final_observations(self._tree, obs, infos, ended)
+        if changed_rows(self._tree, obs, finals, self._count).any():
+            raise InvalidInput(
+                f"autoreset_mode is {self._source.mode.value!r}, but the env reset in the step "
+                'that ended an episode, as its final observation shows; pass "SameStep"'
+            )
+
+    def _leave_out(self, mask: Bools) -> None:
+        self._writer.cut(mask)
+        for env in np.flatnonzero(mask).tolist():
+            self._resets[env] = unrecorded_steps()
+
+    def _entries(self, infos: object, keys: tuple[str, ...], was_reset: Bools | None) -> Extras:
+        if not keys:
+            return {}
+        outer_keys = self._source.outer_info_keys
+        return self._marked(columns(infos, keys, self._count, was_reset, outer_keys))
+
+    def _marked(self, extras: Extras) -> Extras:
+        mark = self._extras.marked_rows
+        return {name: (mark(name, rows), present) for name, (rows, present) in extras.items()}
+
+    def _begin(
+        self, mask: Bools, obs: object, infos: object, calls: list[ResetCall] | None
+    ) -> None:
+        """`calls` are those of an explicit reset; None for an autoreset."""
+        resets: list[list[ResetCall] | None] = [None] * self._count
+        for env in mask.nonzero()[0].tolist():
+            history = self._resets.setdefault(env, [])
+            resets[env] = log_reset(history, UNSEEDED if calls is None else calls[env])
+        stored = obs if self._stored is None else self._stored(obs, True, mask)
+        obs_extras = self._entries(infos, self._extras.of_observations, None)
+        if self._extras.unseen:
+            self._extras.note(_present_names(obs_extras, mask))
+        self._writer.begin(mask, stored, obs_extras, resets if any(resets) else None)
+
+    def _halt(self, mask: Bools) -> None:
+        self._halted = self._halted | mask
+        self._writer.cut(mask)
+
+    def _really_reset(self, mask: Bools, how: str | None, obs: object) -> Bools:
+        """The envs that were reset, judged by the data: a partial reset may affect others too."""
+        others = changed_rows(self._tree, self._last_obs, obs, self._count) & ~mask
+        # An env may ignore an option, as native CartPole does, but not an argument that it takes.
+        is_honoured = self._source.honours_reset_mask or how == "env_ids"
+        if others.any() and not is_honoured:
+            return np.ones(self._count, np.bool_)
+        # A vector wrapper or noise changed these observations; the agent will act on the new ones.
+        others &= self._writer.running & ~self._halted
+        if how == "env_ids" and others.any():
+            warnings.warn(_OTHERS_CHANGED, stacklevel=5)
+        return mask | others
+
+
+def _present_names(extras: Extras, mask: Bools) -> list[str]:
+    """The names for which one of the chosen envs has a value."""
+    return [
+        name for name, (_, present) in extras.items() if present is None or (present & mask).any()
+    ]
