@@ -24,7 +24,6 @@ from gymreplay._sampling.sampler import no_priorities
 from gymreplay._sampling.view import checked_view
 from gymreplay._schema import Schema
 from gymreplay._store.backends import Storage
-from gymreplay._store.device import resolve_device
 from gymreplay._store.layout import Layout, Space
 from gymreplay._store.rows import Rows, Sparse
 from gymreplay._store.stats import Stats
@@ -113,7 +112,7 @@ class ReplayBuffer(PublicClass, LocalBuffer):
     @property
     def device(self) -> Any:
         """The torch device where batches arrive."""
-        return resolve_device(self._sampler.device)
+        return self._store.storage.torch_device
 
     @property
     def observation_space(self) -> Space | None:
@@ -188,7 +187,7 @@ class ReplayBuffer(PublicClass, LocalBuffer):
 
         So a batch may lack the newest steps and priorities.
         """
-        return stream_of(self.sample, n, self._chosen(view), prefetch)
+        return stream_of(self.sample, n, self._chosen(view), prefetch, self.device)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set items' priorities, usually to their absolute TD errors. Evicted keys are ignored."""

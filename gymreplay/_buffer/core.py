@@ -20,7 +20,7 @@ from gymreplay._kernels.random import Seeds
 from gymreplay._sampling import Prioritized, View
 from gymreplay._sampling.device_transfer import checked_dtype
 from gymreplay._sampling.sampler import Sampler
-from gymreplay._sampling.view import checked_view
+from gymreplay._sampling.view import checked_view, host_keys
 from gymreplay._schema import Provenance, Schema, Source
 from gymreplay._store.addressing import PADDING
 from gymreplay._store.backends import Storage
@@ -77,6 +77,7 @@ class BufferCore:
     def __init__(self, settings: Settings, storage: Storage, seeds: Seeds) -> None:
         self._settings = settings
         self.schema = Schema()
+        storage = dataclasses.replace(storage, host_keys=host_keys(settings["view"]))
         self.store = Store(settings["capacity"], settings["max_episodes"], storage)
         sampling = settings["view"], settings["transforms"], settings["priority"], settings["dtype"]
         self.sampler = Sampler(self.store, *sampling, seeds)

@@ -29,7 +29,7 @@ from gymreplay._store.rows import (
     objects,
 )
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array, extra_values
+from gymreplay._store.values import as_array, extra_values, host_array
 
 FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "step", "key", "weight")
 
@@ -44,7 +44,7 @@ def read_index(sampler: Sampler, index: Any) -> Any:
     keys = steps.keys_at(checked_ranks(index, steps.count))
     fields = {name: read_field(store, keys, name) for name in FIELDS}
     fields |= _read_extras(store, store.pool.rows_of(keys), store.pool.rows_of(keys + 1))
-    return fields if np.ndim(index) else pick(fields, 0)
+    return fields if host_array(index).ndim else pick(fields, 0)
 
 
 def read_field(store: Store, keys: Ints, name: str) -> Any:

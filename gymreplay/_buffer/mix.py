@@ -29,7 +29,7 @@ from gymreplay._sampling.keys import (
 from gymreplay._sampling.prefetch import BatchStream, stream_of
 from gymreplay._sampling.view import checked_view
 from gymreplay._store.rows import Bools, Ints
-from gymreplay._store.values import as_array
+from gymreplay._store.values import as_array, host_array
 from gymreplay._transforms import Transform
 
 
@@ -73,7 +73,8 @@ class Mix(PublicClass):
     @shares.setter
     def shares(self, shares: Sequence[float]) -> None:
         given = [
-            check_float("a share", share, 0, 1e100) for share in np.atleast_1d(shares).tolist()
+            check_float("a share", share, 0, 1e100)
+            for share in np.atleast_1d(host_array(shares)).tolist()
         ]
         if len(given) != len(self.buffers) or not any(given):
             raise InvalidInput(f"give {len(self.buffers)} shares, not all 0; these are {given}")
@@ -121,7 +122,9 @@ class Mix(PublicClass):
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
         """An endless iterator of `sample(n, view)`, as `ReplayBuffer.stream` is."""
-        return stream_of(self.sample, n, None if view is None else checked_view(view), prefetch)
+        chosen = None if view is None else checked_view(view)
+        devices = [buffer.device for buffer in self.buffers]  # Decides each "auto" on this thread.
+        return stream_of(self.sample, n, chosen, prefetch, devices[0])
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set priorities by the keys of a mixed batch. Buffers without priorities are skipped.

@@ -1,6 +1,7 @@
 """A view's items as a torch Dataset."""
 
 import operator
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,20 @@ class Items:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """A DataLoader asks for a batch's items in one call, so episodes are padded alike."""
         sampler = core_of(self._buffer).sampler
-        fields = sampler.store.read(sampler.at_ranks, indices, self._view).as_dict()
+        # A forked worker cannot use its parent's GPU, and a DataLoader pins only host tensors.
+        if is_worker := _is_loader_worker():
+            sampler.stay_on_host()
+        batch = sampler.store.read(sampler.at_ranks, indices, self._view)
+        fields = (batch.to("cpu") if is_worker else batch).as_dict()
         if getattr(self._view, "time_major", False):
             for name in fields.keys() - PER_ITEM_FIELDS:
                 fields[name] = map_leaves(_batch_first, fields[name])
         return [pick(fields, place) for place in range(len(indices))]
+
+
+def _is_loader_worker() -> bool:
+    torch_data = sys.modules.get("torch.utils.data")
+    return torch_data is not None and torch_data.get_worker_info() is not None
 
 
 def _batch_first(values: Any) -> Any:

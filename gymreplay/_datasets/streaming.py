@@ -79,6 +79,8 @@ class DatasetStream:
             daemon=True,
         )
         store.sink = self._accept
+        if store.storage.is_single_threaded:  # The timer cannot commit, so leave it nothing.
+            store.stop_staging()
         _open_streams.append(self)
         if multiprocessing.parent_process() is not None:
             # Such a child skips `atexit`, and a Pool kills its workers once they have returned.
@@ -190,7 +192,8 @@ class DatasetStream:
             # A long save holds the lock. Flush the earlier steps without waiting for it.
             self._writer.flush()
         try:
-            self._store.commit_in_background()
+            if not self._store.storage.is_single_threaded:
+                self._store.commit_in_background()
         finally:
             self._store.lock.release()
         self._writer.flush()

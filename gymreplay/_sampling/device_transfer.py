@@ -1,15 +1,19 @@
 """Turning a batch's arrays into tensors of the buffer's dtype, on its device."""
 
-import functools
 import re
+import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from gymreplay._errors import InvalidInput
-from gymreplay._store.device import resolve_device, upload
+from gymreplay._sampling.batch import Batch, map_arrays
+from gymreplay._store.device import lacks_float64
 from gymreplay._store.rows import Array
+
+if TYPE_CHECKING:
+    import torch
 
 FLOAT_NAMES = ("float16", "bfloat16", "float32", "float64")
 
@@ -39,22 +43,63 @@ def checked_device(device: Any) -> Any:
         ) from None
 
 
-class DeviceTransfer:
-    """Casts and moves a batch's fields."""
+def delivered(batch: Batch, device: "torch.device") -> Batch:
+    """Move the fields that are still on the host, in one upload: each has a large fixed cost."""
+    fields, found = batch.as_dict(), list["torch.Tensor"]()
+    map_arrays(found.append, fields)
+    on_host = [tensor for tensor in found if tensor.is_cpu]
+    moved = iter(_upload_together([_supported(tensor, device) for tensor in on_host], device))
+    return Batch(**map_arrays(lambda tensor: next(moved) if tensor.is_cpu else tensor, fields))
 
-    def __init__(self, device: Any, dtype: str | None) -> None:
+
+def _upload_together(tensors: list["torch.Tensor"], device: "torch.device") -> list["torch.Tensor"]:
+    import torch
+
+    # Each starts at a multiple of 8 bytes, so that it can be viewed as any dtype.
+    sizes, is_cuda = [-(-tensor.nbytes // 8) * 8 or 8 for tensor in tensors], device.type == "cuda"
+    packed = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=is_cuda)
+    for part, tensor in zip(packed.split_with_sizes(sizes), tensors, strict=True):
+        _viewed_like(part, tensor).copy_(tensor)
+    # Copies, since views would keep each other's memory alive, and torch.save refuses them.
+    split: Any = torch.split_with_sizes_copy  # Its type stub wrongly returns None.
+    parts = split(packed.to(device, non_blocking=is_cuda), sizes)
+    # Unlike a view, `data` can be detached in place, as any new tensor can.
+    return [_viewed_like(part, tensor).data for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _viewed_like(data: "torch.Tensor", tensor: "torch.Tensor") -> "torch.Tensor":
+    return data.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+
+
+def _supported(tensor: "torch.Tensor", device: "torch.device") -> "torch.Tensor":
+    if lacks_float64(device) and tensor.is_floating_point() and tensor.element_size() == 8:
+        _warn_of_float32(device)
+        return tensor.float()
+    return tensor
+
+
+def _warn_of_float32(device: "torch.device") -> None:
+    warnings.warn(
+        f"{device.type} has no float64, so batches are rounded to float32, though the stored "
+        'values stay exact; give dtype="float32" to accept that, or device="cpu"',
+        stacklevel=1,
+    )
+
+
+class DeviceTransfer:
+    """Casts a batch's fields. Arrays become tensors on the host, until they are `delivered`."""
+
+    def __init__(self, device: "torch.device", dtype: str | None) -> None:
         import torch
 
-        self.device = resolve_device(device)
-        self.on_host = self.device.type == "cpu"
+        self.device, self.on_host = device, device.type == "cpu"
+        if dtype == "float64" and lacks_float64(device):
+            _warn_of_float32(device)
+            dtype = "float32"
         # For rewards, discounts, weights and values, which half precision would spoil.
-        self.float_dtype = np.dtype(np.float64 if dtype in (None, "float64") else np.float32)
-        if self.device.type == "mps":  # It has no float64.
-            self.float_dtype = np.dtype(np.float32)
-        self.to_tensor: Callable[[Array], torch.Tensor]
-        self.to_tensor = (
-            torch.from_numpy if self.on_host else functools.partial(upload, self.device)
-        )
+        is_wide = dtype in (None, "float64") and not lacks_float64(device)
+        self.float_dtype = np.dtype(np.float64 if is_wide else np.float32)
+        self.to_tensor: Callable[[Array], torch.Tensor] = torch.from_numpy
         self._torch_dtype = getattr(torch, dtype) if dtype else None
         self._host_dtype = np.dtype(dtype) if dtype and dtype != "bfloat16" else None
 

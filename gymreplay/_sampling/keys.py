@@ -14,7 +14,7 @@ from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.pool import Pool
 from gymreplay._store.rows import FIRST, STEPPED, Array, Bools, Ints
 from gymreplay._store.store import Store
-from gymreplay._store.values import as_array
+from gymreplay._store.values import as_array, host_array
 
 _KEEP_INT64 = (
     "keep `batch.key` as int64, and out of JAX, which narrows it unless jax_enable_x64 is set"
@@ -149,7 +149,7 @@ def checked_priorities(
 
 def checked_ranks(indices: Any, count: int) -> Ints:
     """Indices below `count`, with negative ones counted from the end."""
-    ranks = np.asarray(indices)
+    ranks = host_array(indices)
     if ranks.dtype == bool and ranks.shape == (count,):
         return np.flatnonzero(ranks)
     if ranks.ndim > 1 or (ranks.dtype.kind not in "iu" and ranks.size):

@@ -4,11 +4,20 @@ import functools
 import os
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gymreplay._checks import check_int
 from gymreplay._sampling import Batch, View
+from gymreplay._sampling.batch import map_arrays
+from gymreplay._store.device import is_single_threaded
 from gymreplay._store.locking import is_inside_a_store
 from gymreplay._threads import Task, Worker
+
+if TYPE_CHECKING:
+    import torch
+
+# A batch, and the CUDA stream on which it is being made.
+_Prepared = tuple[Batch, "torch.cuda.Stream | None"]
 
 
 class BatchStream:
@@ -17,10 +26,11 @@ class BatchStream:
     An error, such as `NotEnoughData`, is raised by `next`, and the call after it tries again.
     """
 
-    def __init__(self, sample: Callable[[], Batch], prefetch: int) -> None:
-        self._sample, self._prefetch = sample, prefetch
+    def __init__(self, sample: Callable[[], Batch], prefetch: int, device: "torch.device") -> None:
+        self._sample, self._device = sample, device
+        self._prefetch = 0 if is_single_threaded(device) else prefetch
         self._worker: Worker | None = None
-        self._ahead: deque[Task[Batch]] = deque()
+        self._ahead: deque[Task[_Prepared]] = deque()
         self._is_closed = False
 
     def __iter__(self) -> "BatchStream":
@@ -35,13 +45,20 @@ class BatchStream:
         if self._worker is None or self._worker.process != os.getpid():
             self._ahead.clear()  # In a forked child, these are the parent's batches.
             self._worker = Worker("gymreplay-stream")
+        stream = _current_stream(self._device)
+        prepare = functools.partial(_prepare, self._sample, stream)
         while len(self._ahead) <= self._prefetch:
-            self._ahead.append(self._worker.submit(self._sample))
+            self._ahead.append(self._worker.submit(prepare))
         try:
-            return self._ahead.popleft().result()
+            batch, made_on = self._ahead.popleft().result()
         except Exception:
             self._drop_ahead()  # They would raise the same, even once it no longer holds.
             raise
+        if stream is not None and made_on is not None and made_on != stream:
+            stream.wait_stream(made_on)
+            # Or their memory could be reused while the caller's stream still reads it.
+            map_arrays(lambda tensor: tensor.record_stream(stream), batch.as_dict())
+        return batch
 
     def close(self) -> None:
         """Stop preparing batches."""
@@ -62,8 +79,24 @@ class BatchStream:
         self.close()
 
 
+def _current_stream(device: "torch.device") -> "torch.cuda.Stream | None":
+    import torch
+
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def _prepare(sample: Callable[[], Batch], stream: "torch.cuda.Stream | None") -> _Prepared:
+    """Work on the caller's stream, so that its later work follows the batch's copies."""
+    if stream is None:
+        return sample(), None
+    import torch
+
+    with torch.cuda.stream(stream):
+        return sample(), stream
+
+
 def stream_of(
-    sample: Callable[..., Batch], n: int, view: View | None, prefetch: int
+    sample: Callable[..., Batch], n: int, view: View | None, prefetch: int, device: "torch.device"
 ) -> BatchStream:
     draw = functools.partial(sample, check_int("n", n), view)
-    return BatchStream(draw, check_int("prefetch", prefetch, least=0, most=1024))
+    return BatchStream(draw, check_int("prefetch", prefetch, least=0, most=1024), device)

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from gymreplay._kernels.random import Seeds
-from gymreplay._sampling.batch import Batch
 from gymreplay._sampling.device_transfer import DeviceTransfer
 from gymreplay._sampling.extras import observation_extras, step_extras, stored_weights
 from gymreplay._sampling.index import Indexes
 from gymreplay._store.columns import ArrayColumn
+from gymreplay._store.device import upload
 from gymreplay._store.gather import gather_steps
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import Array, Ints
@@ -22,7 +22,10 @@ Fields = dict[str, Any]
 
 
 class Reader:
-    """Reads one store through one series of transforms. Use it under the store's lock."""
+    """Reads one store through one series of transforms. Use it under the store's lock.
+
+    Its tensors may be on the host or on the device. The sampler moves the finished batch.
+    """
 
     def __init__(
         self,
@@ -47,9 +50,8 @@ class Reader:
         self._action_columns = [store.columns[leaf.name] for leaf in self.layout.action.leaves]
         self._packed = self._packed_pair(transforms)
         # Gathering obs and next_obs together is faster, since they share frames. RandomShift must
-        # treat them apart. On a device, editing one half of a tensor would break the other's graph.
-        is_shifted = any(isinstance(transform, RandomShift) for transform in transforms)
-        self._reads_pairs = transfer.on_host and store.storage.kind != "device" and not is_shifted
+        # treat them apart. Every storage and device must choose alike, to draw the same noise.
+        self._reads_pairs = not any(isinstance(transform, RandomShift) for transform in transforms)
         is_ready = all(transfer.keeps_dtype(leaf.dtype) for leaf in self.layout.leaves)
         self._deliver_packed = self.tensor if is_ready else self.cast
 
@@ -68,14 +70,14 @@ class Reader:
         return (obs, action) if obs.region is action.region is self.pool.region else None
 
     def _stored(self, leaf: Leaf) -> Read:
-        gather, tensor = self.store.columns[leaf.name].gather, self.tensor
+        gather, device = self.store.columns[leaf.name].gather, self.transfer.device
         if self.transfer.on_host or leaf.dtype != np.uint8:
             return gather
 
         def read_on_device(rows: Ints, batch_axis: int) -> Any:
             """Upload bytes, and let the transforms expand them on the device."""
             pixels = gather(rows)
-            return tensor(pixels) if isinstance(pixels, np.ndarray) else pixels
+            return upload(device, pixels) if isinstance(pixels, np.ndarray) else pixels
 
         return read_on_device
 
@@ -135,8 +137,10 @@ class Reader:
             obs, action, next_obs = map(self._deliver_packed, gather_steps(*self._packed, rows))
         elif self._reads_pairs:
             pairs, tree = [read(rows[0:3:2], 1) for read in self._obs_reads], self.layout.obs
-            obs = tree.unflatten([self.cast(pair[0]) for pair in pairs])
-            next_obs = tree.unflatten([self.cast(pair[1]) for pair in pairs])
+            # The halves of a tensor would share autograd's version count. `data` has its own.
+            halves = [p if isinstance(p, np.ndarray) else (p[0].data, p[1].data) for p in pairs]
+            obs = tree.unflatten([self.cast(pair[0]) for pair in halves])
+            next_obs = tree.unflatten([self.cast(pair[1]) for pair in halves])
             action = self.action(rows[1])
         else:
             obs, action, next_obs = self.obs(rows[0]), self.action(rows[1]), self.obs(rows[2])
@@ -148,9 +152,3 @@ class Reader:
             fields["extras"], fields["present"] = {}, {}
             fields["next_extras"], fields["next_present"] = {}, {}
         return fields
-
-    def batch(self, fields: Fields, arrays: dict[str, Array]) -> Batch:
-        """A batch of `fields` that are ready, and of `arrays` that need no cast."""
-        if self.transfer.on_host:
-            return Batch._with_arrays(fields, arrays)
-        return Batch(**fields, **{name: self.tensor(array) for name, array in arrays.items()})

@@ -9,7 +9,7 @@ import numpy as np
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._kernels.random import Seeds
 from gymreplay._sampling import Batch, View
-from gymreplay._sampling.device_transfer import DeviceTransfer
+from gymreplay._sampling.device_transfer import DeviceTransfer, delivered
 from gymreplay._sampling.index import Index, Indexes
 from gymreplay._sampling.keys import (
     checked_keys,
@@ -20,11 +20,11 @@ from gymreplay._sampling.keys import (
 )
 from gymreplay._sampling.priorities import Priorities, Prioritized
 from gymreplay._sampling.reader import Reader
+from gymreplay._store.device import resolve_device
 from gymreplay._store.extras import WEIGHT
 from gymreplay._store.rows import Array, Ints, Rows
 from gymreplay._store.snapshot import restore, snapshot
 from gymreplay._store.store import Store
-from gymreplay._threads import import_uninterrupted
 from gymreplay._transforms.chain import Transforms, has_absorbing
 
 _MOST_READERS = 16
@@ -52,6 +52,7 @@ class Sampler:
         self.found: Transforms = ()
         self.indexes = Indexes(store)
         self._readers: dict[Transforms | None, Reader] = {}
+        self._stays_on_host = False
         self.set_found(())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,6 +69,12 @@ class Sampler:
                 self.priorities.restore(old.state())
                 self.store.listeners.remove(old)
 
+    def stay_on_host(self) -> None:
+        """Stop moving batches to the device. For a process that must not touch it."""
+        if not self._stays_on_host:
+            self._stays_on_host = True
+            self._readers.clear()
+
     def index(self, view: View) -> Index:
         return self.indexes.get(view._rule(has_absorbing((*self.found, *self.own))))
 
@@ -83,11 +90,12 @@ class Sampler:
     def sample(self, count: int, view: View, replace: bool, transforms: Transforms | None) -> Batch:
         reader = self._readers.get(transforms) or self.reader(view, transforms)
         if self.priorities is not None and (view is self.view or view == self.view):
-            return self._by_priority(self.priorities, reader, count, replace)
+            return _on_device(reader, self._by_priority(self.priorities, reader, count, replace))
         index = self.indexes.get(view._rule(reader.absorbing))
         if index.count < (1 if replace else count):
             raise self._too_few(view, index.count, count)
-        return view._read(reader, view._draw(reader, index, count, replace))
+        batch = view._read(reader, view._draw(reader, index, count, replace))
+        return batch if reader.transfer.on_host else _on_device(reader, batch)  # Saves a call.
 
     def _by_priority(
         self, priorities: Priorities, reader: Reader, count: int, replace: bool
@@ -118,12 +126,13 @@ class Sampler:
         reader = self.reader(view, transforms)
         keys = checked_keys(self.store, key).reshape(-1)
         require_items(self.store, self.indexes.get(view._rule(reader.absorbing)), view, keys)
-        return view._read(reader, keys)
+        return _on_device(reader, view._read(reader, keys))
 
     def at_ranks(self, indices: Any, view: View) -> Batch:
         index = self.index(view)
         keys = index.keys_at(checked_ranks(indices, index.count))
-        return view._read(self.reader(view, None), keys)
+        reader = self.reader(view, None)
+        return _on_device(reader, view._read(reader, keys))
 
     def one_pass(self, size: int, view: View, shuffle: bool) -> Iterator[Batch]:
         """One epoch over the current items. Those evicted before their turn are left out."""
@@ -143,7 +152,8 @@ class Sampler:
 
     def _still_held(self, keys: Ints, view: View) -> Batch | None:
         held = keys[self.index(view).has(keys)]
-        return view._read(self.reader(view, None), held) if len(held) else None
+        reader = self.reader(view, None)
+        return _on_device(reader, view._read(reader, held)) if len(held) else None
 
     def state(self) -> dict[str, Array]:
         """Everything but the rows that determines the next draws."""
@@ -170,8 +180,10 @@ class Sampler:
             if len(self._readers) == _MOST_READERS:
                 self._readers.clear()
             chain = (*self.found, *(self.own if transforms is None else transforms))
-            import_uninterrupted("torch")
-            transfer = DeviceTransfer(self.device, self.dtype)
+            device = (
+                resolve_device("cpu") if self._stays_on_host else self.store.storage.torch_device
+            )
+            transfer = DeviceTransfer(device, self.dtype)
             self._readers[transforms] = Reader(self.indexes, chain, transfer, self.seeds)
         return self._readers[transforms]
 
@@ -179,6 +191,10 @@ class Sampler:
         stats = self.store.stats()
         held = f", and the buffer holds {stats.steps} steps and {stats.episodes} finished episodes"
         return too_few(view, items, wanted, f"{held}; record more first")
+
+
+def _on_device(reader: Reader, batch: Batch) -> Batch:
+    return batch if reader.transfer.on_host else delivered(batch, reader.transfer.device)
 
 
 def too_few(view: View, items: int, wanted: int, if_none: str) -> NotEnoughData:

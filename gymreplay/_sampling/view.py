@@ -29,6 +29,10 @@ class View(PublicClass, ABC):
         """The view that a dataset stores in place of this one, since it cannot hold code."""
         return self
 
+    def _host_keys(self) -> tuple[str, ...]:
+        """The observation's keys that it computes with in NumPy. They are stored in RAM."""
+        return ()
+
     def _draw(self, reader: Reader, index: Index, count: int, replace: bool) -> Ints:
         """The keys of `count` items, uniform unless the view overrides this."""
         return index.draw(count, replace, reader.seeds)
@@ -47,6 +51,10 @@ def checked_view(view: object) -> View:
 def storable_view(view: View) -> View:
     """What a dataset notes in place of this view."""
     return view._for_datasets()
+
+
+def host_keys(view: View) -> tuple[str, ...]:
+    return view._host_keys()
 
 
 def item_rule(view: View, absorbing: bool) -> ItemRule:

@@ -1,8 +1,9 @@
 """A buffer's storage settings, and the kind of column that they choose for each value."""
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -12,11 +13,14 @@ from gymreplay._optional import require
 from gymreplay._store.addressing import BLOCK
 from gymreplay._store.columns import ArrayColumn, Column, MaskedColumn
 from gymreplay._store.compression import CompressedColumn
-from gymreplay._store.device import DeviceColumn
+from gymreplay._store.device import DeviceColumn, is_single_threaded, lacks_float64, resolve_device
 from gymreplay._store.disk import FileRegion
 from gymreplay._store.layout import LARGE_LEAF_BYTES, Layout, Leaf
 from gymreplay._store.memory import BatchAllocator, Region, RegionAllocator
 from gymreplay._store.memory_budget import Budget
+
+if TYPE_CHECKING:
+    import torch
 
 # Smaller matrices of floats are usually recurrent states, which every batch updates.
 _FLOAT_IMAGE_BYTES = 16 << 10
@@ -27,6 +31,7 @@ class Storage:
     kind: Literal["ram", "device", "disk"] = "ram"
     compress: bool | Literal["auto"] = "auto"
     device: Any = "cpu"
+    host_keys: tuple[str, ...] = ()  # Of a Dict observation: never stored on the device.
 
     def __post_init__(self) -> None:
         check_choice("storage", self.kind, ("ram", "device", "disk"))
@@ -39,6 +44,21 @@ class Storage:
                 raise InvalidInput(f"compress=True needs storage='ram', not {self.kind!r}")
             require("zstandard", "zstd")
 
+    @functools.cached_property
+    def torch_device(self) -> "torch.device":
+        """Decided at the first use, since "auto" depends on the thread's current device."""
+        return resolve_device(self.device)
+
+    @property
+    def is_single_threaded(self) -> bool:
+        """Whether a background thread must not commit."""
+        return self.kind == "device" and is_single_threaded(self.torch_device)
+
+    def keeps_on_device(self, leaf: Leaf) -> bool:
+        if self.kind != "device" or leaf.path in [(key,) for key in self.host_keys]:
+            return False
+        return leaf.dtype != np.float64 or not lacks_float64(self.torch_device)
+
     def budget(self, layout: Layout) -> Budget | None:
         """None for a device or a disk, which raise their own errors when full."""
         if self.kind != "ram":
@@ -49,7 +69,7 @@ class Storage:
         return Budget(size - compressed + (compressed // BLOCK) * (self.compress is not True))
 
     def compresses(self, shape: tuple[int, ...]) -> bool:
-        """With storage="device", this applies only to extras, which stay in RAM."""
+        """With storage="device", this applies only to what stays in RAM."""
         return self.kind != "disk" and bool(self.compress) and len(shape) >= 2
 
 
@@ -63,8 +83,8 @@ class ColumnFactory:
         self._regions = RegionAllocator(self.make_region, are_shared=storage.kind == "disk")
 
     def for_leaf(self, leaf: Leaf, capacity: int | None) -> Column:
-        if self._storage.kind == "device":
-            return DeviceColumn(leaf.shape, leaf.dtype, self._storage.device, capacity)
+        if self._storage.keeps_on_device(leaf):
+            return DeviceColumn(leaf.shape, leaf.dtype, self._storage.torch_device, capacity)
         if self._storage.compresses(leaf.shape):
             return CompressedColumn(leaf.shape, leaf.dtype, self._allocator, self._use_zstd)
         return self._array(leaf.shape, leaf.dtype)

@@ -49,8 +49,8 @@ class Store(locking.LockedStore):
 
     - Set-up: `set_layout`, `add_lanes`, `keep_history`, `expect_history` and `become_copy`.
     - Writing: `check`, `admit`, `stage`, `staged`, `append`, `cut_all` and `commit_in_background`.
-      After staging, a writer must commit if `commit_every_step` is set. Call `note_change` before
-      writing to a column directly.
+      After staging, a writer must commit if `commit_every_step` is set, as it is after
+      `stop_staging`. Call `note_change` before writing to a column directly.
     - Reading, under the lock: `pool` (rows' headers and lanes), `columns` (by leaf name), `sparse`
       (extras and text), `gather_on_host`, `export`, `stats` and `allocator` (memory for batches).
     - Following commits: `listeners` are updated in every commit. `sink` then gets the stored rows;
@@ -85,7 +85,7 @@ class Store(locking.LockedStore):
         # It is on while the sink is broken or memory is low, and is stored because every step
         # reads it.
         self.commit_every_step = False
-        self._is_sink_broken = False
+        self._is_sink_broken = self._never_stages = False
         self._low_memory_until: int | None = None  # A count of all rows ever stored.
         locking.register(self)
 
@@ -104,8 +104,12 @@ class Store(locking.LockedStore):
 
     @is_sink_broken.setter
     def is_sink_broken(self, is_broken: bool) -> None:
-        every_step = is_broken or self._low_memory_until is not None
+        every_step = is_broken or self._never_stages or self._low_memory_until is not None
         self._is_sink_broken, self.commit_every_step = is_broken, every_step
+
+    def stop_staging(self) -> None:
+        """Have writers commit every step from now on."""
+        self._never_stages = self.commit_every_step = True
 
     def become_copy(self) -> None:
         """Mark this as a child process's copy, whose rows never reach the parent."""
@@ -290,7 +294,8 @@ class Store(locking.LockedStore):
             return
         self._reserver.reserve(rows.records)
         if self._low_memory_until is not None and pool.counts["serial"] > self._low_memory_until:
-            self.commit_every_step, self._low_memory_until = self._is_sink_broken, None
+            every_step = self._is_sink_broken or self._never_stages
+            self.commit_every_step, self._low_memory_until = every_step, None
 
     def _drop(self, staged_count: int) -> None:
         """Discard staged rows. Their lanes accept no more rows until their next episodes."""

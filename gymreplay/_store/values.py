@@ -26,15 +26,25 @@ class Ragged:
     value: Any
 
 
-def as_array(name: str, value: Any) -> Array:
-    """A numeric array of `value`, which may be a tensor on any device. It may share memory."""
-    if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES:
-        return value
+def host_array(value: Any, depth: int = 0) -> Array:
+    """`np.asarray`, which also takes tensors on any device, and lists of them."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
     try:
-        array = np.asarray(value)
+        return np.asarray(value)
+    except (TypeError, RuntimeError):  # A tensor inside is on a device, or needs a gradient.
+        if not isinstance(value, list | tuple) or depth > DEEPEST_NESTING:
+            raise
+    return np.asarray([host_array(member, depth + 1) for member in value])
+
+
+def as_array(name: str, value: Any) -> Array:
+    """A numeric `host_array` of `value`. It may share memory."""
+    if type(value) is np.ndarray and value.dtype in _USUAL_DTYPES:
+        return value
+    try:
+        array = host_array(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise InvalidInput(f"{name} must be an array of numbers: {error}") from None
     if array.dtype.kind not in NUMERIC_KINDS or array.dtype.itemsize > 8:

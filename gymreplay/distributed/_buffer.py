@@ -230,7 +230,7 @@ class ShardedBuffer(Recordable):
 
     def stream(self, n: int, view: View | None = None, prefetch: int = 2) -> BatchStream:
         """An endless iterator of `sample(n, view)`, with `prefetch` batches fetched ahead."""
-        return stream_of(self.sample, n, self._chosen(view), prefetch)
+        return stream_of(self.sample, n, self._chosen(view), prefetch, self.device)
 
     def update_priorities(self, key: Any, priority: Any) -> None:
         """Set these items' priorities. Stale keys are ignored, as are a restarting shard's."""

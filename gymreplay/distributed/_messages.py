@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,11 +10,7 @@ import pyarrow as pa
 from gymreplay._datasets.episodes import is_step
 from gymreplay._sampling import Batch
 from gymreplay._sampling.batch import map_arrays
-from gymreplay._store.device import upload
 from gymreplay._store.rows import CUT, Array, Ints, Rows, Sparse
-
-if TYPE_CHECKING:
-    import torch
 
 # zstd's window holds a whole block, so a frame costs little more than the pixels that changed.
 _CODEC = "zstd"
@@ -91,13 +87,13 @@ def pack_batch(batch: Batch) -> dict[str, Any]:
     return fields
 
 
-def unpack_batch(fields: dict[str, Any], device: "torch.device") -> Batch:
+def unpack_batch(fields: dict[str, Any]) -> Batch:
     import torch
 
     def as_tensor(array: Array) -> torch.Tensor:
         # A copy, since Ray's arrays are read-only.
         own = (array.view(np.int16) if array.dtype == _BFLOAT16 else array).copy()
-        tensor = torch.from_numpy(own) if device.type == "cpu" else upload(device, own)
+        tensor = torch.from_numpy(own)
         return tensor.view(torch.bfloat16) if array.dtype == _BFLOAT16 else tensor
 
     return Batch(**map_arrays(as_tensor, fields))

@@ -11,6 +11,7 @@ import numpy as np
 from gymreplay._errors import InvalidInput, NotEnoughData
 from gymreplay._sampling import Batch, Episodes, View
 from gymreplay._sampling.batch_ops import join_batches, lengthened, reordered
+from gymreplay._sampling.device_transfer import delivered
 from gymreplay._sampling.keys import pool_keys
 from gymreplay._sampling.sampler import too_few
 from gymreplay._store.rows import Array, Ints
@@ -83,7 +84,7 @@ def _joined(request: Request, sizes: _Sizes, draws: _Draws, shards: int) -> Batc
     if len(order) < request.count:
         raise _too_few(request, len(order))
 
-    batches = [unpack_batch(draw.fields, request.device) for draw in draws.values()]
+    batches = [unpack_batch(draw.fields) for draw in draws.values()]
     for shard, batch in zip(draws, batches, strict=True):
         pool_keys(batch, shard, shards)
     if isinstance(request.view, Episodes) and request.view.max_length is None:
@@ -101,7 +102,7 @@ def _joined(request: Request, sizes: _Sizes, draws: _Draws, shards: int) -> Batc
         batch.probability = batch.weight.new_tensor(probabilities)
         weights = _importance_weights(sizes, probabilities, request.beta)
         batch.weight = batch.weight * batch.weight.new_tensor(weights)
-    return batch
+    return batch if request.device.type == "cpu" else delivered(batch, request.device)
 
 
 def _too_few(request: Request, items: int) -> NotEnoughData:

@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 import gymreplay as gr
@@ -20,6 +21,7 @@ from gymreplay._sampling.batch import map_arrays
 from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.layout import Space
 from gymreplay._store.rows import Array
+from gymreplay._store.values import host_array
 from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
 
 _OWN_ARGUMENTS = ("compress", "storage", "seed")
@@ -100,10 +102,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
         if (breaks := core_of(self.buffer).store.breaks) != self._breaks:
             self._expected, self._breaks = [None] * self.n_envs, breaks
 
+    @property
+    def _storage_device(self) -> torch.device | str:
+        """Batches from RAM stay on the host at first, since `VecNormalize` works on arrays."""
+        return get_device(self.device) if self._arguments.get("storage") == "device" else "cpu"
+
     def _new_buffer(self, stacks: Stacks) -> gr.ReplayBuffer:
         return gr.ReplayBuffer(
             self.buffer_size * self.n_envs,
             gr.Transitions(self.n_steps, self.gamma),
+            device=self._storage_device,
             dtype=None,
             transforms=list(stacks.values()),
             **self._arguments,
@@ -199,12 +207,12 @@ class ReplayBuffer(buffers.ReplayBuffer):
         obs, next_obs = batch.obs, batch.next_obs
         if env is not None:
             obs, next_obs = (
-                map_arrays(torch.as_tensor, env.normalize_obs(map_arrays(np.asarray, one)))
+                map_arrays(torch.as_tensor, env.normalize_obs(map_arrays(host_array, one)))
                 for one in (obs, next_obs)
             )
         rewards, discounts = batch.reward.float(), None
         if self.n_steps > 1 or env is not None:
-            rewards, discounts = self._returns(np.asarray(batch.key), env)
+            rewards, discounts = self._returns(host_array(batch.key), env)
         fields = obs, batch.action, next_obs, batch.terminated.float()[:, None], rewards[:, None]
         kind = DictReplayBufferSamples if isinstance(obs, dict) else ReplayBufferSamples
         return kind(*map_arrays(lambda tensor: tensor.to(self.device), (*fields, discounts)))
@@ -247,7 +255,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
             for file, content in state["buffer"].items():
                 Path(name, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(name, file).write_bytes(content)
-            self.buffer = gr.load(name, **options)
+            self.buffer = gr.load(name, device=self._storage_device, **options)
         self._breaks = core_of(self.buffer).store.breaks
         stacks: Any = core_of(self.buffer).transforms
         self._stacks = dict(zip(state["_stacks"], stacks, strict=True))

@@ -6,13 +6,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+from support.pretend_device import DEVICES
 
 import gymreplay as gr
 from gymreplay._store import memory, pool
 from gymreplay._store.columns import ColumnReservation
 from gymreplay._store.device import DeviceColumn
-
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 
 
 def frames_of(kind, count, shape=(84, 84), dtype=np.uint8):
@@ -225,14 +224,14 @@ def test_writes_to_a_device_pass_through_tensors_that_were_reserved():
     assert column.gather(rows).ravel().tolist() == values.tolist()
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", *DEVICES], indirect=True)
 @pytest.mark.parametrize("storage", ["ram", "device"])
 def test_transforms_on_tensors_follow_their_formulas(device, storage):
     frames = frames_of("noise", 10, (3, 12, 12))
     buffer = holding(frames, device=device, storage=storage)
 
     batch = buffer.sample(50, transforms=[gr.Scale()])
-    assert batch.obs.device.type == batch.reward.device.type == batch.key.device.type == device
+    assert batch.obs.device == batch.reward.device == batch.key.device == device
     batch = batch.numpy()
     np.testing.assert_array_equal(batch.obs, frames[batch.step] / np.float32(255))
 
@@ -254,7 +253,7 @@ def test_transforms_on_tensors_follow_their_formulas(device, storage):
     assert len(shifts) == 9
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", ["cpu", *(d for d in DEVICES if "cuda" in d)], indirect=True)
 @pytest.mark.parametrize("dtype", [bool, np.uint16, np.uint64, np.int64, np.float16, np.float64])
 def test_device_storage_keeps_every_dtype_as_it_grows(device, dtype, tmp_path):
     values = np.arange(3000).reshape(1000, 3).astype(dtype)

@@ -98,6 +98,7 @@ def pretend(kind="cuda"):
         (torch, "as_tensor", _from_data(torch.as_tensor, copy=False)),
         (torch.Tensor, "to", _to),
         (torch.Tensor, "pin_memory", lambda tensor: _pinned(tensor.clone())),
+        (torch.Tensor, "record_stream", _record_stream),
         (torch.cuda, "is_available", lambda: kind == "cuda"),
         (torch.backends.mps, "is_available", lambda: kind == "mps"),
         (torch.cuda, "set_device", _set_device),
@@ -140,6 +141,10 @@ class Stream:
 
     def wait_stream(self, other):
         self.waited_for.append(other)
+
+
+def _record_stream(tensor, stream):
+    vars(tensor).setdefault("recorded_streams", []).append(stream)
 
 
 def _set_device(device):
@@ -191,8 +196,6 @@ class OnDevice(torch.Tensor):
                 return function(args[0].as_subclass(torch.Tensor).clone(), *args[1:], **kwargs)
             if name == "cpu":
                 return _to(args[0], _HOST)
-            if name == "record_stream":
-                return vars(args[0]).setdefault("recorded_streams", []).append(args[1])
             if name == "new_tensor":
                 return torch.tensor(
                     args[1], **{"dtype": args[0].dtype, "device": args[0].place} | kwargs

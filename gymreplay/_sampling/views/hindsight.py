@@ -17,7 +17,7 @@ from gymreplay._sampling.views.transitions import Transitions
 from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.layout import Leaf
 from gymreplay._store.rows import TERMINATED, Array, Ints
-from gymreplay._transforms.transform import as_signed
+from gymreplay._transforms.transform import put_where
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,9 @@ class Hindsight(View):
     def _for_datasets(self) -> View:
         return Transitions(gamma=self.gamma)
 
+    def _host_keys(self) -> tuple[str, ...]:
+        return self.achieved, self.desired
+
     def _read(self, reader: Reader, keys: Ints) -> Batch:
         achieved, desired = self._goal_leaves(reader)
         pool, gather, dtype = reader.pool, reader.store.gather_on_host, reader.float_dtype
@@ -82,11 +85,12 @@ class Hindsight(View):
         chosen = random.random(len(keys)) < self.share
         goal_rows = pool.rows_of(self._goal_keys(reader, keys[chosen], random))
         next_rows = pool.rows_of(keys + 1)
-        goals = gather(achieved, goal_rows).astype(desired.dtype)
+        goals, reached = gather(achieved, np.array([goal_rows, next_rows[chosen]]))
+        goals = goals.astype(desired.dtype)
         reward = pool.header("reward", next_rows)
         terminated = pool.header("flags", next_rows) & TERMINATED != 0
         if chosen.any():
-            arguments = gather(achieved, next_rows[chosen]), goals, _infos(reader, keys[chosen])
+            arguments = reached, goals, _infos(reader, keys[chosen])
             reward[chosen] = _for_each(self.compute_reward, *arguments)
             if self.compute_terminated is not None:
                 terminated[chosen] = _for_each(self.compute_terminated, *arguments)
@@ -97,7 +101,7 @@ class Hindsight(View):
         batch.terminated = reader.tensor(terminated)
         batch.discount = reader.tensor(np.where(terminated, 0, self.gamma).astype(dtype))
         for obs in (batch.obs, batch.next_obs):
-            as_signed(obs[self.desired])[batch.relabelled] = as_signed(reader.cast(goals))
+            put_where(obs[self.desired], chosen, reader.cast(goals))
         return batch
 
     def _goal_keys(self, reader: Reader, keys: Ints, random: np.random.Generator) -> Ints:

@@ -71,7 +71,7 @@ class Transitions(View):
             "weight": reader.weights(keys) if WEIGHT in reader.sparse.columns else sums[2],
             "step": places[3],
         }
-        return reader.batch(fields, arrays)
+        return Batch._with_arrays(fields, arrays)
 
 
 @hot_kernel
