@@ -141,7 +141,8 @@ class HostDriver(Recorder[Recordable]):
                 "in no episode (not reset yet, ended with autoreset disabled, stopped by an error, "
                 "or closed); call reset()"
             )
-        packed, result = self._writer.pack_action(actions), None
+        packed = self._writer.pack_action(on_host(actions) if self._keeps_obs else actions)
+        result = None
         if self._failed is not None:
             self._recover(self._failed, self._all_envs)
         try:
@@ -223,7 +224,7 @@ class HostDriver(Recorder[Recordable]):
     ) -> None:
         mode, names = self._source.mode, self._extras
         if self._keeps_obs:
-            obs = on_host(obs)
+            obs, rewards = on_host(obs), on_host(rewards)
         terminated, truncated = as_array("terminated", terminated), as_array("truncated", truncated)
         ended = np.logical_or(terminated, truncated)
         if ended.shape != self._all_envs.shape:
@@ -251,10 +252,11 @@ class HostDriver(Recorder[Recordable]):
         mask = self._writer.running  # Excludes envs that are autoresetting.
         if self._conventions.keeps_step_info:
             was_reset = None
-        extras = self._entries(infos, names.of_steps, was_reset)
+        extras = self._entries(infos, names.of_steps, was_reset) if names.of_steps else {}
         if annotations:
             extras = {**extras, **self._marked(annotations)}
-        obs_extras = self._entries(infos, names.of_observations, was_reset)
+        obs_keys = names.of_observations
+        obs_extras = self._entries(infos, obs_keys, was_reset) if obs_keys else {}
         self._writer.append(
             mask, packed, next_obs, rewards, terminated, truncated, extras, obs_extras
         )
@@ -307,8 +309,6 @@ class HostDriver(Recorder[Recordable]):
             self._resets[env] = unrecorded_steps()
 
     def _entries(self, infos: object, keys: tuple[str, ...], was_reset: Bools | None) -> Extras:
-        if not keys:
-            return {}
         outer_keys = self._source.outer_info_keys
         return self._marked(columns(infos, keys, self._count, was_reset, outer_keys))
 

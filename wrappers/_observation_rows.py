@@ -27,10 +27,11 @@ def with_final_observations(tree: Tree, obs: object, infos: object, ended: Bools
     finals = [final.value[env] for env in envs.tolist()]
     if any(one is None for one in finals):
         raise InvalidInput(NO_FINAL_OBS)
-    of_each_leaf = zip(*map(tree.flatten, finals), strict=True)
-    for leaf, batch, own in zip(tree.leaves, tree.flatten(obs), of_each_leaf, strict=True):
+    of_each_env = [tree.flatten(one) for one in finals]
+    for place, (leaf, batch) in enumerate(zip(tree.leaves, tree.flatten(obs), strict=True)):
         rows = _writable(leaf, batch, len(ended))
-        for env, part in zip(envs.tolist(), own, strict=True):
+        for env, parts in zip(envs.tolist(), of_each_env, strict=True):
+            part = parts[place]
             rows[env] = leaf_array(leaf, _final_array(leaf, part, ())) if leaf.fixed else part
         obs = with_value(obs, leaf.path, rows if leaf.fixed else tuple(rows))
     return obs
@@ -47,7 +48,7 @@ def _final_batch(leaf: Leaf, final: object, num_envs: int) -> object:
 
 
 def _final_array(leaf: Leaf, final: object, batch_shape: tuple[int, ...]) -> Array:
-    array, shape = as_array(leaf.name, final), batch_shape + leaf.shape
+    array, shape = as_array(leaf.name, on_host(final)), batch_shape + leaf.shape
     if array.shape != shape:
         raise InvalidInput(
             f"final_obs has shape {array.shape} for {leaf.name}, but its space says {shape}; "

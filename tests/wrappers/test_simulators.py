@@ -11,7 +11,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from support.loop_log import everything, play_vector
+from support.loop_log import assert_replays, everything, play_vector
+from support.loop_log import play as play_one
 from support.simulators import (
     IsaacLab2,
     IsaacLab3,
@@ -20,12 +21,20 @@ from support.simulators import (
     observation,
     without_final_observations,
 )
-from support.wrapper_envs import Counter, pairs
+from support.wrapper_envs import FLOAT_IMAGE, IMAGE, Counter, Noise, pairs
 
 import gymreplay as gr
 from gymreplay._datasets.reader import Dataset
 from gymreplay._runs.replay.verify import Replay
-from gymreplay.wrappers import FrameStack, RecordVector
+from gymreplay.wrappers import (
+    AbsorbingState,
+    BitDepth,
+    FrameStack,
+    Pixels,
+    Quantize,
+    Record,
+    RecordVector,
+)
 
 LOSSY = {"autoreset_mode": "SameStep", "final_obs": "missing", "final_info": "step"}
 # Each simulator, and what the manual says to pass for it.
@@ -89,6 +98,56 @@ def check_simulator(name, device):
 @pytest.mark.filterwarnings("error")
 def test_the_buffer_holds_the_simulators_log(name):
     check_simulator(name, "cpu")
+
+
+@each_simulator
+def test_the_same_on_a_device(name, device):
+    check_simulator(name, device)
+
+
+def test_stacks_annotations_and_masks_on_a_device(device):
+    class OnDevice(gym.vector.VectorObservationWrapper):
+        def observations(self, observations):
+            return torch.as_tensor(observations, device=device)
+
+    envs = recorded(OnDevice(SyncVectorEnv([lambda: FrameStack(Counter(), 2)] * 2)), stacked=2)
+    envs.recording = torch.tensor([True, False], device=device)
+    envs.reset()
+    envs.annotate(value=torch.tensor([0.5, 1.5], device=device))
+    envs.step(torch.zeros(2, dtype=torch.int64, device=device))
+    envs.reset(options={"reset_mask": torch.tensor([True, False], device=device)})
+    batch = everything(envs.buffer)
+    assert batch.next_obs.tolist() == [[[100], [101]]]
+    assert (batch.extras["value"].tolist(), batch.truncated.tolist()) == ([0.5], [True])
+
+
+@pytest.mark.parametrize(
+    ("wrap", "space"),
+    [
+        (FrameStack, IMAGE),
+        (partial(BitDepth, dequantize=False), IMAGE),
+        (partial(Pixels, size=(6, 5)), IMAGE),
+        (Quantize, FLOAT_IMAGE),
+        (AbsorbingState, spaces.Box(0, 1, (3,))),
+    ],
+)
+def test_observation_wrappers_take_tensors_on_a_device(wrap, space, device):
+    moved = gym.wrappers.TransformObservation(
+        Noise(space), partial(torch.as_tensor, device=device), space
+    )
+    env = Record(wrap(moved), gr.ReplayBuffer(100, dtype=None, device="cpu"))
+    play_one(env, 4)
+    assert_replays(env.buffer, play_one(wrap(Noise(space)), 4))
+
+
+def test_a_replay_does_not_take_a_repeated_observation_for_a_difference(tmp_path):
+    inner = gym.make_vec("CartPole-v1", 2, "sync", {"autoreset_mode": "SameStep"})
+    envs = recorded(inner, final_obs="missing")
+    play_vector(envs, 40, "SameStep")
+    assert envs.buffer["terminated"].any()
+    envs.buffer.save(tmp_path / "saved")
+    outcome = Replay(Dataset(tmp_path / "saved")).run()
+    assert (outcome.difference, outcome.unchecked.total()) == (None, 80)
 
 
 @each_simulator
