@@ -1,13 +1,13 @@
 """Stable-Baselines3's replay buffer interface, over a gymreplay buffer."""
 
+import itertools
 import tempfile
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
@@ -17,15 +17,28 @@ import gymreplay as gr
 from gymreplay._buffer.checkpoint import save_now
 from gymreplay._buffer.core import core_of
 from gymreplay._buffer.indexing import pick
+from gymreplay._buffer.writers.batch_writer import differing_rows
 from gymreplay._sampling.batch import map_arrays
 from gymreplay._store.addressing import POSITION_BITS
 from gymreplay._store.layout import Space
-from gymreplay._store.rows import Array
+from gymreplay._store.rows import Array, Bools
 from gymreplay._store.values import host_array
 from gymreplay.sb3._stacks import Parts, Stacks, find_stacks, fits, newest_frames
 
 _OWN_ARGUMENTS = ("compress", "storage", "seed")
 _STEP_FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
+
+
+class _Expected(NamedTuple):
+    """What the next stacks must be to continue their episodes."""
+
+    obs: list[bytes]  # By Dict key, the last `next_obs` of all envs.
+    ended: Bools
+
+
+# No stack matches these, so each env's next one must be an episode's first.
+_ALL_ENDED = _Expected([], np.ones(1, bool))
+_INTERRUPTED = _Expected([], np.zeros(1, bool))
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -93,14 +106,13 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _replace_buffer(self, stacks: Stacks, buffer: gr.ReplayBuffer | None = None) -> None:
         buffer = self._new_buffer(stacks) if buffer is None else buffer
-        # Each env's last observation. Where it is None, a stack must be an episode's first.
-        self._expected: list[list[bytes] | None] = [None] * self.n_envs
+        self._expected = _ALL_ENDED
         self._stacks, self.buffer, self._breaks = stacks, buffer, core_of(buffer).store.breaks
 
     def _check_for_cuts(self) -> None:
         """`buffer.close()` and a lack of memory cut every env's episode."""
         if (breaks := core_of(self.buffer).store.breaks) != self._breaks:
-            self._expected, self._breaks = [None] * self.n_envs, breaks
+            self._expected, self._breaks = _ALL_ENDED, breaks
 
     @property
     def _storage_device(self) -> torch.device | str:
@@ -121,44 +133,54 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self, obs: Any, next_obs: Any, action: Array, reward: Array, done: Array, infos: list[Any]
     ) -> None:
         """Store one step of each env."""
-        before, after = self._by_env(obs), self._by_env(next_obs)
+        before, after, count = self._parts(obs), self._parts(next_obs), self.n_envs
         dtype = self._maybe_cast_dtype(self.action_space.dtype)
-        actions = np.asarray(action, dtype).reshape(self.n_envs, self.action_dim)
-        rewards = np.asarray(reward, np.float32).reshape(self.n_envs).tolist()
-        if not self.size() and (stacks := find_stacks(before[0], after[0])):
+        actions = np.asarray(action, dtype).reshape(count, self.action_dim)
+        rewards = np.asarray(reward, np.float32).reshape(count)
+        ended = terminated = np.array(done, bool).reshape(count)
+        truncated = np.zeros(count, bool)
+        if self.handle_timeout_termination and np.count_nonzero(ended):
+            for env in ended.nonzero()[0].tolist():
+                truncated[env] = bool(infos[env].get("TimeLimit.truncated"))
+            terminated = ended ^ truncated
+        if not self.size() and (stacks := find_stacks(before, after)):
             self._replace_buffer(stacks)
-        for env, is_done in enumerate(np.reshape(done, self.n_envs).tolist()):
-            timed_out = self.handle_timeout_termination and infos[env].get("TimeLimit.truncated")
-            ends = bool(is_done and not timed_out), bool(is_done and timed_out)
-            self._add_step(env, before[env], actions[env], rewards[env], after[env], ends)
+        expected = was_reset = None
+        if self._stacks:
+            was_reset = self._check_stacks(before, after)
+        if self._stacks:
+            expected = _Expected([part.tobytes() for part in after.values()], ended)
+            before, after = newest_frames(self._stacks, before), newest_frames(self._stacks, after)
+            self._expected = _INTERRUPTED  # Until the step is stored: no stack may span a gap.
+        obs, next_obs = before.get(None, before), after.get(None, after)
+        step = obs, actions, rewards, next_obs
+        if was_reset is not None:
+            # A truncation with no final observation stores nothing, but ends the running episode.
+            self.buffer.add_batch(*step, ~was_reset, was_reset, mask=was_reset, final_obs="missing")
+        if count == 1:  # One row is packed about twice as fast without NumPy.
+            ends = terminated.item(), truncated.item()
+            self.buffer.add(pick(obs, 0), actions[0], rewards.item(), pick(next_obs, 0), *ends)
+        else:
+            self.buffer.add_batch(*step, terminated, truncated)
+        self._expected = expected or self._expected
         pos = (self.pos + 1) % self.buffer_size
         self.pos, self.full = pos, self.full or pos == 0
 
-    def _add_step(
-        self,
-        env: int,
-        obs: Parts,
-        action: Array,
-        reward: float,
-        next_obs: Parts,
-        ends: tuple[bool, bool],
-    ) -> None:
-        step, expected, stacks = None, None, self._stacks
-        if stacks:
-            self._check_for_cuts()
-            # A second `learn` resets the envs without telling us, so detect it in the data.
-            is_start = [obs[key].tobytes() for key in obs] != self._expected[env]
-            if not fits(stacks, obs, next_obs, is_start):
-                self._store_whole()
-                return self._add_step(env, obs, action, reward, next_obs, ends)
-            expected = None if any(ends) else [next_obs[key].tobytes() for key in obs]
-            obs, next_obs = newest_frames(stacks, obs), newest_frames(stacks, next_obs)
-            step = 0 if is_start else None
-        before, after = obs.get(None, obs), next_obs.get(None, next_obs)
-        self._expected[env] = None  # After an interruption, no stack may span the gap.
-        self.buffer.add(before, action, reward, after, *ends, step=step, lane=env)
-        self._expected[env] = expected
-        return None
+    def _check_stacks(self, obs: Parts, next_obs: Parts) -> Bools | None:
+        """Give up the stacks if they do not fit. Else return the envs that were reset, if any.
+
+        A second `learn` resets the envs without telling us, so that is detected in the data.
+        """
+        self._check_for_cuts()
+        (last, is_start), was_reset = self._expected, None
+        if (given := [part.tobytes() for part in obs.values()]) != last:
+            pairs = itertools.zip_longest(given, last, fillvalue=b"")
+            differs = np.any([differing_rows(*pair, self.n_envs) for pair in pairs], axis=0)
+            is_start, was_reset = is_start | differs, differs & ~is_start
+        if not fits(self._stacks, obs, next_obs, is_start):
+            self._store_whole()
+            return None
+        return was_reset if was_reset is not None and was_reset.any() else None
 
     def _store_whole(self) -> None:
         warnings.warn(
@@ -176,19 +198,16 @@ class ReplayBuffer(buffers.ReplayBuffer):
                 new.add(*values, lane=int(step["key"] >> POSITION_BITS))
         self._replace_buffer({}, new)
 
-    def _by_env(self, obs: Any) -> list[Parts]:
+    def _parts(self, obs: Any) -> Parts:
         space: Any = self.observation_space
         shape: Any = self.obs_shape
-        batches: Parts
-        if isinstance(space, spaces.Dict):
-            batches = {key: self._batch(obs[key], space[key], shape[key]) for key in space}
-        else:
-            batches = {None: self._batch(obs, space, shape)}
-        return [{key: batch[env] for key, batch in batches.items()} for env in range(self.n_envs)]
+        if isinstance(shape, dict):
+            return {key: self._batch(obs[key], space[key], shape[key]) for key in space}
+        return {None: self._batch(obs, space, shape)}
 
     def _batch(self, values: Any, space: Space, shape: tuple[int, ...]) -> Array:
         """Only axes of length 1 may differ: reshaping a channels-last image would scramble it."""
-        batch, wanted = np.asarray(values, space.dtype), (self.n_envs, *shape)
+        batch, wanted = np.asarray(values, space.dtype, order="C"), (self.n_envs, *shape)
         if batch.shape == wanted:
             return batch
         if batch.squeeze().shape != tuple(length for length in wanted if length != 1):
@@ -245,6 +264,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return vars(self) | {
             "buffer": files,
             "_stacks": list(self._stacks),
+            "_expected": tuple(self._expected),  # Plain data, so that private names can change.
             "device": str(self.device),
         }
 
@@ -259,3 +279,11 @@ class ReplayBuffer(buffers.ReplayBuffer):
         self._breaks = core_of(self.buffer).store.breaks
         stacks: Any = core_of(self.buffer).transforms
         self._stacks = dict(zip(state["_stacks"], stacks, strict=True))
+        expected = state["_expected"]
+        if isinstance(expected, tuple):
+            self._expected = _Expected(*expected)
+        else:  # Version 0.1 kept a list of bytes for each env, or None once its episode had ended.
+            filler: list[bytes] = next(filter(None, expected), [])
+            by_key = zip(*(own or filler for own in expected), strict=True)
+            ended = np.array([own is None for own in expected])
+            self._expected = _Expected([b"".join(parts) for parts in by_key], ended)

@@ -5,11 +5,11 @@ from typing import Literal
 
 import numpy as np
 
-from gymreplay._store.rows import Array
+from gymreplay._store.rows import Array, Bools
 from gymreplay._transforms import Stack
 from gymreplay._transforms.stack import is_next, is_padded, split_frames
 
-# An observation by its Dict keys; a plain one has the key None.
+# The observations of all envs, by their Dict keys; a plain one has the key None.
 Parts = Mapping[str | None, Array]
 Stacks = dict[str | None, Stack]
 
@@ -17,34 +17,37 @@ _PADDINGS: tuple[Literal["zero", "reset"], ...] = ("zero", "reset")
 
 
 def find_stacks(obs: Parts, next_obs: Parts) -> Stacks:
-    """For each image, the largest channel stack that fits this first step of an episode."""
+    """For each image, the largest channel stack that fits this first step of the first env."""
     stacks: Stacks = {}
-    for key, image in obs.items():
-        channels = len(image) if image.dtype == np.uint8 and image.ndim == 3 else 0
+    for key, images in obs.items():
+        channels = images.shape[1] if images.dtype == np.uint8 and images.ndim == 4 else 0
+        first = {key: images[:1]}, {key: next_obs[key][:1]}, np.ones(1, bool)
         candidates = (
             Stack(size, axis="channels", padding=padding, keys=None if key is None else [key])
             for size in range(channels, 1, -1)
             for padding in _PADDINGS
             if channels % size == 0
         )
-        fitting = (one for one in candidates if fits({key: one}, obs, next_obs, is_start=True))
+        fitting = (one for one in candidates if fits({key: one}, *first))
         if stack := next(fitting, None):
             stacks[key] = stack
     return stacks
 
 
-def fits(stacks: Stacks, obs: Parts, next_obs: Parts, is_start: bool) -> bool:
+def fits(stacks: Stacks, obs: Parts, next_obs: Parts, is_start: Bools) -> bool:
     """Whether both observations can be rebuilt exactly from their newest frames."""
     for key, stack in stacks.items():
-        if not is_next(stack, obs[key], next_obs[key]):
+        # With the channels first, the envs are one more axis of each frame.
+        before = np.ascontiguousarray(obs[key].swapaxes(0, 1))
+        if not is_next(stack, before, np.ascontiguousarray(next_obs[key].swapaxes(0, 1))):
             return False
-        if is_start and not is_padded(stack, obs[key][np.newaxis]):
+        if np.count_nonzero(is_start) and not is_padded(stack, obs[key][is_start]):
             return False
     return True
 
 
 def newest_frames(stacks: Stacks, obs: Parts) -> Parts:
     return {
-        key: split_frames(stacks[key], part)[-1] if key in stacks else part
+        key: split_frames(stacks[key], part, 1)[:, -1] if key in stacks else part
         for key, part in obs.items()
     }

@@ -148,3 +148,27 @@ def test_images_from_beneath_the_transpose_are_refused_and_not_scrambled():
     envs = VecNormalize(make_vec_env("CartPole-v1", 2, wrapper_class=as_image), norm_obs=False)
     with pytest.raises(gr.InvalidInput, match=r"\(2, 6, 8, 3\), not \(2, 3, 6, 8\).*VecNormalize"):
         trained(DQN, "MlpPolicy", envs, 10, ReplayBuffer)
+
+
+@pytest.mark.parametrize("saved", [None, "now", "by version 0.1"])
+def test_a_reset_to_the_same_frame_starts_an_episode_in_that_env_alone(saved):
+    space = gym.spaces.Box(0, 255, (2, 1, 1), np.uint8)
+    buffer = ReplayBuffer(12, space, gym.spaces.Discrete(2), "cpu", n_envs=3)
+
+    def add(obs, next_obs, done):
+        stacks = (np.array(one, np.uint8).reshape(3, 2, 1, 1) for one in (obs, next_obs))
+        buffer.add(*stacks, np.zeros(3), np.zeros(3), np.array(done), [{}] * 3)
+
+    add([[0, 1], [0, 4], [0, 7]], [[1, 2], [4, 5], [7, 8]], [False, False, True])
+    if saved:
+        state = buffer.__getstate__()
+        if saved != "now":
+            state["_expected"] = [[bytes([1, 2])], [bytes([4, 5])], None]
+        buffer = ReplayBuffer.__new__(ReplayBuffer)
+        buffer.__setstate__(state)
+    add([[1, 2], [0, 5], [0, 8]], [[2, 3], [5, 6], [8, 9]], [False] * 3)
+    (batch,) = buffer.buffer.batches(6, shuffle=False)
+    assert batch.obs.reshape(6, 2).tolist() == [[0, 1], [1, 2], [0, 4], [0, 5], [0, 7], [0, 8]]
+    assert batch.step.tolist() == [0, 1, 0, 0, 0, 0]
+    assert batch.truncated.tolist() == [0, 0, 1, 0, 0, 0]
+    assert buffer.buffer[0]["obs"].shape == (1, 1, 1)

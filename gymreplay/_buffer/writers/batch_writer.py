@@ -132,9 +132,11 @@ class BatchWriter:
         return _Envs(last_obs, steps, flags, all_running=not np.count_nonzero(flags != GAP))
 
     def _pack(self, leaves: Leaves) -> list[PackedLeaf]:
-        if self._all_fixed:
-            return [*map(np.ndarray.tobytes, leaves.values())]
-        return [rows if rows.dtype.hasobject else rows.tobytes() for rows in leaves.values()]
+        """`tobytes` alone would copy a slice or a transposed image one number at a time."""
+        return [
+            rows if rows.dtype.hasobject else np.ascontiguousarray(rows).tobytes()
+            for rows in leaves.values()
+        ]
 
     def _differing(self, one: list[PackedLeaf], other: list[PackedLeaf]) -> Bools:
         differs = np.zeros(self.count, bool)
