@@ -9,6 +9,8 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from gymreplay.distributed._messages import ShardBatch, ShardSize, pack_batch
+from gymreplay.distributed._sampling import Request, _joined
 from support.pretend_device import pretend, watch
 from torch.utils.data import DataLoader
 
@@ -113,6 +115,19 @@ def test_every_way_of_reading(device, storage, dtype):
     ours = batches(filled(device=device, storage=storage, dtype=dtype))
     for batch, expected in zip(ours, batches(filled(dtype=dtype)), strict=True):
         assert_same(batch, expected, device)
+
+
+def test_the_batches_of_shards_are_joined_before_one_upload(device):
+    def joined(place):
+        draws = {at: ShardBatch(pack_batch(states().sample(3)), np.full(3, 0.05)) for at in (0, 1)}
+        request = Request(6, VIEWS[0], True, True, None, place, 0.4, np.random.default_rng(0))
+        return _joined(request, dict.fromkeys(draws, ShardSize(20, 20.0, False)), draws, 2)
+
+    with watch() as seen:
+        batch = joined(device)
+    assert len(seen.uploads) <= 1
+    assert_no_waits(seen, device)
+    assert_same(batch, joined(torch.device("cpu")), device)
 
 
 def test_hindsight_that_is_not_the_own_view_reads_goals_back_once(device):
