@@ -9,8 +9,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from gymreplay.distributed._messages import ShardBatch, ShardSize, pack_batch
-from gymreplay.distributed._sampling import Request, _joined
 from support.pretend_device import pretend, watch
 from torch.utils.data import DataLoader
 
@@ -19,6 +17,8 @@ from gymreplay._buffer.core import core_of
 from gymreplay._sampling.batch import map_arrays
 from gymreplay._store.device import DeviceColumn
 from gymreplay._transforms import Levels
+from gymreplay.distributed._messages import ShardBatch, ShardSize, pack_batch
+from gymreplay.distributed._sampling import Request, _joined
 
 
 def near(achieved, desired, info):
@@ -303,8 +303,12 @@ def test_the_flush_timer_leaves_mps_alone_and_still_flushes(tmp_path):
 def test_forked_loader_workers_stay_on_the_host(device):
     def first_batch(buffer):
         assert buffer.dataset()[0]["obs"].device == device
-        [items] = DataLoader(buffer.dataset(), 20, num_workers=1, multiprocessing_context="fork")
-        return items
+        loader = DataLoader(buffer.dataset(), 20, num_workers=1, multiprocessing_context="fork")
+        batches = iter(loader)
+        try:
+            return next(batches)
+        finally:
+            list(batches)  # This ends the worker, which otherwise takes seconds after an error.
 
     items = first_batch(states(np.uint8, device=device))
     assert items["obs"].device.type == "cpu"
