@@ -1,4 +1,4 @@
-"""Follows a vector env's episodes on the host, and writes their steps to a buffer there."""
+"""Follows a vector env's episodes on the host, and writes their steps to a buffer."""
 
 import itertools
 import warnings
@@ -54,7 +54,7 @@ _OTHERS_CHANGED = (
 
 
 class HostDriver(Recorder[Recordable]):
-    """What `RecordVector` does with a `ReplayBuffer` or a `ShardedBuffer`."""
+    """What `RecordVector` does, unless both the env and the buffer are on a device."""
 
     _caller_level = 4
 

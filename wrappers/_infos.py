@@ -110,12 +110,12 @@ def _entry(info: object, key: str) -> object:
         return None
     value = info.get(key)
     if value is None and "/" in key:
-        inner = (_entry(info.get(outer), rest) for outer, rest in _splits(key))
+        inner = (_entry(info.get(outer), rest) for outer, rest in splits(key))
         return next((one for one in inner if one is not None), None)
     return value
 
 
-def _splits(key: str) -> list[tuple[str, str]]:
+def splits(key: str) -> list[tuple[str, str]]:
     return [(key[:at], key[at + 1 :]) for at, letter in enumerate(key) if letter == "/"]
 
 
@@ -140,7 +140,7 @@ def _batched_column(infos: object, key: str, present: Bools) -> Column | None:
     if not isinstance(infos, Mapping):
         return None
     found = _unbatched(infos, key, present) if _has_entry(infos, key) else None
-    for outer, rest in _splits(key) if "/" in key else ():
+    for outer, rest in splits(key) if "/" in key else ():
         inner = _column_inside(infos, outer, rest, present) if _has_entry(infos, outer) else None
         if inner is not None:
             found = inner if found is None else _either(found[1], found, inner)

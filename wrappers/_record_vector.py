@@ -1,21 +1,30 @@
 """The recorder of a vector env: its arguments and public interface."""
 
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 from numpy.typing import ArrayLike
 
+from gymreplay._buffer.destination import is_on_device
 from gymreplay._errors import InvalidInput
 from gymreplay._store.rows import Bools
 from gymreplay._transforms import Stack
-from gymreplay.wrappers._conventions import conventions_of, partial_reset
+from gymreplay.wrappers._conventions import (
+    conventions_of,
+    is_gymnasiums_native,
+    partial_reset,
+    takes_reset_mask,
+)
 from gymreplay.wrappers._host_driver import HostDriver, Step
 from gymreplay.wrappers._infos import ExtraNames, Names
 from gymreplay.wrappers._nested import on_host
 from gymreplay.wrappers._recorder import Buffer
-from gymreplay.wrappers._wrapper_chain import attribute
+from gymreplay.wrappers._wrapper_chain import attribute, unwrap
+
+if TYPE_CHECKING:
+    from gymreplay.wrappers._device_driver import DeviceDriver
 
 # Other ways to move an env, of EnvPool, ale-py, Isaac Lab and AsyncVectorEnv.
 _UNRECORDED_CALLS = frozenset(
@@ -74,7 +83,7 @@ class RecordVector(VectorWrapper, Generic[Buffer]):  # Not generic before Gymnas
                 setattr(self, f"single_{name}", single)
                 setattr(self, name, batch_space(single, conventions.num_envs))
         extras = ExtraNames(info_keys, obs_info_keys, ragged_keys)
-        self._driver = HostDriver(envs, buffer, conventions, extras, stacked)
+        self._driver = _driver_for(envs, buffer)(envs, buffer, conventions, extras, stacked)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "env":
@@ -139,3 +148,13 @@ class RecordVector(VectorWrapper, Generic[Buffer]):  # Not generic before Gymnas
             if hasattr(self.env, "close"):
                 self.env.close(**kwargs)
         self._driver.warn_of_unseen()
+
+
+def _driver_for(envs: Any, buffer: object) -> "type[HostDriver | DeviceDriver]":
+    """Gymnasium's vector envs, ale-py and EnvPool run on the host, which has their flags anyway."""
+    core = unwrap(envs)[1]
+    if not is_on_device(buffer) or takes_reset_mask(core) or is_gymnasiums_native(core):
+        return HostDriver
+    from gymreplay.wrappers._device_driver import DeviceDriver
+
+    return DeviceDriver

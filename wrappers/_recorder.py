@@ -11,6 +11,7 @@ from gymreplay._errors import GymReplayError
 from gymreplay._schema import Provenance, Source
 from gymreplay._store.layout import Space
 from gymreplay._transforms import Stack
+from gymreplay._transforms.chain import Transforms
 from gymreplay.wrappers._detection import Layer, with_declared_stack
 from gymreplay.wrappers._gymnasium_compat import in_a_worker
 from gymreplay.wrappers._infos import ExtraNames
@@ -52,8 +53,8 @@ class Recorder(Generic[Buffer]):
         layers: Sequence[Layer],
         stacked: int | Stack | None,
         provenance: Provenance,
-    ) -> None:
-        """Register the env's spaces, found transforms and provenance with the buffer."""
+    ) -> Transforms:
+        """Register the env with the buffer. Returns the transforms that must be undone."""
         seen_space, action_space = spaces
         layers, provenance = with_declared_stack(layers, seen_space, stacked), with_id(provenance)
         destination = destination_of(buffer)
@@ -87,3 +88,4 @@ class Recorder(Generic[Buffer]):
         )
         self._spaces = DeclaredSpaces(env, is_vector=provenance["num_envs"] is not None)
         self._is_closed = False
+        return to_undo

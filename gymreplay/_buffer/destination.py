@@ -1,10 +1,10 @@
 """The interface between a recorder and whatever it records into."""
 
 from abc import ABC, abstractmethod
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from gymreplay._buffer.writers.env_writer import EnvWriter
-from gymreplay._buffer.writers.vector_writer import VectorWriter
+from gymreplay._buffer.writers.vector_writer import BatchWriter
 from gymreplay._errors import InvalidInput
 from gymreplay._schema import Source
 from gymreplay._transforms.chain import Transforms
@@ -23,12 +23,14 @@ class Destination(Protocol):
     def open_writer(self) -> EnvWriter:
         """A writer for one env, in a lane of its own."""
 
-    def open_vector_writer(self, num_envs: int) -> VectorWriter:
+    def open_vector_writer(self, num_envs: int) -> BatchWriter:
         """A writer for several envs that step together, each in a lane of its own."""
 
 
 class Recordable(ABC):
     """The parent of every public class that a recorder accepts as its buffer."""
+
+    _is_on_device: ClassVar[bool] = False
 
     @abstractmethod
     def _destination(self) -> Destination:
@@ -41,3 +43,8 @@ def destination_of(buffer: object) -> Destination:
     if not isinstance(buffer, Recordable):
         raise InvalidInput(f"buffer must be a gymreplay.ReplayBuffer, not {type(buffer).__name__}")
     return buffer._destination()
+
+
+def is_on_device(buffer: object) -> bool:
+    """Whether it is a `DeviceBuffer`. Asking this way does not import torch."""
+    return isinstance(buffer, Recordable) and buffer._is_on_device

@@ -59,6 +59,8 @@ class DeviceBuffer(Recordable):
         seed: Seeds the draws, and the noise of transforms.
     """
 
+    _is_on_device = True
+
     def __init__(
         self,
         capacity: int | float,

@@ -1,6 +1,7 @@
 """Errors that are found on the device. Reading one back would wait, so it is raised later."""
 
 import enum
+import warnings
 
 import torch
 from torch import Tensor
@@ -35,20 +36,36 @@ class Fault(enum.Enum):
     )
     FINAL_OBS = (
         "an episode ended, but the info had no final observation, so its last step was left out; "
-        'turn that on in the simulator, or record with final_obs="missing"'
+        "make the env report it (Isaac Lab 3: compute_final_obs=True), or, only if that step "
+        'returns the next episode\'s observation, record with final_obs="missing"'
+    )
+    MODE = (
+        "an env reset in the step that ended an episode, as its final observation shows, so that "
+        'step and the later ones were left out; record with autoreset_mode="SameStep"'
     )
     NO_RESET = (
-        "an env was stepped after its episode had ended, with autoreset disabled, and those steps "
-        "were left out; reset it first, or give the recorder the right autoreset_mode"
+        "an env was stepped while it was in no episode (not reset yet, or ended with autoreset "
+        "disabled), and those steps were left out; reset it first"
+    )
+    FINAL_INFO = (
+        'the env gave no "final_info", so info entries are absent on each episode\'s last step. '
+        "Only if that step's info still describes the step that ended (as in Isaac Lab), pass "
+        'final_info="step"'
+    )
+    OTHERS_CHANGED = (
+        "reset(env_ids=...) also changed the observations of other envs, as observation noise "
+        "does; the agent acts on the new ones, so those envs' episodes were cut too"
     )
 
 
 _BITS = {fault: 1 << place for place, fault in enumerate(Fault)}
+_WARNINGS = Fault.FINAL_INFO, Fault.OTHERS_CHANGED  # No step was lost.
 
 
 class Faults:
     def __init__(self, device: torch.device) -> None:
         self._bits = torch.zeros((), dtype=torch.int64, device=device)
+        self._warned: set[Fault] = set()
 
     def note(self, fault: Fault, where: Tensor) -> None:
         """Remember the fault if any element of `where` is true."""
@@ -58,5 +75,10 @@ class Faults:
         """Waits for the device. Each fault is raised once."""
         if bits := int(self._bits):
             self._bits.zero_()
-            found = [fault.value for fault, bit in _BITS.items() if bits & bit]
-            raise InvalidInput("since the last check, " + ". Also, ".join(found))
+            found = [fault for fault, bit in _BITS.items() if bits & bit]
+            for fault in found:
+                if fault in _WARNINGS and fault not in self._warned:
+                    self._warned.add(fault)
+                    warnings.warn(fault.value, stacklevel=4)
+            if errors := [fault.value for fault in found if fault not in _WARNINGS]:
+                raise InvalidInput("since the last check, " + ". Also, ".join(errors))

@@ -153,8 +153,12 @@ class StepChecker:
         for fault, is_wrong in self._refused:
             self._ring.faults.note(fault, mask & is_wrong)
             mask = mask & ~is_wrong
-        self._refused = []
         return mask
+
+    @property
+    def may_refuse(self) -> bool:
+        """Whether any value needed a check. Usually the dtypes match, and none does."""
+        return bool(self._refused)
 
 
 def make_columns(ring: Ring, extras: Extras) -> None:

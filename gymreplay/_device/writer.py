@@ -12,7 +12,7 @@ from gymreplay._buffer.writers.vector_writer import EnvResets
 from gymreplay._buffer.writers.vector_writer import Extras as HostExtras
 from gymreplay._device.core import DeviceCore
 from gymreplay._device.inputs import StepChecker
-from gymreplay._device.ring import Extras, Ring, Tensors, Transition, where_rows
+from gymreplay._device.ring import Extras, Ring, Tensors, Transition, rows_differ, where_rows
 from gymreplay._errors import InvalidInput
 from gymreplay._schema import Source
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Bools
@@ -68,7 +68,6 @@ class DeviceWriter:
 
     def append(
         self,
-        mask: Tensor,
         action: PackedAction,
         obs: object,
         outcome: tuple[object, object, object],
@@ -77,7 +76,7 @@ class DeviceWriter:
         *,
         is_final_obs_missing: bool = False,
     ) -> None:
-        """Store a step of each chosen env. `outcome` is the rewards and the two flags."""
+        """Store a step of each running env. `outcome` is the rewards and the two flags."""
         check, (reward, terminated, truncated) = action.check, outcome
         step = Transition(
             self._obs,
@@ -89,13 +88,19 @@ class DeviceWriter:
             {**check.extras(EXTRAS, extras), **check.extras(OBS_EXTRAS, obs_extras)},
             self._obs_extras,
         )
-        mask = mask & self.running
-        accepted = check.accepted(mask)
-        self.cut(mask & ~accepted)
+        accepted = check.accepted(self.running.clone())
+        if check.may_refuse:
+            self.cut(~accepted)
         self._core.append(step, accepted, is_final_obs_missing=is_final_obs_missing)
         self.running &= ~(accepted & (step.terminated | step.truncated))
         for name, held in self._obs.items():
             held.copy_(where_rows(accepted, step.next_obs[name], held))
+
+    def differs(self, obs: object) -> Tensor:
+        """The envs for which `obs` is not their last recorded observation."""
+        leaves = StepChecker(self.ring).leaves(self.ring.layout.obs, obs)
+        changes = [rows_differ(leaves[name], held) for name, held in self._obs.items()]
+        return torch.stack(changes).any(0)
 
     def cut(self, mask: Tensor) -> None:
         self.ring.cut(mask)
@@ -122,7 +127,7 @@ class UploadingWriter:
         resets: EnvResets | None = None,
     ) -> None:
         self.running = self.running & ~mask
-        self.on_device.begin(self._mask(mask), obs, self._dense(obs_extras))
+        self.on_device.begin(self._mask(mask), obs, dense_extras(obs_extras, len(mask)))
         self.running = self.running | mask
 
     def pack_action(self, actions: object) -> PackedAction:
@@ -139,14 +144,16 @@ class UploadingWriter:
         extras: HostExtras | None = None,
         obs_extras: HostExtras | None = None,
     ) -> None:
-        outcome, named = (rewards, terminated, truncated), map(self._dense, (extras, obs_extras))
-        self.on_device.append(self._mask(mask), actions, obs, outcome, *named)
+        outcome = rewards, terminated, truncated
+        named = (dense_extras(each, len(mask)) for each in (extras, obs_extras))
+        self.on_device.append(actions, obs, outcome, *named)  # `mask` is the running envs.
         ended = np.logical_or(as_array("terminated", terminated), as_array("truncated", truncated))
         self.running = self.running & ~(mask & ended)
 
     def check_extras(self, extras: Named) -> GivenExtras:
         """Validate and copy values that have one row for each env, ready for `append`."""
-        dense = self._dense({name: (rows, None) for name, rows in extras.items()})
+        given = {name: (rows, None) for name, rows in extras.items()}
+        dense = dense_extras(given, len(self.running))
         checked = StepChecker(self.on_device.ring).extras(EXTRAS, dense)
         return {
             name.removeprefix(EXTRAS): (values.clone(), present)
@@ -166,20 +173,23 @@ class UploadingWriter:
     def _mask(self, mask: Bools) -> Tensor:
         return StepChecker(self.on_device.ring).flags("mask", mask)
 
-    def _dense(self, extras: HostExtras | None) -> GivenExtras:
-        """A list may have None where an env has no value, and a tensor may not."""
-        dense, count = {}, len(self.running)
-        for name, (rows, present) in (extras or {}).items():
-            if isinstance(rows, list | tuple) or getattr(rows, "dtype", None) == np.dtype(object):
-                present, parts = extra_parts(name, rows, count, present)
-                if not parts:
-                    continue
-                values = join_values(name, parts, as_objects=False)
-                rows = np.zeros((count, *values.shape[1:]), values.dtype)
-                rows[present] = values
-            if rows is not None:
-                dense[name] = rows, present
-        return dense
+
+def dense_extras(extras: HostExtras | None, count: int) -> GivenExtras:
+    """A list may have None where an env has no value, and a tensor may not."""
+    dense = {}
+    for name, (rows, present) in (extras or {}).items():
+        if isinstance(rows, list | tuple) or (
+            isinstance(rows, np.ndarray) and rows.dtype == object
+        ):
+            present, parts = extra_parts(name, rows, count, present)
+            if not parts:
+                continue
+            values = join_values(name, parts, as_objects=False)
+            rows = np.zeros((count, *values.shape[1:]), values.dtype)
+            rows[present] = values
+        if rows is not None:
+            dense[name] = rows, present
+    return dense
 
 
 class DeviceDestination:

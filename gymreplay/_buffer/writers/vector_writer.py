@@ -1,7 +1,7 @@
 """The writer of a vector env's steps."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -32,6 +32,37 @@ from gymreplay._store.values import as_array, extra_parts, leaf_arrays
 # Each name has one row for each env, and which of those are present (None: all).
 Extras = Mapping[str, tuple[Any, Bools | None]]
 EnvResets = Sequence[Resets | None]  # One entry for each env.
+
+
+class BatchWriter(Protocol):
+    """What a vector recorder writes to. `VectorWriter` documents the methods."""
+
+    running: Bools
+
+    def begin(
+        self, mask: Bools, obs: object, obs_extras: Extras | None, resets: EnvResets | None
+    ) -> None: ...
+
+    def pack_action(self, actions: object) -> Any:
+        """A checked copy, which only `append` reads."""
+
+    def append(
+        self,
+        mask: Bools,
+        actions: Any,
+        obs: object,
+        rewards: object,
+        terminated: object,
+        truncated: object,
+        extras: Extras | None = None,
+        obs_extras: Extras | None = None,
+    ) -> None: ...
+
+    def check_extras(self, extras: Named) -> Extras: ...
+
+    def cut(self, mask: Bools | None = None) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class VectorWriter(Writer):
