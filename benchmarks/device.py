@@ -25,7 +25,7 @@ from gymreplay.wrappers import RecordVector
 OBS, ACTION, EPISODE = 48, 12, 200
 HELD = 256  # Steps of each env.
 RING, ADD_BATCH, RECORDER, BARE = "ring", "add_batch", "RecordVector", "simulator"
-OURS = (ADD_BATCH,)
+OURS = (ADD_BATCH, RECORDER)
 
 
 class Steps(NamedTuple):

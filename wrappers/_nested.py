@@ -62,11 +62,7 @@ def on_host(value: Any) -> Any:
         return {key: on_host(part) for key, part in value.items()}
     if type(value) in (tuple, list):
         return type(value)(map(on_host, value))
-    if not is_tensor(value):
-        return value
-    if str(getattr(value, "dtype", "")) == "bfloat16":  # JAX's, which is not a NumPy number.
-        value = value.astype(np.float32)
-    return as_array("a tensor", value)
+    return as_array("a tensor", value) if is_tensor(value) else value
 
 
 def is_tensor(value: object) -> bool:

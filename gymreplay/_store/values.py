@@ -31,6 +31,8 @@ def host_array(value: Any, depth: int = 0) -> Array:
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = (value.float() if "bfloat" in str(value.dtype) else value).numpy()
+    elif hasattr(value, "__dlpack__") and str(getattr(value, "dtype", "")) == "bfloat16":
+        value = value.astype(np.float32)  # JAX's, which is not a NumPy number.
     try:
         return np.asarray(value)
     except (TypeError, RuntimeError):  # A tensor inside is on a device, or needs a gradient.
