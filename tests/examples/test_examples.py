@@ -7,10 +7,14 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from support.pretend_device import using, watch
 
 import gymreplay as gr
 
 ROOT = Path(__file__).parents[2]
+
+# An example registers its env each time that it is loaded.
+pytestmark = pytest.mark.filterwarnings("ignore:.*Overriding environment")
 
 
 @pytest.fixture
@@ -19,9 +23,9 @@ def run(tmp_path, monkeypatch):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
 
-    def run_example(name, *arguments):
+    def run_example(name, *arguments, device="cpu"):
         main = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"]
-        results = main(*arguments, "agent.picture=picture.png", "buffer.device=cpu")
+        results = main(*arguments, "agent.picture=picture.png", f"buffer.device={device}")
         assert Path("picture.png").read_bytes().startswith(b"\x89PNG")
         return results
 
@@ -95,6 +99,49 @@ def test_muzero_unrolls_follow_the_physics_and_are_reanalysed(run):
     # The first steps were searched with an untrained model, whose values were all alike.
     early = buffer["value"][buffer["key"] % 2**40 < 20]
     assert early.max() - early.min() > 3
+
+
+FASTTD3 = "env.num_envs=200", "run.steps=1200", "agent.warm_up=400", "agent.batch_size=32"
+
+
+def test_fasttd3_steps_follow_the_physics_at_time_limits_too(run):
+    _, _, buffer = run("fasttd3", *FASTTD3)
+    batch = buffer.sample(1200, gr.Transitions(), replace=False).numpy()
+    assert batch.truncated.sum() == 6  # Episodes are staggered, so one ends at each step.
+    pendulum = gym.make("Pendulum-v1").unwrapped
+    for item, (cos, sin, speed, mass) in enumerate(batch.obs["critic"]):
+        pendulum.state, pendulum.m = np.array([np.arctan2(sin, cos), 4 * speed]), mass
+        obs, reward, *_ = pendulum.step(2 * batch.action[item])
+        assert np.allclose(batch.next_obs["actor"][item] * [1, 1, 4], obs, atol=1e-5)
+        assert batch.reward[item] == pytest.approx(reward, abs=1e-4)
+
+
+def test_fasttd3_shares_a_return_between_its_two_atoms():
+    project = runpy.run_path(str(ROOT / "examples/fasttd3.py"))["project"]
+    returns, probabilities = torch.zeros(2, 1, 41)  # The atoms are -320, -312, ..., 0.
+    returns[0, :3] = torch.tensor([-999, -318, 5])
+    probabilities[0, :3] = torch.tensor([0.1, 0.4, 0.5])
+    expected = [0.1 + 0.3, 0.1, *[0] * 38, 0.5]
+    np.testing.assert_allclose(project(returns, probabilities)[0], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["pretend-cuda", *["cuda"] * torch.cuda.is_available()])
+def test_fasttd3_trains_without_waiting_for_the_gpu(name, run, monkeypatch):
+    logs = []
+
+    def watched(steps, description):
+        yield from steps[:2]  # Until the first sample has found an item.
+        with watch() as seen:
+            yield from steps[2:]
+        logs.append(seen)
+
+    monkeypatch.setattr("rich.progress.track", watched)
+    # Otherwise Module.to would copy a pretend tensor's data into the host's parameter.
+    monkeypatch.setattr(torch, "_has_compatible_shallow_copy_type", lambda *tensors: False)
+    with using(name) as device:
+        _, _, buffer = run("fasttd3", *FASTTD3, device="auto")
+        assert (buffer.device, len(buffer)) == (device, 1200)
+    assert [seen.waits for seen in logs] == [[]]
 
 
 @pytest.mark.gl
