@@ -17,6 +17,7 @@ from gymreplay._checks import check_choice, check_int
 from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Space
 from gymreplay._store.rows import Ints
+from gymreplay.wrappers._envpool import SeedablePool
 from gymreplay.wrappers._nested import on_host
 from gymreplay.wrappers._wrapper_chain import attribute, passes_through, unwrap
 
@@ -149,7 +150,7 @@ def is_gymnasiums_native(core: object) -> bool:
 
 
 def is_envpool(core: object) -> bool:
-    return _is_from(core, "envpool.")
+    return _is_from(core, "envpool.") or isinstance(core, SeedablePool)
 
 
 def is_ale(core: object) -> bool:

@@ -20,6 +20,7 @@ from gymreplay.wrappers._conventions import (
     takes_reset_mask,
 )
 from gymreplay.wrappers._detection import Layer, find_layers, shared_layers, unstacked_space
+from gymreplay.wrappers._envpool import SeedablePool, envpool_layers, require_one_player
 from gymreplay.wrappers._infos import column
 from gymreplay.wrappers._nested import copied, on_host
 from gymreplay.wrappers._provenance import Description, describe, describe_wrappers
@@ -47,6 +48,7 @@ class VectorSource:
             _refuse_ale_options(core)
         if self.is_envpool:
             _refuse_subsets("EnvPool", core.config["batch_size"] or core.num_envs, core.num_envs)
+            require_one_player(core)
         self.honours_reset_mask = takes_reset_mask(core)
         self.keeps_observations = all(passes_through(wrapper) for wrapper in wrappers)
         self.outer_info_keys = [
@@ -63,6 +65,8 @@ class VectorSource:
             space = core.single_observation_space
             stack = Stack(space.shape[0], padding="zero")
             self.layers = [Layer(stack, unstacked_space(stack, space))]
+        if self.is_envpool:
+            self.layers = envpool_layers(core)
         if not self.keeps_observations:
             self.layers = []
         descriptions = [description for _, description in inspected] or [describe(core)]
@@ -105,7 +109,8 @@ class VectorSource:
     def seeds(self, seed: Any, ids: Ints) -> list[Any]:
         """The seed that a reset of the envs `ids` gives to each env."""
         seeds: list[Any] = [None] * self._num_envs
-        if seed is None or self.is_envpool:  # EnvPool is seeded when it is made.
+        # EnvPool itself is seeded when it is made.
+        if seed is None or (self.is_envpool and not isinstance(self._core, SeedablePool)):
             return seeds
         seed = on_host(seed)
         # ale-py numbers the envs that are reset; Sync and Async number them all.

@@ -328,7 +328,8 @@ class HostDriver(Recorder[Recordable]):
         obs_extras = self._entries(infos, self._extras.of_observations, None)
         if self._extras.unseen:
             self._extras.note(_present_names(obs_extras, mask))
-        self._writer.begin(mask, stored, obs_extras, resets if any(resets) else None)
+        older_frames = None if self._stored is None else self._stored.older_frames(obs, mask)
+        self._writer.begin(mask, stored, obs_extras, resets if any(resets) else None, older_frames)
 
     def _halt(self, mask: Bools) -> None:
         self._halted = self._halted | mask

@@ -8,6 +8,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._store.layout import Leaf, Space, Tree
 from gymreplay._store.rows import Array, Bools
 from gymreplay._transforms import Stack
+from gymreplay._transforms.carried_stack import CarriedStack, CarriedStackCheck, pack_older_frames
 from gymreplay._transforms.chain import BoundTransform, Transforms, bind
 from gymreplay._transforms.stack import StackCheck
 from gymreplay.wrappers._nested import on_host, value_at, with_value
@@ -26,7 +27,8 @@ class StoredForm:
         self._inverses: list[tuple[BoundTransform, Leaf, StackCheck | None]] = []
         for bound in bind(Tree("obs", space), transforms):
             stack, _, leaf = bound
-            check = StackCheck(stack, leaf, num_envs or 1) if isinstance(stack, Stack) else None
+            kind = CarriedStackCheck if isinstance(stack, CarriedStack) else StackCheck
+            check = kind(stack, leaf, num_envs or 1) if isinstance(stack, Stack) else None
             self._inverses.insert(0, (bound, leaf, check))
         # The Atari case: one env, whose observation is a stack on its first axis and nothing more.
         (outermost, _, _), leaf, check = self._inverses[0]
@@ -48,6 +50,14 @@ class StoredForm:
             value = bound.undo(value) if check is None else check.newest(value, first, mask)
             obs = with_value(obs, leaf.path, value)
         return obs
+
+    def older_frames(self, obs: object, mask: Bools) -> dict[int, bytes]:
+        """By env: the frames that a first stack shows from before its episode, if it has any."""
+        (stack, _, _), leaf, _ = self._inverses[0]
+        if not isinstance(stack, CarriedStack):
+            return {}
+        stacks, envs = self._array(obs, leaf), np.flatnonzero(mask).tolist()
+        return {env: packed for env in envs if (packed := pack_older_frames(stack, stacks[env]))}
 
     def _array(self, obs: object, leaf: Leaf) -> Array:
         try:

@@ -13,6 +13,7 @@ from gymreplay._store.rows import (
     EXTRAS,
     FIRST,
     OBS_EXTRAS,
+    OLDER_FRAMES,
     RESETS,
     SPENT,
     START,
@@ -27,9 +28,9 @@ def check_group(rows: Rows, layout: Layout) -> None:
     """Raise ValueError for a row group that gymreplay could not have written."""
     if rows.records["flags"][-1] & START:
         raise ValueError("it has an episode that starts without a step")
-    texts = {leaf.name for leaf in layout.leaves if not leaf.fixed}
+    known = {RESETS, OLDER_FRAMES, *(leaf.name for leaf in layout.leaves if not leaf.fixed)}
     for name in rows.sparse:
-        if name not in texts and name != RESETS and not name.startswith((EXTRAS, OBS_EXTRAS)):
+        if name not in known and not name.startswith((EXTRAS, OBS_EXTRAS)):
             raise ValueError(f"column {name!r} is not in the dataset's spaces")
     check_values(rows, layout.leaves)
 

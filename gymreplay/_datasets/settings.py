@@ -24,10 +24,11 @@ from gymreplay._transforms import (
     Scale,
     Stack,
 )
+from gymreplay._transforms.carried_stack import CarriedStack
 from gymreplay._transforms.chain import Transform, Transforms, bind, transformed_space
 
 _VIEWS = (Transitions, Sequences, Episodes, Unrolls)
-_FOUND = (Absorbing, Dequantize, Levels, Stack)
+_FOUND = (Absorbing, CarriedStack, Dequantize, Levels, Stack)
 _TRANSFORMS = (*_FOUND, ClipReward, RandomShift, Scale)
 _KNOWN = (*_VIEWS, *_TRANSFORMS, Prioritized)
 

@@ -17,6 +17,7 @@ from gymreplay._errors import InvalidInput
 from gymreplay._schema import Source
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS, Bools
 from gymreplay._store.values import as_array, extra_parts, join_values
+from gymreplay._transforms.carried_stack import CarriedStack
 from gymreplay._transforms.chain import Transforms
 
 # Each name has one row for each env, and which of those are present (None: all).
@@ -125,6 +126,7 @@ class UploadingWriter:
         obs: object,
         obs_extras: HostExtras | None = None,
         resets: EnvResets | None = None,
+        older_frames: Mapping[int, bytes] | None = None,
     ) -> None:
         self.running = self.running & ~mask
         self.on_device.begin(self._mask(mask), obs, dense_extras(obs_extras, len(mask)))
@@ -205,6 +207,9 @@ class DeviceDestination:
         if num_envs is None:
             self.open_writer()
         self._require_free()
+        if any(isinstance(transform, CarriedStack) for transform in source.found):
+            # A ring has no column for the frames before an episode, so stacks are stored whole.
+            source = source._replace(stored_space=source.seen_space, found=())
         schema = core.schema.with_source(source)
         if core.ring is None:
             core.allocate(schema, num_envs)

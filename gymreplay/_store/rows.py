@@ -38,6 +38,7 @@ DONE = TERMINATED | TRUNCATED
 EXTRAS = "extras/"
 OBS_EXTRAS = "obs_extras/"
 RESETS = "resets"
+OLDER_FRAMES = "older_frames"  # Of an episode's first stack: see `CarriedStack`.
 
 
 class Sparse(NamedTuple):

@@ -11,8 +11,9 @@ from gymreplay._datasets.parquet.segments import read_headers
 from gymreplay._datasets.parts import read_part
 from gymreplay._datasets.reader import Dataset
 from gymreplay._store.layout import Leaf
-from gymreplay._store.rows import SPENT, START, Array, Rows, join_sparse, selected
+from gymreplay._store.rows import OLDER_FRAMES, SPENT, START, Array, Rows, join_sparse, selected
 from gymreplay._transforms import Stack
+from gymreplay._transforms.carried_stack import CarriedStack, restore_older_frames
 from gymreplay._transforms.chain import BoundTransform, bind, history_needed
 from gymreplay._transforms.stack import stack_frames
 
@@ -52,7 +53,8 @@ class Episode:
     @cached_property
     def sparse_columns(self) -> list[str]:
         """The names of text leaves and extras."""
-        return [column.name for column in self._dataset.sparse_columns(self._part)]
+        columns = self._dataset.sparse_columns(self._part)
+        return [column.name for column in columns if column.name != OLDER_FRAMES]
 
     def scan(
         self, places: range, leaves: Sequence[Leaf], sparse: Collection[str] = ()
@@ -84,7 +86,8 @@ class Episode:
         chain = self.chain(leaf)
         history = history_needed(bound.transform for bound in chain)
         earliest = max(places.start - history, -self._history_rows)
-        values: Array = self.read(range(earliest, places.stop), [leaf]).records[leaf.name]
+        rows = self.read(range(earliest, places.stop), [leaf], [OLDER_FRAMES])
+        values: Array = rows.records[leaf.name]
         ages = self._ages[earliest + self._history_rows : places.stop + self._history_rows]
         for bound in chain:
             transform = bound.transform
@@ -94,6 +97,11 @@ class Episode:
                 unused = max(places.start - history - earliest, 0)
                 values = stack_frames(transform, values, ages, unused)
                 earliest, ages = earliest + unused, ages[unused:]
+                if isinstance(transform, CarriedStack) and OLDER_FRAMES in rows.sparse:
+                    stored = dict(zip(*rows.sparse[OLDER_FRAMES], strict=True))
+                    for at in np.flatnonzero(ages < transform.size - 1):
+                        if packed := stored.get(unused + at - ages[at]):
+                            restore_older_frames(transform, values[at], int(ages[at]), packed)
             else:
                 values = bound.apply(values, seed=places.start)
         return values[places.start - earliest :]

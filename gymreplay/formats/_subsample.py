@@ -10,7 +10,7 @@ from gymreplay._buffer.core import core_of
 from gymreplay._buffer.writers.row_builder import Steps
 from gymreplay._checks import check_int
 from gymreplay._store.extras import WEIGHT
-from gymreplay._store.rows import EXTRAS, GAP, RESETS, Array, Bools, Ints, Sparse
+from gymreplay._store.rows import EXTRAS, GAP, OLDER_FRAMES, RESETS, Array, Bools, Ints, Sparse
 from gymreplay._transforms import Absorbing, Dequantize, Levels, Scale, Stack, Transform
 from gymreplay.formats._exporter import Exporter, exporting
 from gymreplay.formats._importer import ORIGIN, importing
@@ -83,7 +83,8 @@ def _steps(
     """`distance` is from the last kept step's key: 1 within a run, 2 past a final observation."""
     rows, next_rows = exporter.rows[kept], exporter.next_rows[kept]
     of_observations = [name for name in exporter.extras if not name.startswith(EXTRAS)]
-    of_observations += [RESETS] if RESETS in exporter.store.sparse.columns else []
+    of_starts = (RESETS, OLDER_FRAMES) if weights is None else (RESETS,)  # Else stacks are whole.
+    of_observations += [name for name in of_starts if name in exporter.store.sparse.columns]
     after = {name: exporter.sparse(name, next_rows) for name in exporter.extras}
     if weights is not None:
         after[WEIGHT] = Sparse(np.arange(len(kept), dtype=np.int64), weights[kept])

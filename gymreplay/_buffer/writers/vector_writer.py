@@ -19,6 +19,7 @@ from gymreplay._store.rows import (
     FIRST,
     GAP,
     OBS_EXTRAS,
+    OLDER_FRAMES,
     RESETS,
     Array,
     Bools,
@@ -91,6 +92,7 @@ class VectorWriter(Writer):
         obs: object,
         obs_extras: Extras | None = None,
         resets: EnvResets | None = None,
+        older_frames: Mapping[int, bytes] | None = None,
     ) -> None:
         """Start an episode in the chosen envs, and cut those that were running there."""
         self.cut(mask)
@@ -98,6 +100,9 @@ class VectorWriter(Writer):
         self._builder.set_starts(mask, leaves)
         if obs_extras or not self._all_fixed or resets is not None or self._start_sparse:
             self._hold_sparse(mask, leaves, obs_extras or {}, resets)
+        for env, packed in (older_frames or {}).items():
+            held = self._start_sparse.setdefault(env, {})
+            held[OLDER_FRAMES] = Sparse(np.array([env], np.int64), objects([packed]))
         self.running, self._is_waiting = self.running | mask, self._is_waiting | mask
 
     def _hold_sparse(
