@@ -39,6 +39,12 @@ VIEWS: dict[str, type[Transitions | Sequences | Episodes | Unrolls]] = {
 }
 # Ray would take "cpu" for a custom resource, and a task would wait for it forever.
 _RAY_RESOURCES = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+_ENVPOOL_FIXES = {
+    "num_envs": "set env.num_envs instead",
+    "seed": "set run.seed instead",
+    "env_seed": "set run.seed instead",
+    "batch_size": "a recording steps all envs together, so remove it",
+}
 
 Count = Annotated[int, Field(ge=1, le=2**62)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
@@ -223,12 +229,12 @@ class EnvSettings(Section):
 
     id: str = Field(
         description="A Gymnasium id, such as CartPole-v1. For an env that your own module "
-        "registers, write module:Name-v0."
+        "registers, write module:Name-v0. With preset: envpool, one of EnvPool's ids."
     )
-    preset: Literal["atari", "dmc", "none"] | None = Field(
+    preset: Literal["atari", "dmc", "envpool", "none"] | None = Field(
         default=None,
         description="How the env is made: atari gives DQN's frames, dmc a DeepMind Control task, "
-        "and none calls gymnasium.make.",
+        "envpool a pool of EnvPool's envs, and none calls gymnasium.make.",
     )
     num_envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] = Field(
         default=1, description="How many copies to run. More than one gives a vector env."
@@ -247,6 +253,24 @@ class EnvSettings(Section):
         problem = super().unknown(key)
         has_no_match = "; choose from" in problem
         return problem + ("; the env's own arguments go under kwargs" if has_no_match else "")
+
+    @property
+    def is_vectorized(self) -> bool:
+        """Whether the config itself makes a vector env of `num_envs` copies."""
+        return self.num_envs > 1 or self.vectorization is not None or self.preset == "envpool"
+
+    @model_validator(mode="after")
+    def _fits_envpool(self) -> "EnvSettings":
+        if self.preset != "envpool":
+            return self
+        if self.vectorization:
+            raise _error(
+                "is not for EnvPool, which runs its own threads; remove it", "vectorization"
+            )
+        for name, fix in _ENVPOOL_FIXES.items():
+            if name in self.kwargs:
+                raise _error(f"cannot be passed to EnvPool; {fix}", "kwargs", name)
+        return self
 
 
 class RecordSettings(Section):
@@ -273,6 +297,35 @@ class RecordSettings(Section):
         description="How many frames an observation holds on its first axis, if the env stacks "
         "them where the recorder cannot see it.",
     )
+    autoreset_mode: Literal["NextStep", "SameStep", "Disabled"] | None = Field(
+        default=None,
+        description="Says that env.id makes a batched simulator, such as Isaac Lab's, and when "
+        "that resets an env: in the step after an episode's end, in the same step, or never.",
+    )
+    final_obs: Literal["required", "missing"] = Field(
+        default="required",
+        description="With SameStep: missing if the simulator loses each episode's final "
+        "observation. Truncated steps are then dropped.",
+    )
+    final_info: Literal["separate", "step"] = Field(
+        default="separate",
+        description="With SameStep: step if the info of an episode's last step describes that "
+        "step, and not the reset.",
+    )
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether the env's id and wrappers make a whole batch of envs."""
+        return self.autoreset_mode is not None
+
+    @model_validator(mode="after")
+    def _needs_same_step(self) -> "RecordSettings":
+        for name in ("final_obs", "final_info"):
+            is_default = getattr(self, name) == RecordSettings.model_fields[name].default
+            if not is_default and self.autoreset_mode != "SameStep":
+                problem = "is only for a batched simulator with record.autoreset_mode: SameStep"
+                raise _error(f"{problem}; remove it", name)
+        return self
 
 
 class PolicySettings(Section):
@@ -435,6 +488,21 @@ class Settings(Section):
             fix = "a path with backslashes needs single quotes or none"
             raise _error(f"has the control character {found[0]!r}; {fix}")
         return output
+
+    @model_validator(mode="after")
+    def _fits_the_env(self) -> "Settings":
+        env = self.env
+        if self.wrappers and env.preset == "envpool":
+            fix = "use EnvPool's own arguments in env.kwargs, or buffer.transforms"
+            raise _error(f"wrap single envs, which EnvPool does not have; {fix}", "wrappers")
+        if self.record.is_batched and (env.is_vectorized or env.preset in ("atari", "dmc")):
+            raise _error(
+                "describes an env.id that makes a batch of envs itself, so it does not go with "
+                "env.num_envs, env.vectorization or env.preset; remove it, or give such a "
+                "simulator its size in env.kwargs",
+                *("record", "autoreset_mode"),
+            )
+        return self
 
     @model_validator(mode="after")
     def _fits_a_machine(self) -> "Settings":

@@ -14,6 +14,7 @@ from gymreplay._config.source_locations import KeyPath, suggest
 from gymreplay._runs.callables import fit_arguments, snake_case
 from gymreplay._runs.envs import AnyEnv, make_env
 from gymreplay.wrappers import Record, RecordVector
+from gymreplay.wrappers._wrapper_chain import attribute
 
 Recorder = Record | RecordVector
 
@@ -63,13 +64,17 @@ def from_config(config: Source, *overrides: str) -> tuple[Any, gr.ReplayBuffer]:
 
 def make_recorder(config: Config, env: AnyEnv, buffer: gr.ReplayBuffer) -> Recorder:
     """`env`, wrapped so that it records into `buffer`."""
-    arguments = config.settings.record.model_dump(exclude_defaults=True)
+    settings = config.settings.record
+    arguments = settings.model_dump(exclude_defaults=True)
+    if settings.is_batched and attribute(env, "num_envs", None) is None:
+        problem = f"is for a batched simulator, but {config.settings.env.id} is one env; remove it"
+        raise config.places.error(("record", "autoreset_mode"), problem)
     # This also checks the buffer's transforms against the env's spaces.
     section = "buffer" if config.settings.buffer.transforms else "env"
     with config.places.blame("record" if arguments else section):
         recorder = (
             RecordVector(env, buffer, **arguments)
-            if isinstance(env, VectorEnv)
+            if isinstance(env, VectorEnv) or settings.is_batched
             else Record(env, buffer, **arguments)
         )
     core_of(buffer).note({"config": config.for_provenance()})

@@ -4,7 +4,7 @@ import os
 import signal
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 from gymnasium.envs.registration import load_env_creator
@@ -21,6 +21,7 @@ from gymreplay._runs.callables import (
     read_arguments,
     snake_case,
 )
+from gymreplay._runs.envpool_preset import make_pool
 from gymreplay._runs.registry import register_id
 
 Env = gym.Env[Any, Any]
@@ -45,8 +46,11 @@ WRAPPERS: dict[str, Callable[..., Env]] = {
 def make_env(config: Config) -> AnyEnv:
     """A single env, or a vector env if there are several or the config says how to run them."""
     settings = config.settings.env
-    maker = EnvMaker(settings, tuple(config.settings.wrappers), config.places)
-    if settings.num_envs == 1 and settings.vectorization is None:
+    if settings.preset == "envpool":
+        return make_pool(config)
+    is_batched = config.settings.record.is_batched
+    maker = EnvMaker(settings, tuple(config.settings.wrappers), config.places, is_batched)
+    if not settings.is_vectorized:
         return maker()
     makers = [maker] * settings.num_envs
     if settings.vectorization == "async":
@@ -62,6 +66,7 @@ class EnvMaker:
     settings: EnvSettings
     wrappers: tuple[Call, ...]
     places: Places
+    is_batched: bool = False  # The env is a batched simulator.
     parent: int = field(default_factory=os.getpid)
 
     def __call__(self) -> Env:
@@ -80,8 +85,11 @@ class EnvMaker:
     def _unwrapped(self) -> Env:
         settings, places = self.settings, self.places
         for name in ("num_envs", "vectorization_mode", "autoreset_mode"):
-            if name in settings.kwargs:
-                fix = "use env.num_envs and env.vectorization"
+            if name in settings.kwargs and not self.is_batched:
+                fix = (
+                    "use env.num_envs and env.vectorization, or if the id makes a batched "
+                    "simulator, set record.autoreset_mode"
+                )
                 raise places.error(("env", "kwargs", name), f"is not for a single env; {fix}")
         preset = PRESETS.get(settings.preset)
         if preset is not None:
@@ -116,7 +124,8 @@ class EnvMaker:
         kwargs = fit_arguments(wrapper, call.arguments, path, self.places, skip=1)
         with self.places.blame(*path):
             wrapped = wrapper(env, **kwargs)
-        if not isinstance(wrapped, gym.Env):
+        is_batch = self.is_batched and hasattr(wrapped, "num_envs")  # Of any class.
+        if not isinstance(wrapped, gym.Env) and not is_batch:
             raise self.places.error(path, "must return a Gymnasium env")
         if type(wrapped) is wrapper:
             vars(wrapped).setdefault("_saved_kwargs", kwargs)  # for verify --replay
@@ -124,7 +133,7 @@ class EnvMaker:
         if source.endswith(".py") and type(wrapped).__module__ == wrapper.__module__:
             # A file's module has a name that only this process knows.
             vars(wrapped)["_saved_entry_point"] = f"{source}:{type(wrapped).__qualname__}"
-        return wrapped
+        return cast(Env, wrapped)
 
 
 def _has_text(value: object) -> bool:

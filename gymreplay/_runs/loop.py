@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gymreplay._config.settings import RunSettings
+from gymreplay._config.settings import RecordSettings, RunSettings, Settings
 from gymreplay._runs.build import Recorder
 from gymreplay._runs.policies import Policy
+from gymreplay._store.values import as_array
 from gymreplay.wrappers import Record, RecordVector
 
 
@@ -29,12 +30,13 @@ class Tally:
         return self.steps if unit == "steps" else self.episodes
 
 
-def play(env: Recorder, policy: Policy, run: RunSettings) -> Iterator[Tally]:
+def play(env: Recorder, policy: Policy, settings: Settings) -> Iterator[Tally]:
     """Step a recording env until exactly `run.steps` or `run.episodes` are recorded."""
+    run = settings.run
     if 0 in (run.steps, run.episodes):
         return iter(())
     if isinstance(env, RecordVector):
-        return _play_vector(env, policy, run)
+        return _play_vector(env, policy, run, settings.record)
     return _play_single(env, policy, run)
 
 
@@ -52,8 +54,10 @@ def _play_single(env: Record, policy: Policy, run: RunSettings) -> Iterator[Tall
         yield Tally(steps, episodes)
 
 
-def _play_vector(env: RecordVector, policy: Policy, run: RunSettings) -> Iterator[Tally]:
-    """For next-step autoreset: the call of `step` that resets an env does not count as a step."""
+def _play_vector(
+    env: RecordVector, policy: Policy, run: RunSettings, record: RecordSettings
+) -> Iterator[Tally]:
+    """Neither a next-step autoreset nor a step that the recorder drops counts as a step."""
     count = env.num_envs
     # Each env plays a fixed share. Taking the first episodes to finish would favour short ones.
     remaining = np.full(count, math.inf)
@@ -61,7 +65,7 @@ def _play_vector(env: RecordVector, policy: Policy, run: RunSettings) -> Iterato
         remaining[:] = run.episodes // count
         remaining[: run.episodes % count] += 1
     steps = episodes = 0
-    resetting = np.zeros(count, dtype=bool)
+    resetting = has_steps = np.zeros(count, dtype=bool)
     env.recording[:] = remaining > 0
     obs, _ = env.reset(seed=run.seed)
 
@@ -73,8 +77,15 @@ def _play_vector(env: RecordVector, policy: Policy, run: RunSettings) -> Iterato
                 env.buffer.flush()  # A cut after a flush is not stored as an episode's end.
             env.recording[extra] = stepping[extra] = False
         obs, _, terminated, truncated, _ = env.step(_act(env, policy, obs))
-        resetting = terminated | truncated
-        finished = stepping & resetting
+        terminated = as_array("terminated", terminated).astype(bool)
+        ended = terminated | as_array("truncated", truncated).astype(bool)
+        finished = stepping & ended
+        if record.autoreset_mode != "SameStep":
+            resetting = ended
+        elif record.final_obs == "missing":
+            stepping &= terminated | ~ended
+            finished &= stepping | has_steps  # Else its only step was dropped.
+            has_steps = ~ended
         steps += int(np.count_nonzero(stepping))
         episodes += int(np.count_nonzero(finished))
         remaining -= finished

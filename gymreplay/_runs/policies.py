@@ -53,7 +53,13 @@ def make_policy(config: Config, env: AnyEnv) -> Policy:
         fix = "a policy is called with the observation alone, and a factory can give it the rest"
         raise places.error(("policy",), f"takes {inspect.signature(act)}; {fix}")
     _seed_global_generators(seed)  # the factory may only now have imported torch
-    return lambda obs: _split(act(obs), env.action_space)
+    takes_tensors = config.settings.record.is_batched
+
+    def policy(obs: object) -> Decision:
+        action, extras = _split(act(obs), env.action_space)
+        return action if takes_tensors else _without_tensors(action), extras
+
+    return policy
 
 
 def _takes_one_argument(act: Callable[..., object]) -> bool:
@@ -97,10 +103,10 @@ def _split(result: object, space: Space) -> Decision:
     if isinstance(result, tuple) and len(result) == 2:
         action, extras = result
         if extras is None:  # As from Stable-Baselines3's predict.
-            return _without_tensors(action), {}
+            return action, {}
         if isinstance(extras, Mapping) and not _is_nested_like(result, space):
-            return _without_tensors(action), extras
-    return _without_tensors(result), {}
+            return action, extras
+    return result, {}
 
 
 def _is_nested_like(value: object, space: Space) -> bool:

@@ -74,13 +74,17 @@ def open_recording(config: Config, *, resume: bool = False) -> Iterator[Recordin
             inner.callback(env.close, timeout=_PENDING_STEP_SECONDS)
         # A cut after a flush is not written, so a resume can tell it from an episode's end.
         inner.callback(buffer.flush)
-        progress = (earlier + tally for tally in play(recorder, policy, rest.settings.run))
+        progress = (earlier + tally for tally in play(recorder, policy, rest.settings))
         yield Recording(buffer, earlier, progress)
 
 
 def check_run(config: Config, resume: bool) -> None:
     if not config.settings.run.goal:
         raise config.places.error(("run",), "needs steps or episodes, as in run.steps=1000")
+    if config.settings.record.autoreset_mode == "Disabled":
+        fix = "turn the simulator's autoreset on and name its mode, or use gr.from_config"
+        problem = f"is Disabled, which needs a loop of your own to reset envs; {fix}"
+        raise config.places.error(("record", "autoreset_mode"), problem)
     if resume and config.output is None:
         raise config.places.error(("output",), "is needed for --resume; add output=PATH")
 

@@ -98,7 +98,7 @@ class _Reader:
         file.write_text(block.text + added)
         gr.read_config(file)
         jsonschema.validate(yaml.safe_load(block.text + added), _schema())
-        if is_whole:
+        if is_whole and "preset: envpool" not in block.text:  # tests/integrations builds those.
             env, buffer = gr.from_config(file, "output=null")
             env.close()
             buffer.close()

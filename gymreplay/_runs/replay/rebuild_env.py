@@ -12,11 +12,13 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import iterate
 
 from gymreplay._datasets.json_codec import decode_argument
 from gymreplay._runs.callables import Arguments, import_file
 from gymreplay._runs.envs import Env
 from gymreplay._schema import Provenance
+from gymreplay.wrappers import _envpool
 from gymreplay.wrappers._gl import choose_backend
 from gymreplay.wrappers._provenance import env_names
 from gymreplay.wrappers._wrapper_chain import unwrap
@@ -29,8 +31,8 @@ _VECTOR_ARGUMENTS = (
 )
 
 
-class _SingleAtari(Env):
-    """ale-py's vector env with one game. There, an explicit reset acts like an autoreset."""
+class _OneOfVector(Env):
+    """ale-py's or EnvPool's vector env of one env. There, a reset acts like an autoreset."""
 
     def __init__(self, envs: gym.vector.VectorEnv) -> None:
         self._envs = envs
@@ -41,11 +43,14 @@ class _SingleAtari(Env):
         self, *, seed: int | None = None, options: object = None
     ) -> tuple[object, dict[str, object]]:
         obs, _ = self._envs.reset(seed=seed)
-        return obs[0], {}
+        return self._only(obs), {}
 
     def step(self, action: object) -> tuple[object, float, bool, bool, dict[str, object]]:
         obs, rewards, terminated, truncated, _ = self._envs.step(np.array([action]))
-        return obs[0], rewards[0], terminated[0], truncated[0], {}
+        return self._only(obs), rewards[0], terminated[0], truncated[0], {}
+
+    def _only(self, obs: object) -> object:
+        return next(iterate(self._envs.observation_space, obs))
 
     def close(self) -> None:
         self._envs.close()
@@ -99,7 +104,9 @@ class Recipe:
     def _make_core(self) -> Env:
         kwargs = dict(self.kwargs)
         if self.entry_point == ATARI_VECTOR_ENV:
-            return _SingleAtari(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
+            return _OneOfVector(_load(ATARI_VECTOR_ENV)(num_envs=1, **kwargs))
+        if self.entry_point == _envpool.ENTRY_POINT:
+            return _OneOfVector(_envpool.SeedablePool(self.env_id, 1, 0, kwargs))
         if kwargs.get("render_mode") == "human":
             kwargs["render_mode"] = None
         if self.env_id.startswith("dm_control/") and importlib.util.find_spec("dm_control"):
@@ -160,10 +167,21 @@ def _read_recipe(source: Provenance, description: Provenance) -> Recipe | str:
     vector_class = source.get("vector_class")
     if source.get("final_obs") == "missing":
         return 'it was recorded with final_obs="missing", so its last steps are not the true ones'
-    if description["env_class"] == ATARI_VECTOR_ENV:  # It is replayed as a `_SingleAtari`.
+    if description["env_class"] == ATARI_VECTOR_ENV:  # It is replayed as a `_OneOfVector`.
         kwargs = description.get("exact_kwargs", description["kwargs"])
         own = {name: value for name, value in kwargs.items() if name not in _VECTOR_ARGUMENTS}
         description = {**description, "entry_point": ATARI_VECTOR_ENV, "exact_kwargs": own}
+    elif description.get("entry_point") == _envpool.ENTRY_POINT:
+        if description["kwargs"].get("episodic_life"):
+            return (
+                "with episodic_life, EnvPool goes on with the game at an autoreset but not at a "
+                "reset, and a dataset does not say which of them started an episode"
+            )
+    elif str(vector_class).endswith("EnvPool"):
+        return (
+            "a pool from envpool.make does not know its id, so it cannot be made again; record "
+            "from a config with preset: envpool"
+        )
     elif vector_class not in (None, "SyncVectorEnv", "AsyncVectorEnv"):
         return (
             f"{vector_class} steps its envs as one, and a replay needs them one by one; if the "

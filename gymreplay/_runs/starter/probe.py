@@ -21,16 +21,18 @@ from gymreplay._config.source_locations import Places
 from gymreplay._errors import ConfigError, InvalidInput
 from gymreplay._runs.build import make_buffer, make_recorder
 from gymreplay._runs.callables import Arguments, parameter_names
+from gymreplay._runs.envpool_preset import make_pool
 from gymreplay._runs.envs import Env, EnvMaker
 from gymreplay._runs.policies import make_policy
 from gymreplay._runs.recording import open_recording
 from gymreplay._runs.registry import package_of, register_id, versions_of
 from gymreplay._store.layout import Space
-from gymreplay.wrappers import make_atari
+from gymreplay.wrappers import _envpool, make_atari
 
 _MAX_STEPS = 200
 _MAX_SECONDS = 2.0  # after the first step
 _KWARGS = "env.kwargs."
+_ENVPOOL = "env.preset=envpool"  # EnvPool repeats Gymnasium's ids, so the id cannot tell.
 _MISSING_ARGUMENTS = re.compile(
     r"\S+ missing \d+ required [\w-]+ arguments?: ((?:'\w+',? ?(?:and )?)+)"
 )
@@ -49,6 +51,7 @@ class EnvFacts:
     is_minigrid: bool
     reset_info: frozenset[str]
     step_info: frozenset[str]
+    is_atari: bool = False
     added: frozenset[str] = frozenset()  # the `kwargs` that the user did not give
 
 
@@ -59,8 +62,11 @@ def inspect_env(env_id: str, arguments: Sequence[str] = (), folder: Path | None 
     """
     if not env_id.strip():
         raise ConfigError("the env's id is empty; give one such as CartPole-v1")
-    places, given = Places(env_id, folder), _read_arguments(arguments)
+    places = Places(env_id, folder)
+    given = _read_arguments([each for each in arguments if each != _ENVPOOL])
     try:
+        if _ENVPOOL in arguments:
+            return _pool_facts(_config(places, id=env_id, preset="envpool", kwargs=given))
         if env_id.rpartition(":")[2].startswith("dm_control/"):
             return _control_task(env_id.rpartition(":")[2], given, places)
         return _registered_env(env_id, given, places)
@@ -155,7 +161,25 @@ def _facts(env: Env, config: Config) -> EnvFacts:
         is_minigrid=is_minigrid,
         reset_info=reset_keys,
         step_info=frozenset(step_info),
+        is_atari=settings.preset == "atari",
     )
+
+
+def _pool_facts(config: Config) -> EnvFacts:
+    with closing(make_pool(config)) as pool:
+        info = frozenset(pool.reset()[1])  # A step's has the same keys.
+        return EnvFacts(
+            id=config.settings.env.id,
+            preset="envpool",
+            kwargs=config.settings.env.kwargs,
+            observation_space=pool.single_observation_space,
+            action_space=pool.single_action_space,
+            time_limit=pool.config["max_episode_steps"],
+            is_minigrid=False,
+            reset_info=info,
+            step_info=info,
+            is_atari=_envpool.is_atari(pool),
+        )
 
 
 def _comes_from(env: Env, package: str) -> bool:

@@ -69,6 +69,10 @@ def _env(facts: EnvFacts) -> list[str]:
         lines.append(_line("preset: dmc", "repeats each action, as PlaNet and Dreamer do"))
         options.append(("pixels", "false", "the state in place of frames"))
         options.append(("action_repeat", "1", "no repeats"))
+    elif facts.preset == "envpool":
+        lines.append(_line("preset: envpool", "EnvPool steps the envs on threads"))
+        if facts.is_atari:
+            options.append(("episodic_life", "true", "a life is an episode"))
     elif facts.time_limit is None:
         note = "no time limit is registered, so episodes may never end"
         options.append(("max_episode_steps", "1000", note))
@@ -81,12 +85,15 @@ def _env(facts: EnvFacts) -> list[str]:
         for key, value, note in options
         if key not in facts.kwargs
     ]
-    lines.append(_option("num_envs: 4", "a vector env"))
+    is_pool = facts.preset == "envpool"
+    lines.append(_line("num_envs: 4") if is_pool else _option("num_envs: 4", "a vector env"))
     return [*lines, _line("kwargs:"), *arguments] if arguments else lines
 
 
 def _wrappers(facts: EnvFacts) -> Iterator[str]:
     """In an order in which they can be combined."""
+    if facts.preset == "envpool":
+        return
     observations, actions = facts.observation_space, facts.action_space
     if _needs_rescaling(actions):
         rescale = "gymnasium.wrappers:RescaleAction: {min_action: -1.0, max_action: 1.0}"
@@ -131,7 +138,7 @@ def _buffer(facts: EnvFacts) -> Iterator[str]:
     observations = facts.observation_space
     yield _option("device: auto", "batches arrive on a GPU, if there is one")
     yield _option("priority: true", "prioritised replay")
-    if facts.preset == "atari":
+    if facts.is_atari:
         yield _option("transforms: [scale, clip_reward]", "in batches only, as in DQN")
     elif _is_image(observations):
         yield _option("transforms: [random_shift, scale]", "in batches only, as in DrQ")
@@ -147,7 +154,7 @@ def _buffer(facts: EnvFacts) -> Iterator[str]:
 
 def _capacity(facts: EnvFacts) -> tuple[int, str]:
     """A round number of steps, up to a million, that fits in memory; and a note on it."""
-    if facts.preset == "atari":
+    if facts.is_atari:
         return 1_000_000, "steps in memory; each frame is stored once, compressed"
     leaves = itertools.chain(_leaves(facts.observation_space), _leaves(facts.action_space))
     step = sum(

@@ -51,7 +51,7 @@ def _record(share: Share, channel: Channel) -> Tally:
             return done
 
         rest = share.rest(done)
-        env = make_env(share.config)
+        env = make_env(rest)
         inner.callback(env.close)
         buffer = outer.enter_context(ReplayBuffer(_CAPACITY, compress=False))
         core = core_of(buffer)
@@ -66,7 +66,7 @@ def _record(share: Share, channel: Channel) -> Tally:
         stream_to_part(core, share.part, lock, share.config.settings.buffer.flush_seconds)
         inner.callback(buffer.flush)  # As in open_recording: cuts are not stored as ends.
         due = 0.0
-        for tally in play(recorder, policy, rest.settings.run):
+        for tally in play(recorder, policy, rest.settings):
             done = before + tally
             if time.monotonic() >= due:
                 if not channel.report(done):
