@@ -10,8 +10,8 @@ INSTALL = $(PIP) install --quiet --no-compile $(if $(IS_OLD),torch==2.13.0,--con
 # tests start would compile PyTorch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-cluster test-oldest test-oldest-extras test-newest dist lint \
-	opencv bench bench-cluster
+.PHONY: demo test test-slow test-cluster test-integrations test-oldest test-oldest-extras \
+	test-newest dist lint opencv bench bench-cluster
 
 ## Record Pong into runs/demo, replacing the last demo, and sample a batch from it.
 demo: .venv/.installed-atari
@@ -34,6 +34,22 @@ test-slow: .venv/.installed-dev
 test-cluster: .venv/.installed-dev
 	@$(MAKE) --no-print-directory opencv
 	tests/cluster/isolated $(BIN)/python -m pytest tests/cluster $(ARGS)
+
+## Run the tests on the real EnvPool and MuJoCo Playground. Needs Python 3.11 or later.
+test-integrations: .venv-integrations/.installed
+	.venv-integrations/bin/python -m pytest tests/integrations $(ARGS)
+
+# JAX must stay out of .venv, since the other tests must pass without it. This environment sees
+# all of .venv through a .pth file, so PyTorch is not installed twice.
+SITE_PACKAGES := -c "import sysconfig; print(sysconfig.get_path('purelib'))"
+.venv-integrations/.installed: .venv/.installed-dev
+	@echo "Installing EnvPool, JAX and MuJoCo Playground into .venv-integrations (about 2 GB)."
+	$(BIN)/python -m venv --clear --without-pip .venv-integrations
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$(.venv-integrations/bin/python $(SITE_PACKAGES))/base.pth"
+	.venv-integrations/bin/python -m pip --disable-pip-version-check install --quiet --no-compile \
+		--constraint constraints.txt envpool playground
+	touch $@
 
 # Tests that need no extra, and between them use every base dependency.
 CORE_TESTS := tests/fixtures "tests/buffer/test_against_model.py::test_random_calls[images]" \
