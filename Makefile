@@ -25,7 +25,7 @@ test: .venv/.installed-dev
 	@$(MAKE) --no-print-directory opencv
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m "not slow" $(ARGS)
 
-## Run the tests that kill, signal or hang real processes, measure memory or install the wheel.
+## Run the tests that kill or signal processes, interrupt every line, measure memory or compile.
 test-slow: .venv/.installed-dev
 	@$(MAKE) --no-print-directory opencv
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)

@@ -104,6 +104,7 @@ def _loaded_kernels(tmp_path_factory):
 
 @pytest.mark.parametrize("exits", [False, True], ids=["returns", "exits"])
 @pytest.mark.parametrize("method", ["flush", "close", "save"])
+@pytest.mark.slow
 def test_a_handlers_call_takes_effect_wherever_it_lands_in_a_sample(method, exits, tmp_path):
     for place in itertools.count(1 + exits, 5):
         stream, save = tmp_path / f"stream-{place}", tmp_path / f"save-{place}"
@@ -129,6 +130,7 @@ def test_a_handlers_call_takes_effect_wherever_it_lands_in_a_sample(method, exit
 
 @pytest.mark.parametrize("outer", ["flush", "close"])
 @pytest.mark.parametrize("handler", ["ctrl-c", "flush", "close"])
+@pytest.mark.slow
 def test_an_interrupted_flush_or_close_writes_each_step_once(outer, handler, tmp_path):
     for place in itertools.count(1, 1 if handler == "ctrl-c" else 4):
         buffer, _ = recorded(path=tmp_path / str(place))
@@ -141,6 +143,7 @@ def test_an_interrupted_flush_or_close_writes_each_step_once(outer, handler, tmp
     assert place > 40
 
 
+@pytest.mark.slow
 def test_an_ordinary_exception_from_a_handler_loses_no_step(tmp_path):
     def time_out():
         raise RuntimeError("preempted")

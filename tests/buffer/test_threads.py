@@ -164,6 +164,7 @@ def flush_until(buffer, target=None):
     return visits
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_any_call_of_a_commit_loses_nothing():
     """In a loop over the staged steps, the first, second, middle and last turn stand for all."""
     for _ in range(2):  # The first flush also loads kernels.

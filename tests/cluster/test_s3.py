@@ -121,7 +121,7 @@ def test_commands_take_uris_and_show_no_keys(s3, tmp_path):
     ("wrong", "message"),
     [
         ({"bucket": "absent"}, "s3://absent/run is in a bucket that does not exist"),
-        ({"secret_key": "a-wrong-secret"}, "(SIGNATURE|DENIED).*check the address, the keys"),
+        ({"secret_key": "a-wrong-secret"}, "(SIGNATURE|DENIED).*check the endpoint, credentials"),
     ],
 )
 def test_a_wrong_uri_is_named_without_its_keys(s3, wrong, message):

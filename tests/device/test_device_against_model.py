@@ -111,3 +111,28 @@ def test_long_episodes_fill_the_whole_capacity():
     for _ in range(1500):
         history.step(skip_chance=0)
     assert len(history.buffer) >= 2900
+
+
+@pytest.mark.parametrize("view", [gr.Transitions(3, 0.5), gr.Sequences(3, stride=2)])
+def test_priorities_follow_their_items_through_eviction(view):
+    """Known items get priorities of 1 to 4. A new one has the highest so far."""
+    look, priority = LOOKS[2], gr.Prioritized(alpha=1, beta=0, eps=0)
+    history = History(60, look, seed=0, end_chance=0.1, view=view, priority=priority)
+    buffer, given = history.buffer, {}
+    for _ in range(8):
+        for _ in range(9):
+            history.step()
+        history.evict_as_the_buffer_did()
+        agreement = Agreement(buffer.to_host(priority=None), history.model, look)
+        agreement.check_view(view)
+        items = items_of(history.model, view, look)
+        batch = buffer.sample(len(items), replace=False)
+        agreement.check_drawn(batch, items, view, look, distinct=True)
+        highest = max(given.values(), default=1)
+        masses = np.array([given.get(key, highest) for key in batch.key.tolist()])
+        np.testing.assert_allclose(batch.probability, masses / masses.sum(), rtol=1e-6)
+        new = {key: float(history.random.integers(1, 4)) for key in batch.key[1::2].tolist()}
+        new = {key: value for key, value in new.items() if key not in given}
+        new |= {} if given else {int(batch.key[0]): 4.0}
+        given |= dict.fromkeys(set(batch.key.tolist()) - set(given), highest) | new
+        buffer.update_priorities(torch.tensor([*new]), torch.tensor([*new.values()]))

@@ -32,10 +32,8 @@ def iteration(buffer, is_prioritised):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_step_and_a_sample_compile_as_one_graph(name):
     torch.compiler.reset()
-    eager, other = (
-        iteration(gr.DeviceBuffer(40, device="cpu", seed=0, **SETTINGS[name]), name == "everything")
-        for _ in range(2)
-    )
+    buffers = [gr.DeviceBuffer(40, device="cpu", seed=0, **SETTINGS[name]) for _ in range(2)]
+    eager, other = (iteration(buffer, name == "everything") for buffer in buffers)
     compiled = torch.compile(other, fullgraph=True, backend="aot_eager")
     generator = torch.Generator().manual_seed(0)
     obs = torch.rand(4, 3, generator=generator)
@@ -45,3 +43,5 @@ def test_a_step_and_a_sample_compile_as_one_graph(name):
             values = obs, next_obs, next_obs[:, 2] < (0.2 if time else 1)
             torch.testing.assert_close((compiled if time else other)(*values), eager(*values))
             obs = next_obs
+            for buffer in buffers if name == "everything" else ():
+                buffer.beta = time / 30

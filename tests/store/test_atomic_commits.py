@@ -251,6 +251,7 @@ class CtrlC:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux gives back pages")
 @pytest.mark.parametrize("storage", [*STORAGES, "many lanes"])
+@pytest.mark.slow
 def test_ctrl_c_at_each_line(storage, monkeypatch):
     """Through new lanes, growth, eviction, sealing and widening; at a line's first and last run."""
 

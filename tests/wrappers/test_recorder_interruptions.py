@@ -163,6 +163,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("kind", "mode"), CASES)
+@pytest.mark.slow
 def test_ctrl_c_on_any_line_stores_no_wrong_step_and_recording_goes_on(kind, mode):
     for signal in signals(every=1 if mode is None else 5):
         buffer, rows = watched()
@@ -174,6 +175,7 @@ def test_ctrl_c_on_any_line_stores_no_wrong_step_and_recording_goes_on(kind, mod
 
 
 @pytest.mark.parametrize(("kind", "mode"), [CASES[0], CASES[1], CASES[4]])
+@pytest.mark.slow
 def test_a_handler_that_closes_on_any_line_stores_no_wrong_step(kind, mode):
     for signal in signals(every=1 if mode is None else 5):
         buffer, rows = watched()
