@@ -23,6 +23,7 @@ import gymreplay as gr
 from gymreplay.wrappers import RecordVector
 
 CONFIG = Path(__file__).parents[1] / "configs/examples/fasttd3.yaml"
+USED = {"env": ("id", "num_envs"), "buffer": ("capacity", "n_step", "gamma", "device")}
 EPISODE = 200
 ATOMS, LOWEST, HIGHEST = 41, -320.0, 0.0  # The returns to which a critic gives probabilities.
 
@@ -153,7 +154,11 @@ def evaluate(policy: Callable[[Obs], Tensor], envs: Any, seed: int) -> float:
 
 
 def main(*overrides: str) -> tuple[float, float, gr.DeviceBuffer]:
-    config = gr.read_config(CONFIG, *overrides)
+    config, shipped = gr.read_config(CONFIG, *overrides), gr.read_config(CONFIG)
+    for section, keys in USED.items():
+        for key, value in config[section].items():
+            if key not in keys and value != shipped[section].get(key):
+                sys.exit(f"{section}.{key} has no effect in this example, which reads {keys}")
     env, replay, run, settings = (
         SimpleNamespace(**config[section]) for section in ("env", "buffer", "run", "agent")
     )

@@ -116,6 +116,11 @@ def test_fasttd3_steps_follow_the_physics_at_time_limits_too(run):
         assert batch.reward[item] == pytest.approx(reward, abs=1e-4)
 
 
+def test_fasttd3_refuses_a_key_that_it_does_not_read(run):
+    with pytest.raises(SystemExit, match=r"buffer\.compress has no effect"):
+        run("fasttd3", "buffer.compress=true")
+
+
 def test_fasttd3_shares_a_return_between_its_two_atoms():
     project = runpy.run_path(str(ROOT / "examples/fasttd3.py"))["project"]
     returns, probabilities = torch.zeros(2, 1, 41)  # The atoms are -320, -312, ..., 0.
