@@ -294,7 +294,7 @@ def test_the_pace_holds_each_side_back_and_times_out_instead_of_deadlocking():
     player.play_and_flush(1)
     for _ in range(3):  # The third takes the learner past 4 * 50 items.
         buffer.sample(100)
-    buffer._timeout = 0.5
+    buffer._timeout = buffer._recorders._timeout = 0.5
     with pytest.raises(Stalled, match="100 were recorded and 300 items sampled"):
         buffer.sample(1)
 
@@ -303,7 +303,7 @@ def test_the_pace_holds_each_side_back_and_times_out_instead_of_deadlocking():
         hasty.play(10_000)
     assert len(buffer) <= 100 + 125 + 512  # The slack, and one block.
 
-    buffer._timeout = 120
+    buffer._timeout = buffer._recorders._timeout = 120
     actor = threading.Thread(target=lambda: Player(buffer, 3).play_and_close(50_000))
     actor.start()
     sampled = 300

@@ -41,7 +41,12 @@ class BatchWriter(Protocol):
     running: Bools
 
     def begin(
-        self, mask: Bools, obs: object, obs_extras: Extras | None, resets: EnvResets | None
+        self,
+        mask: Bools,
+        obs: object,
+        obs_extras: Extras | None,
+        resets: EnvResets | None,
+        older_frames: Mapping[int, bytes] | None = None,
     ) -> None: ...
 
     def pack_action(self, actions: object) -> Any:
