@@ -36,8 +36,9 @@ def draw_uniform(
 ) -> Draw:
     if rule == _EVERY_STEP and replace:
         held = ring.total - ring.head
-        serials = ring.head + random.below(held.clamp(min=1), count)
-        return Draw(ring.keys.index_select(0, serials % ring.capacity), (held > 0).expand(count))
+        slots = ring.head % ring.capacity + random.below(held.clamp(min=1), count)
+        slots = torch.where(slots < ring.capacity, slots, slots - ring.capacity)
+        return Draw(ring.keys.index_select(0, slots), (held > 0).expand(count))
     line = timeline(ring)
     is_item = item_mask(ring, line, rule).flatten()
     if replace:

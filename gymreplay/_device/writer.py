@@ -95,7 +95,9 @@ class DeviceWriter:
         self._core.append(step, accepted, is_final_obs_missing=is_final_obs_missing)
         self.running &= ~(accepted & (step.terminated | step.truncated))
         for name, held in self._obs.items():
-            held.copy_(where_rows(accepted, step.next_obs[name], held))
+            held.copy_(
+                step.next_obs[name]
+            )  # `begin` overwrites those of envs that are not running.
 
     def differs(self, obs: object) -> Tensor:
         """The envs for which `obs` is not their last recorded observation."""

@@ -45,7 +45,7 @@ class RowBuilder:
         self._records = records.view((np.void, records.itemsize))
         self._chosen = np.zeros((len(lanes), 2), bool)
 
-    def set_starts(self, slots: Bools, obs: Leaves) -> None:
+    def set_starts(self, slots: Bools | Ints, obs: Leaves) -> None:
         for name, values in obs.items():
             if name in self.starts:
                 self.starts[name][slots] = values[slots]
@@ -113,11 +113,11 @@ def build_rows(store: Store, layout: Layout, steps: Steps, lane: int = 0) -> Row
     builder = RowBuilder(layout, np.full(len(starts), lane, np.int64))
     obs = _named(layout.obs, steps.obs)
     leaves = _named(layout.action, steps.action) | _named(layout.obs, steps.next_obs)
-    builder.set_starts(starts, obs)
+    at = np.flatnonzero(starts)  # Few steps start a run, so indices are faster than the mask.
+    builder.set_starts(at, obs)
     builder.set_steps(leaves, steps.reward, steps.terminated, steps.truncated)
-    of_episode = np.where((steps.step > 0) | steps.after_gap, FIRST | GAP, FIRST)
-    builder.starts["flags"][starts] = np.where(steps.first, of_episode, GAP)[starts]
-    builder.starts["step"][starts] = steps.step[starts]
+    flags = FIRST * steps.first | GAP * ((steps.step > 0) | steps.after_gap | ~steps.first)
+    builder.starts["flags"][at], builder.starts["step"][at] = flags[at], steps.step[at]
     records = builder.select(starts, True)
 
     of_starts = object_leaves(obs, starts) | {
