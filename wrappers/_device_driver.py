@@ -90,6 +90,7 @@ class DeviceDriver(Recorder[Recordable]):
         seen = self._leaves(obs)
         if chosen is not None:
             mask = self._really_reset(mask, chosen.name, seen)
+        self._writer.cut(mask)
         self._begin(mask, seen, self._infos.of_reset(infos))
         self._halted, self._restarting = self._halted & ~mask, self._restarting & ~mask
         self._needs_reset = self._has_failed = False
@@ -155,7 +156,8 @@ class DeviceDriver(Recorder[Recordable]):
             self._check_mode(obs, infos, seen, ended)
         elif not is_missing:
             reached, has_final = self._reached(obs, infos, seen, ended)
-            self._leave_out(Fault.FINAL_OBS, ended & ~has_final)
+            if has_final is not self._all_envs:
+                self._leave_out(Fault.FINAL_OBS, ended & ~has_final)
         if self._stacks.has_any:
             is_broken = self._stacks.advance(reached)
             self._leave_out(Fault.STACK, is_broken & ~ended if is_missing else is_broken)
@@ -181,7 +183,7 @@ class DeviceDriver(Recorder[Recordable]):
             self._halted = self._halted | ended
 
     def _begin(self, mask: Tensor, seen: list[Tensor], obs_extras: GivenExtras) -> None:
-        self._writer.begin(mask, self._stacks.newest(seen), obs_extras)
+        self._writer.begin(mask, self._stacks.newest(seen), obs_extras, shows_all=True)
         if self._stacks.has_any:
             self._leave_out(Fault.STACK, self._stacks.restart(mask, seen))
 

@@ -50,7 +50,7 @@ class DeviceBuffer(Recordable):
 
     Args:
         capacity: Steps held, over all envs. All memory is allocated when recording starts. Where
-            episodes are shorter than 32 steps it holds fewer.
+            episodes are shorter than 64 steps it holds fewer.
         view: What `sample` returns by default: `Transitions` or `Sequences`.
         device: Any torch device, or "auto". Recorded tensors must be on it.
         dtype: As for `ReplayBuffer`.
@@ -194,7 +194,7 @@ class DeviceBuffer(Recordable):
                 core.schema, core.ring, core.priorities = Schema(), None, None
             raise
         after_gap = torch.zeros_like(chosen)
-        for name, last in leaves_of(ring, ring.layout.obs, ring.last_rows()).items():
+        for name, last in leaves_of(ring, ring.layout.obs, ring.last_rows).items():
             after_gap = after_gap | rows_differ(last, step.obs[name])
         core.append(step, check.accepted(chosen), after_gap, is_final_obs_missing=is_missing)
 

@@ -20,12 +20,14 @@ from gymreplay._store.layout import Space, Tree
 from gymreplay._store.rows import EXTRAS, OBS_EXTRAS
 from gymreplay._store.values import as_array, guess_space
 
+_DLPACK_CPU = 1
+
 
 def to_device(name: str, value: Any, device: torch.device) -> Tensor:
     """A tensor must be there already. NumPy values are uploaded without waiting."""
-    if not isinstance(value, Tensor | np.ndarray) and hasattr(value, "__dlpack__"):
-        value = from_dlpack(value)  # JAX and Warp arrays, without a copy.
-        value = value.numpy() if value.device.type == "cpu" else value
+    is_foreign = not isinstance(value, Tensor) and hasattr(value, "__dlpack_device__")
+    if is_foreign and value.__dlpack_device__()[0] != _DLPACK_CPU:
+        value = from_dlpack(value)  # JAX and Warp arrays on a GPU, without a copy.
     if not isinstance(value, Tensor):
         array = as_array(name, value)
         is_too_wide = device.type == "mps" and array.dtype == np.float64

@@ -100,8 +100,7 @@ class DeviceReader:
         ring, rows = self.ring, rows[..., None]
         is_real = rows < ring.scratch
         back = torch.arange(stack.size, device=ring.device)
-        first_row = rows - rows % ring.length
-        earlier = torch.where(is_real, first_row + (rows - back) % ring.length, rows)
+        earlier = torch.where(is_real, (rows - back * ring.num_envs) % ring.scratch, rows)
         # How many rows there are since the start of the episode, as far as the stack reaches.
         age = ((ring.header.gather(earlier) & START != 0).cumsum(-1) == 0).sum(-1, keepdim=True)
         if stack.padding == "zero":

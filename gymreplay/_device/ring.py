@@ -2,7 +2,8 @@
 
 Rows, flags and keys mean what they do in `_store/rows.py`, so each observation is stored once.
 Every method runs the same operations on the same shapes, whatever the values. Envs that a call
-skips write to a scratch row instead.
+skips write to a scratch row instead. Rows lie in [slot, env] order, so that a step's writes are
+nearly contiguous.
 
 Each step has a serial number, and the steps held are those from `head` up to `total`. So eviction
 is FIFO over all envs, and a uniform draw is one lookup in `keys`, the ring of their keys.
@@ -30,7 +31,7 @@ Extras = Mapping[str, tuple[Tensor, Tensor | None]]
 FLAG_BITS = 4  # A header is `step << FLAG_BITS | flags`, so that one gather reads both.
 POSITION_MASK = (1 << POSITION_BITS) - 1
 # An env's ring has a row for each step, and this often one more for an episode's first row.
-_STEPS_PER_SPARE_ROW = 32
+_STEPS_PER_SPARE_ROW = 64
 _SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -91,6 +92,7 @@ class Ring:
             self.keys = torch.zeros(capacity + 1, dtype=torch.int64, device=device)
             self.lanes = torch.arange(num_envs, device=device)
             self.tails = torch.zeros_like(self.lanes)  # Each env's next position.
+            self.last_rows = self.rows(self.lanes, self.tails - 1)  # Each env's newest, if any.
             self.running = torch.zeros(num_envs, dtype=torch.bool, device=device)
             self.head, self.total, self.total_episodes = (self.lanes.new_zeros(()) for _ in "123")
             self.faults = Faults(device)
@@ -126,16 +128,17 @@ class Ring:
         return sum(column.data.nbytes for column in columns) + self.keys.nbytes
 
     def rows(self, lanes: Tensor, positions: Tensor) -> Tensor:
-        return lanes * self.length + positions % self.length
+        return positions % self.length * self.num_envs + lanes
 
-    def last_rows(self) -> Tensor:
-        """Each env's newest row. It is meaningful where the env has any."""
-        return self.rows(self.lanes, self.tails - 1)
+    def later(self, rows: Tensor, count: Tensor | int = 1) -> Tensor:
+        """The rows at most one lap further on. A comparison is cheaper than a remainder."""
+        rows = rows + count * self.num_envs
+        return torch.where(rows < self.scratch, rows, rows - self.scratch)
 
     def cut(self, mask: Tensor) -> None:
         """Truncate these envs' running episodes."""
         mask = mask & self.running
-        rows = torch.where(mask, self.last_rows(), self.scratch)
+        rows = torch.where(mask, self.last_rows, self.scratch)
         self.header.write(rows, self.header.gather(rows) | TRUNCATED)
         self.total_episodes += mask.sum()
         self.running &= ~mask
@@ -148,17 +151,19 @@ class Ring:
         """
         lanes, tails, running = self.lanes, self.tails, self.running
         starts = mask & ~running if after_gap is None else mask & (~running | after_gap)
-        number = (self.header.gather(self.last_rows()) >> FLAG_BITS) * running
+        number = (self.header.gather(self.last_rows) >> FLAG_BITS) * running
         positions = tails + starts
         serials = self.total + mask.cumsum(0) - 1
-        self._evict(mask, positions, mask.sum())
+        obs_rows = self.later(self.last_rows, starts)
+        step_rows = self.later(obs_rows)
+        self._evict(mask, positions, step_rows)
 
-        start_rows = torch.where(starts, self.rows(lanes, tails), self.scratch)
+        start_rows = torch.where(starts, obs_rows, self.scratch)
         start_flags = torch.where(running, GAP, torch.where(tails == 0, FIRST | GAP, FIRST))
         header = number << FLAG_BITS | start_flags.int()
         self._write(start_rows, step.obs, step.obs_extras, header, serials - 1)
 
-        rows = torch.where(mask, self.rows(lanes, positions), self.scratch)
+        rows = torch.where(mask, step_rows, self.scratch)
         flags = step.terminated.int() * TERMINATED | step.truncated.int() * TRUNCATED
         header = (number + 1) << FLAG_BITS | flags
         self._write(rows, {**step.action, **step.next_obs}, step.extras, header, serials)
@@ -166,19 +171,19 @@ class Ring:
 
         slots = torch.where(mask, serials % self.capacity, self.capacity)
         self.keys.index_copy_(0, slots, lanes << POSITION_BITS | positions - 1)
-        obs_rows = torch.where(mask, self.rows(lanes, positions - 1), self.scratch)
         ended = mask & (step.terminated | step.truncated)
         self.total_episodes += ended.sum()
         self.running.copy_((running | mask) & ~ended)
         self.tails.copy_(positions + mask)
-        return obs_rows
+        self.last_rows.copy_(torch.where(mask, step_rows, self.last_rows))
+        return torch.where(mask, obs_rows, self.scratch)
 
-    def _evict(self, mask: Tensor, positions: Tensor, count: Tensor) -> None:
+    def _evict(self, mask: Tensor, positions: Tensor, rows: Tensor) -> None:
         """Move the head past the capacity, and past any step that will lose a row that it needs."""
         unsafe = positions - self.length + self.history + 1
-        serials = self.serial.gather(self.rows(self.lanes, unsafe))
+        serials = self.serial.gather(self.later(rows, self.history + 1))
         needed = torch.where(mask & (unsafe >= 0), serials + 1, 0).max()
-        self.total += count
+        self.total += mask.sum()
         self.head.copy_(self.head.maximum(needed).maximum(self.total - self.capacity))
 
     def _write(

@@ -75,7 +75,7 @@ class DevicePriorities:
     def on_append(self, obs_rows: Tensor, given: tuple[Tensor, Tensor | None] | None) -> None:
         """`given` is the steps' `priority` extra."""
         ring, is_new = self._ring, obs_rows != self._ring.scratch
-        self.masses.data.index_fill_(0, torch.where(is_new, ring.last_rows(), ring.scratch), _UNSET)
+        self.masses.data.index_fill_(0, torch.where(is_new, ring.last_rows, ring.scratch), _UNSET)
         is_start = ring.header.gather(obs_rows) & START != 0
         self.masses.data.index_fill_(0, torch.where(is_start, obs_rows, ring.scratch), _UNSET)
         if given is not None:

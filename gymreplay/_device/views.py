@@ -17,10 +17,8 @@ Fields = dict[str, Any]
 def read_transitions(reader: DeviceReader, view: Transitions, keys: Tensor) -> Fields:
     ring = reader.ring
     lanes, positions = keys >> POSITION_BITS, keys & POSITION_MASK
-    # One remainder for both, since integer division is slow on a CPU.
-    slots, first_rows = positions % ring.length, lanes * ring.length
-    obs_rows = first_rows + slots
-    action_rows = torch.where(slots == ring.length - 1, first_rows, obs_rows + 1)
+    obs_rows = ring.rows(lanes, positions)
+    action_rows = ring.later(obs_rows)
     if view.n_step == 1 and not reader.absorbing:  # The usual case, in few operations.
         next_rows, headers = action_rows, ring.header.gather(action_rows)
         steps, reward = (headers >> FLAG_BITS) - 1, reader.reward(next_rows)

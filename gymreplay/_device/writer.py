@@ -42,14 +42,15 @@ class DeviceWriter:
             }
         self._obs_extras: dict[str, tuple[Tensor, Tensor]] = {}  # Of the episodes' first `_obs`.
 
-    def begin(self, mask: Tensor, obs: object, obs_extras: GivenExtras) -> None:
-        """Start an episode in the chosen envs, and cut those that were running there."""
-        self.cut(mask)
+    def begin(
+        self, mask: Tensor, obs: object, obs_extras: GivenExtras, *, shows_all: bool = False
+    ) -> None:
+        """Start an episode in these envs, which are not running. `shows_all`: no row is a dummy."""
         check = StepChecker(self.ring)
         leaves = check.leaves(self.ring.layout.obs, obs)
         extras = check.extras(OBS_EXTRAS, obs_extras)
         for name, held in self._obs.items():
-            held.copy_(where_rows(mask, leaves[name], held))
+            held.copy_(leaves[name] if shows_all else where_rows(mask, leaves[name], held))
         self._hold_extras(mask, extras)
         self.running |= check.accepted(mask)
 
@@ -130,7 +131,7 @@ class UploadingWriter:
         resets: EnvResets | None = None,
         older_frames: Mapping[int, bytes] | None = None,
     ) -> None:
-        self.running = self.running & ~mask
+        self.cut(mask)
         self.on_device.begin(self._mask(mask), obs, dense_extras(obs_extras, len(mask)))
         self.running = self.running | mask
 
