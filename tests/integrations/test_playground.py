@@ -61,10 +61,12 @@ def test_the_run_has_both_ends_and_loses_their_observations(run):
         assert np.array_equal((shown != reached).any(axis=1), terminated | truncated)
 
 
-def test_no_step_leads_to_a_reset(run):
-    buffer = gr.ReplayBuffer(1000, dtype=None)
+@pytest.mark.parametrize("kind", [gr.ReplayBuffer, gr.DeviceBuffer])
+def test_no_step_leads_to_a_reset(run, kind):
+    buffer = kind(1000, device="cpu", dtype=None)
     for arguments, _ in run:
         buffer.add_batch(*arguments, final_obs="missing")
+    buffer = buffer.to_host() if kind is gr.DeviceBuffer else buffer
 
     log = []
     for env in range(ENVS):
