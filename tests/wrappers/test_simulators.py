@@ -162,7 +162,7 @@ def test_with_no_final_info_last_steps_have_none_and_one_warning_says_so():
     envs.reset()
     with pytest.warns(UserWarning, match='final_info="step"') as caught:
         play(envs, 9)
-    assert [one.filename for one in caught] == [__file__]
+    assert [one.filename for one in caught] == [play.__code__.co_filename]
     batch = everything(envs.buffer)
     assert batch.present["height"].tolist() == (~(batch.terminated | batch.truncated)).tolist()
 
