@@ -71,11 +71,11 @@ class Install:
 
     def _copy_kernels(self):
         """Saves compiling again. numba uses a cached kernel only if its source is the same."""
-        for cache in (ROOT / "gymreplay").glob("_*/__pycache__"):
+        for cache in (ROOT / "gymreplay").glob("_*/**/__pycache__"):
             target = self._site / cache.relative_to(ROOT)
             # Indexes first: another test may be adding a kernel, and numba skips a missing one.
             for file in [*cache.glob("*.nbi"), *cache.glob("*.nbc")]:
-                target.mkdir(exist_ok=True)
+                target.mkdir(parents=True, exist_ok=True)
                 shutil.copy(file, target)
 
 

@@ -87,7 +87,6 @@ class EnvWriter(Writer):
         self.pack_action = _packer(layout.action, order)
         self.pack_obs = _packer(layout.obs, order)
         self._staged = store.staged
-        self._cut_marker = cut_markers(layout, np.array([lane], np.int64)).tobytes()
         self._no_action = bytes(sum(leaf.nbytes for leaf in layout.action.leaves if leaf.fixed))
         self._start: tuple[bytes, SparseValues] | None = None  # Held back until its first step.
         self.has_written = False
@@ -149,6 +148,10 @@ class EnvWriter(Writer):
         if len(self._staged) >= self._limit or self._store.commit_every_step:
             self._store.commit()
 
+    def _cut_marker(self) -> bytes:
+        """Made when needed: it is as large as an observation, and there may be many writers."""
+        return cut_markers(self._layout, np.array([self.lane], np.int64)).tobytes()
+
     def _stage_slow(
         self, header: bytes, action: Packed, obs: Packed, sparse: SparseValues, ends: bool
     ) -> None:
@@ -181,8 +184,8 @@ class EnvWriter(Writer):
     def cut(self) -> None:
         self._start, self.running, self._fast_path = None, False, False
         if self._is_open:
-            self._is_open = False
-            self._staged.append(self._cut_marker)
+            marker, self._is_open = self._cut_marker(), False
+            self._staged.append(marker)
 
     def undo_start(self) -> None:
         """Undo `start`."""
