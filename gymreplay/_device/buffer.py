@@ -12,6 +12,7 @@ import torch
 from gymreplay._buffer.buffer import ReplayBuffer
 from gymreplay._buffer.core import checked_settings, core_of
 from gymreplay._buffer.destination import Recordable
+from gymreplay._buffer.writers.env_writer import named_values
 from gymreplay._checks import check_bool, check_choice, check_float, check_int, checked_seed
 from gymreplay._device import to_host
 from gymreplay._device.core import DeviceCore, device_view
@@ -171,13 +172,11 @@ class DeviceBuffer(Recordable):
             raise InvalidInput(
                 "this buffer is fed by a RecordVector; give add_batch one of its own"
             )
-        if not isinstance(extras, Mapping | None) and not hasattr(extras, "items"):
-            raise InvalidInput(f"extras must be a dict of names and values, not {extras!r:.80}")
+        named = () if extras is None else named_values(extras)
         is_first = core.ring is None
         ring = core.ring or self._allocate(obs, action, reward)
         try:
             check = StepChecker(ring)
-            named = {} if extras is None else dict(extras.items())
             step = Transition(
                 check.leaves(ring.layout.obs, obs),
                 check.leaves(ring.layout.action, action),
@@ -185,7 +184,7 @@ class DeviceBuffer(Recordable):
                 check.leaves(ring.layout.obs, next_obs),
                 check.flags("terminated", terminated),
                 check.flags("truncated", truncated),
-                check.extras(EXTRAS, {k: (v, None) for k, v in named.items() if v is not None}),
+                check.extras(EXTRAS, {k: (v, None) for k, v in named if v is not None}),
                 {},
             )
             chosen = torch.ones_like(ring.running) if mask is None else check.flags("mask", mask)

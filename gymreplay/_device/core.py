@@ -13,7 +13,7 @@ from gymreplay._device.reader import DeviceReader
 from gymreplay._device.ring import Ring, Transition, where_rows
 from gymreplay._device.sampler import DevicePriorities, count_items, draw_uniform
 from gymreplay._device.views import read_sequences, read_transitions
-from gymreplay._errors import InvalidInput, NotEnoughData
+from gymreplay._errors import InvalidInput
 from gymreplay._sampling import Batch, Sequences, Transitions, View
 from gymreplay._sampling.index import ItemRule
 from gymreplay._sampling.sampler import too_few
@@ -134,10 +134,9 @@ class DeviceCore:
         if draw.probability is not None and draw.importance is not None:
             fields["probability"] = draw.probability.to(reader.float_dtype)
             fields["weight"] = fields["weight"] * draw.importance.to(reader.float_dtype)
-        if draw.is_item is not None:
-            ring.faults.note(Fault.NO_ITEMS, ~draw.is_item)
-            fields["weight"] = torch.where(draw.is_item, fields["weight"], 0)
-            fields["key"] = torch.where(draw.is_item, draw.keys, -1)
+        ring.faults.note(Fault.NO_ITEMS, ~draw.is_item)
+        fields["weight"] = torch.where(draw.is_item, fields["weight"], 0)
+        fields["key"] = torch.where(draw.is_item, draw.keys, -1)
         return Batch(**fields)
 
     def _require_items(
@@ -147,8 +146,7 @@ class DeviceCore:
         if torch.compiler.is_compiling() or (rule, wanted) in self._has_items:
             return
         if (items := self.count(view, transforms)) < wanted:
-            error: NotEnoughData = too_few(view, items, wanted, "; record more first")
-            raise error
+            raise too_few(view, items, wanted, "; record more first")
         self._has_items.add((rule, wanted))
 
     def _reader(self, transforms: Transforms | None) -> DeviceReader:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from gymreplay._buffer.writers.env_writer import checked_name
 from gymreplay._device.faults import Fault
 from gymreplay._device.ring import Extras, Ring, Tensors, any_in_row
 from gymreplay._errors import InvalidInput
@@ -117,9 +118,7 @@ class StepChecker:
         """`named` has each extra's rows, and which are present (None: all)."""
         extras = {}
         for short, (value, present) in named.items():
-            if not isinstance(short, str) or not short:
-                raise InvalidInput(f"an extra's name must be text, not {short!r}")
-            name = prefix + short
+            name = prefix + checked_name(short)
             try:
                 values = self.rows(name, value, None)
             except InvalidInput as error:

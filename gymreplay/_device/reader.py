@@ -1,6 +1,5 @@
 """Gathering observations, actions and extras from the ring, through the transforms."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from gymreplay._transforms.chain import BoundTransform, Transforms, bind, has_ab
 from gymreplay._transforms.reward import reward_bounds
 from gymreplay._transforms.stack import join_frames
 
-Read = Callable[[Tensor, int], Tensor]  # From rows, and their batch axis, to a leaf's values.
 Fields = dict[str, Tensor]
 
 

@@ -20,7 +20,7 @@ _EVERY_STEP = ItemRule(STEPS)
 
 class Draw(NamedTuple):
     keys: Tensor
-    is_item: Tensor | None  # None if all are sure to be.
+    is_item: Tensor  # False where the view had too few items.
     probability: Tensor | None = None
     importance: Tensor | None = None
 

@@ -96,9 +96,7 @@ class DeviceWriter:
         self._core.append(step, accepted, is_final_obs_missing=is_final_obs_missing)
         self.running &= ~(accepted & (step.terminated | step.truncated))
         for name, held in self._obs.items():
-            held.copy_(
-                step.next_obs[name]
-            )  # `begin` overwrites those of envs that are not running.
+            held.copy_(step.next_obs[name])  # `begin` overwrites the rows of ended episodes.
 
     def differs(self, obs: object) -> Tensor:
         """The envs for which `obs` is not their last recorded observation."""
